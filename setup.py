@@ -1,0 +1,19 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name='mmdeploy_parity',
+    version='0.1.0',
+    description='Check that a model converted with mmdeploy still gives the results it gave in PyTorch.',
+    long_description=(Path(__file__).parent / 'README.md').read_text(encoding='utf-8'),
+    long_description_content_type='text/markdown',
+    python_requires='>=3.9',
+    packages=find_packages(include=['mmdeploy_parity', 'mmdeploy_parity.*']),
+    package_data={'mmdeploy_parity': ['py.typed', 'report/templates/*']},
+    # torch, mmcv, mmdet and mmdeploy are left out on purpose: their pins conflict with the RKNN toolkit's,
+    # and pip must not replace the builds that work on the user's machine.
+    install_requires=['filelock', 'jinja2>=3', 'numpy', 'pillow>=9.2', 'pydantic>=2', 'rich>=13', 'scipy>=1.4'],
+    extras_require={'rknn': ['rknn-toolkit2>=2.3']},
+    entry_points={'console_scripts': ['mmdeploy-parity = mmdeploy_parity.cli.main:run_program']},
+)
