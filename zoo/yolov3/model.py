@@ -1,0 +1,202 @@
+default_scope = 'mmdet'
+model = dict(
+    backbone=dict(
+        base_channels=8,
+        depth=18,
+        frozen_stages=-1,
+        norm_cfg=dict(type='BN'),
+        norm_eval=False,
+        out_indices=(
+            1,
+            2,
+            3,
+        ),
+        type='ResNet',
+    ),
+    bbox_head=dict(
+        anchor_generator=dict(
+            base_sizes=[
+                [
+                    (
+                        64,
+                        64,
+                    ),
+                    (
+                        80,
+                        56,
+                    ),
+                    (
+                        56,
+                        80,
+                    ),
+                ],
+                [
+                    (
+                        44,
+                        44,
+                    ),
+                    (
+                        56,
+                        32,
+                    ),
+                    (
+                        32,
+                        56,
+                    ),
+                ],
+                [
+                    (
+                        24,
+                        24,
+                    ),
+                    (
+                        36,
+                        22,
+                    ),
+                    (
+                        22,
+                        36,
+                    ),
+                ],
+            ],
+            strides=[
+                32,
+                16,
+                8,
+            ],
+            type='YOLOAnchorGenerator',
+        ),
+        bbox_coder=dict(type='YOLOBBoxCoder'),
+        featmap_strides=[
+            32,
+            16,
+            8,
+        ],
+        in_channels=[
+            8,
+            8,
+            8,
+        ],
+        loss_cls=dict(loss_weight=1.0, reduction='sum', type='CrossEntropyLoss', use_sigmoid=True),
+        loss_conf=dict(loss_weight=1.0, reduction='sum', type='CrossEntropyLoss', use_sigmoid=True),
+        loss_wh=dict(loss_weight=2.0, reduction='sum', type='MSELoss'),
+        loss_xy=dict(loss_weight=2.0, reduction='sum', type='CrossEntropyLoss', use_sigmoid=True),
+        num_classes=3,
+        out_channels=[
+            24,
+            24,
+            24,
+        ],
+        type='YOLOV3Head',
+    ),
+    data_preprocessor=dict(
+        bgr_to_rgb=True,
+        mean=[
+            0,
+            0,
+            0,
+        ],
+        pad_size_divisor=32,
+        std=[
+            255.0,
+            255.0,
+            255.0,
+        ],
+        type='DetDataPreprocessor',
+    ),
+    neck=dict(
+        in_channels=[
+            64,
+            32,
+            16,
+        ],
+        num_scales=3,
+        out_channels=[
+            8,
+            8,
+            8,
+        ],
+        type='YOLOV3Neck',
+    ),
+    test_cfg=dict(
+        conf_thr=0.005,
+        max_per_img=100,
+        min_bbox_size=0,
+        nms=dict(iou_threshold=0.45, type='nms'),
+        nms_pre=1000,
+        score_thr=0.05,
+    ),
+    train_cfg=dict(assigner=dict(min_pos_iou=0, neg_iou_thr=0.5, pos_iou_thr=0.5, type='GridAssigner')),
+    type='YOLOV3',
+)
+test_cfg = dict(type='TestLoop')
+test_dataloader = dict(
+    batch_size=1,
+    dataset=dict(
+        ann_file='annotations.json',
+        data_prefix=dict(img='images/'),
+        metainfo=dict(
+            classes=(
+                'box',
+                'disc',
+                'wedge',
+            )
+        ),
+        pipeline=[
+            dict(backend_args=None, type='LoadImageFromFile'),
+            dict(
+                keep_ratio=True,
+                scale=(
+                    192,
+                    192,
+                ),
+                type='Resize',
+            ),
+            dict(type='LoadAnnotations', with_bbox=True),
+            dict(
+                meta_keys=(
+                    'img_id',
+                    'img_path',
+                    'ori_shape',
+                    'img_shape',
+                    'scale_factor',
+                ),
+                type='PackDetInputs',
+            ),
+        ],
+        test_mode=True,
+        type='CocoDataset',
+    ),
+    num_workers=0,
+    sampler=dict(shuffle=False, type='DefaultSampler'),
+)
+test_evaluator = dict(ann_file='annotations.json', metric='bbox', type='CocoMetric')
+test_pipeline = [
+    dict(backend_args=None, type='LoadImageFromFile'),
+    dict(
+        keep_ratio=True,
+        scale=(
+            192,
+            192,
+        ),
+        type='Resize',
+    ),
+    dict(type='LoadAnnotations', with_bbox=True),
+    dict(
+        meta_keys=(
+            'img_id',
+            'img_path',
+            'ori_shape',
+            'img_shape',
+            'scale_factor',
+        ),
+        type='PackDetInputs',
+    ),
+]
+visualizer = dict(
+    name='visualizer',
+    type='DetLocalVisualizer',
+    vis_backends=[
+        dict(type='LocalVisBackend'),
+    ],
+)
