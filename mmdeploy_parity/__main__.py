@@ -1,0 +1,3 @@
+from mmdeploy_parity.cli.main import run_program
+
+run_program()

@@ -1,0 +1,43 @@
+"""Check a model that is already converted."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmdeploy_parity.cli.common import execute
+from mmdeploy_parity.cli.configs import add_config_arguments, open_job
+from mmdeploy_parity.files import absolute, require_file
+
+if TYPE_CHECKING:
+    from mmdeploy_parity.stages.run import Run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        '--model',
+        required=True,
+        nargs='+',
+        action='extend',
+        metavar='FILE',
+        help='the converted files. A .rknn file needs the ONNX file that it was made from as well',
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from mmdeploy_parity.store.folder import default_report_dir
+
+    def find_report_dir() -> Path:
+        return options.report_dir or default_report_dir(absolute(options.model[0]).parent)
+
+    def work(run: Run) -> None:
+        files = list(dict.fromkeys(require_file(file, 'model file') for file in options.model))
+        job = open_job(options, run)
+
+        from mmdeploy_parity.stages.check import check
+
+        check(job, files)
+
+    return execute(find_report_dir, work)

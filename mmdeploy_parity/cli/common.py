@@ -1,0 +1,65 @@
+"""The arguments and the way of ending that the commands share."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mmdeploy_parity.errors import InputError, describe
+
+if TYPE_CHECKING:
+    from mmdeploy_parity.stages.run import Run
+
+_INTERRUPTED = 130
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group('parity options')
+    group.add_argument(
+        '--report-dir', type=Path, metavar='DIR', help='where the report goes (default: next to the model)'
+    )
+    group.add_argument(
+        '--accept',
+        nargs='+',
+        action='extend',
+        metavar='ID',
+        help='causes that you can live with: the reference imitates them, and all else is still checked',
+    )
+    group.add_argument(
+        '--no-explain', dest='explain', action='store_const', const=False, help='give the verdict, but seek no cause'
+    )
+    group.add_argument('--rknn-python', type=Path, metavar='PYTHON', help='an interpreter that has rknn-toolkit2')
+
+
+def given_settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Return the settings that the command line gives a value."""
+    names = ('report_dir', 'accept', 'explain', 'rknn_python', *names)
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+
+
+def execute(find_report_dir: Callable[[], Path], work: Callable[[Run], None]) -> int:
+    """Do ``work`` within a run, tell the user how it ended, and return the exit code."""
+    from mmdeploy_parity.report.terminal import Terminal
+    from mmdeploy_parity.results.base import EXIT_BAD_INPUT, EXIT_CODES
+    from mmdeploy_parity.stages.run import open_run
+
+    terminal, run = Terminal(), None
+    try:
+        with open_run(find_report_dir()) as run:
+            work(run)
+    except InputError as error:
+        terminal.error(describe(error))
+        return EXIT_BAD_INPUT
+    except KeyboardInterrupt:
+        terminal.error('Interrupted. The report holds the stages that had finished.')
+        return _INTERRUPTED
+    except Exception as error:
+        if run is None:
+            terminal.error(describe(error))
+            return EXIT_CODES['inconclusive']
+        if all(stage.error != run.report.error for stage in run.report.stages):
+            terminal.error(run.report.error or describe(error))
+    terminal.summary(run.report, run.folder.page)
+    return run.report.exit_code

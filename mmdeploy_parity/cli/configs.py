@@ -1,0 +1,59 @@
+"""What ``deploy`` and ``check`` share: a job made from a deploy config, a model config and a checkpoint."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmdeploy_parity.cli.common import add_common_arguments, given_settings
+from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.files import require_file
+
+if TYPE_CHECKING:
+    from mmdeploy_parity.stages.job import Job
+    from mmdeploy_parity.stages.run import Run
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('deploy_cfg', help='the deploy config')
+    parser.add_argument('model_cfg', help='the model config')
+    parser.add_argument('checkpoint', help="the model's weights")
+    parser.add_argument(
+        '--test-img',
+        dest='images',
+        nargs='+',
+        action='extend',
+        metavar='IMAGES',
+        help='files, folders or glob patterns to compare on (default: images in parity_config, or the export image)',
+    )
+    parser.add_argument('--quant-image-dir', type=Path, metavar='DIR', help='calibration images for an int8 RKNN build')
+    parser.add_argument('--device', default='cpu', help='the device of the PyTorch model (default: cpu)')
+    add_common_arguments(parser)
+
+
+def open_job(options: argparse.Namespace, run: Run, export_image: str | None = None) -> Job:
+    """Check what is cheap to check, and only then import the OpenMMLab packages."""
+    from mmdeploy_parity.samples.images import ImageSample, find_images
+
+    require_file(options.deploy_cfg, 'deploy config')
+    require_file(options.model_cfg, 'model config')
+    if '://' not in options.checkpoint:
+        require_file(options.checkpoint, 'checkpoint')
+    image = None
+    if export_image is not None:
+        image = ImageSample(require_file(export_image, 'export image'), Path(export_image).name)
+        image.read()
+    find_images(options.images or ())
+    if importlib.util.find_spec('mmdeploy') is None:
+        raise InputError(
+            'This command needs mmdeploy and the codebase of your model. docs/installation.md has the steps.'
+        )
+
+    from mmdeploy_parity.runners.deployment import Deployment
+    from mmdeploy_parity.stages.job import Job, read_settings
+
+    deployment = Deployment.load(options.deploy_cfg, options.model_cfg, options.checkpoint, options.device)
+    settings = read_settings(deployment.deploy_cfg, given_settings(options, 'images', 'quant_image_dir'))
+    return Job(deployment, settings, run, image)

@@ -1,0 +1,43 @@
+"""``mmdeploy-parity``: parse the arguments, run a command, and turn its end into an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from mmdeploy_parity import __version__
+from mmdeploy_parity.cli import check, deploy
+
+_EXIT_CODES = 'Exit codes: 0 pass, 1 fail, 2 bad input, 3 inconclusive.'
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog='mmdeploy-parity',
+        description='Check that a converted model still gives the results it gave in PyTorch.',
+        epilog=_EXIT_CODES,
+    )
+    parser.add_argument('--version', action='version', version=f'%(prog)s {__version__}')
+    commands = parser.add_subparsers(title='commands', required=True, metavar='COMMAND')
+    for command in (deploy, check):
+        summary = str(command.__doc__)
+        subparser = commands.add_parser(
+            command.__name__.rpartition('.')[2], help=summary, description=summary, epilog=_EXIT_CODES
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(command=command.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
+    options = build_parser().parse_args(arguments)
+    return options.command(options)
+
+
+def run_program(arguments: Sequence[str] | None = None) -> None:
+    """Be the whole process: a request to terminate cleans up as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(main(arguments))

@@ -1,0 +1,1 @@
+"""Matching, metrics and verdicts. NumPy and SciPy only."""

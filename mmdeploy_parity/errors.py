@@ -1,0 +1,48 @@
+"""The errors this package raises. Their messages are written for the user and say what to do."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_COLOUR_CODE = re.compile(r'\x1b\[[0-9;]*m')
+
+
+class ParityError(Exception):
+    """Base class of every error raised on purpose."""
+
+
+class InputError(ParityError):
+    """A file, argument or setting cannot be used. The command line exits with 2."""
+
+
+class ConversionError(ParityError):
+    """The exporter or a backend's converter failed."""
+
+
+class RunnerError(ParityError):
+    """A model could not be loaded or run."""
+
+
+class ToolkitError(RunnerError):
+    """The RKNN toolkit refused a call, crashed or hung."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence naming the choices nearest to ``word``, or all of them if none is near."""
+    choices = sorted(choices)
+    nearest = difflib.get_close_matches(word, choices, n=3, cutoff=0.6)
+    if nearest:
+        return f'Did you mean {" or ".join(map(repr, nearest))}?'
+    return f'The choices are: {", ".join(choices)}.'
+
+
+def describe(error: BaseException) -> str:
+    """Return one short line about any exception. The traceback belongs in the log."""
+    text = ' '.join(_COLOUR_CODE.sub('', str(error)).split())
+    if isinstance(error, ParityError):
+        return text
+    if len(text) > 400:
+        text = f'{text[:400]}...'
+    return f'{type(error).__name__}: {text}' if text else type(error).__name__

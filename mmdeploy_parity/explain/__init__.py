@@ -1,0 +1,1 @@
+"""Find where a converted model departs from PyTorch, and why."""

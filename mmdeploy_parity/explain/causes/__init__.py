@@ -1,0 +1,1 @@
+"""The known causes, a file for each family. Importing a file registers its causes."""

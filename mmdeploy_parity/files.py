@@ -1,0 +1,68 @@
+"""Reading users' files and writing ours, safely."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mmdeploy_parity.errors import InputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of ``path`` once the block has finished."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f'.partial-{path.name}')
+    try:
+        yield partial
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 so that a reader sees the old file or the new one, never a part."""
+    with replacing(path) as partial:
+        partial.write_bytes(text.encode('utf-8', 'replace'))
+
+
+def read_text(path: Path) -> str:
+    """Read text as editors save it: UTF-8 or UTF-16 with a BOM, UTF-8 without one, or GBK."""
+    data = path.read_bytes()
+    has_utf16_mark = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ['utf-16'] if has_utf16_mark else ['utf-8-sig', 'gb18030']:
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f'{path} is not text in UTF-8, UTF-16 or GBK. Save it as UTF-8.')
+
+
+def require_file(path: str | Path, role: str) -> Path:
+    """Return the absolute path of a file that exists and has content."""
+    file = absolute(path)
+    if file.is_dir():
+        raise InputError(f'The {role} must be a file, but {path} is a folder.')
+    if not file.exists():
+        raise InputError(f'The {role} does not exist: {path}')
+    if file.stat().st_size == 0:
+        raise InputError(f'The {role} is empty: {path}')
+    return file
+
+
+def absolute(path: str | Path) -> Path:
+    """Make a path absolute without following links, so that it still reads as the user wrote it."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file."""
+    digest = hashlib.sha256()
+    with open(path, 'rb') as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,39 @@
+"""A comparison of detections, in words."""
+
+from __future__ import annotations
+
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.detections import DetectionSummary
+from mmdeploy_parity.settings import Tolerance
+
+
+def describe_gap(summary: DetectionSummary) -> str:
+    """Say in one line how far apart two models are."""
+    kinds = ('shifted', 'rescored', 'relabelled', 'missing', 'extra', 'borderline')
+    counts = [f'{getattr(summary, kind)} {kind}' for kind in kinds if getattr(summary, kind)]
+    extremes = [
+        template.format(value)
+        for template, value in (
+            ('shift up to {:.3g} px', summary.max_shift_px),
+            ('IoU down to {:.3f}', summary.min_iou),
+            ('score delta up to {:.2g}', summary.max_score_delta),
+            ('mask IoU down to {:.3f}', summary.min_mask_iou),
+        )
+        if value is not None
+    ]
+    return '; '.join(filter(None, [', '.join([f'{summary.matched} matched', *counts]), ', '.join(extremes)]))
+
+
+def describe_basis(summary: DetectionSummary) -> str:
+    """Say how much a verdict rests on."""
+    return f'{plural(summary.reference_count, "detection")} of PyTorch in {plural(summary.samples, "image")}'
+
+
+def describe_tolerance(tolerance: Tolerance, summary: DetectionSummary) -> str:
+    rules = [
+        f'corners within {tolerance.max_shift_px:g} px' if tolerance.max_shift_px is not None else '',
+        f'IoU >= {tolerance.min_iou:g}' if tolerance.min_iou is not None else '',
+        f'score within {tolerance.max_score_delta:g}',
+        f'mask IoU >= {tolerance.min_mask_iou:g}' if summary.min_mask_iou is not None else '',
+    ]
+    return ', '.join(filter(None, rules))

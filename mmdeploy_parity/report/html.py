@@ -1,0 +1,66 @@
+"""The report as one HTML file that needs no network and no script."""
+
+from __future__ import annotations
+
+import base64
+import shlex
+from functools import lru_cache
+from pathlib import Path
+
+import jinja2
+
+from mmdeploy_parity.report import wording
+from mmdeploy_parity.results.detections import BoxResult, SampleResult
+from mmdeploy_parity.results.report import Report
+
+_MIN_ZOOM_SIDE_PX = 48
+
+
+def render_html(report: Report, folder: Path) -> str:
+    """Draw the page. ``folder`` holds the thumbnails that the report names."""
+
+    def embed(thumbnail: str) -> str:
+        file = folder / 'run' / 'thumbnails' / Path(thumbnail).name
+        return f'data:image/jpeg;base64,{base64.b64encode(file.read_bytes()).decode()}' if file.is_file() else ''
+
+    def class_name(label: int) -> str:
+        return report.class_names[label] if 0 <= label < len(report.class_names) else f'class {label}'
+
+    return _environment().get_template('report.html').render(report=report, embed=embed, class_name=class_name)
+
+
+def differences(sample: SampleResult) -> list[BoxResult]:
+    """Return the boxes that disagree, lone ones first and then by their shift."""
+    boxes = [box for box in sample.boxes if box.outcome not in ('matched', 'borderline')]
+    return sorted(boxes, key=lambda box: (box.shift_px is not None, -(box.shift_px or 0)))
+
+
+def zoom_window(sample: SampleResult) -> tuple[float, float, float] | None:
+    """Return ``(x, y, side)`` of a square in which the worst difference shows, however large its box is."""
+    worst = next(iter(differences(sample)), None)
+    if worst is None:
+        return None
+    if worst.reference and worst.converted:
+        ours, theirs = worst.reference.corners, worst.converted.corners
+        shifts = [abs(a - b) for a, b in zip(ours, theirs)]
+        x, y = max(0, 2, key=shifts.__getitem__), max(1, 3, key=shifts.__getitem__)
+        centre = (ours[x] + theirs[x]) / 2, (ours[y] + theirs[y]) / 2
+        side = max(_MIN_ZOOM_SIDE_PX, 4 * max(shifts))
+    else:
+        x1, y1, x2, y2 = next(box.corners for box in (worst.reference, worst.converted) if box)
+        centre = (x1 + x2) / 2, (y1 + y2) / 2
+        side = max(_MIN_ZOOM_SIDE_PX, 1.4 * (x2 - x1), 1.4 * (y2 - y1))
+    return centre[0] - side / 2, centre[1] - side / 2, side
+
+
+@lru_cache(maxsize=1)
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader('mmdeploy_parity.report'),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(wording=wording, differences=differences, zoom_window=zoom_window, shell=shlex.join)
+    return environment

@@ -1,0 +1,1 @@
+"""A comparison of tensors, in words."""

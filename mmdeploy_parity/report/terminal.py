@@ -1,0 +1,129 @@
+"""Progress and the closing summary, with everything else sent to the log."""
+
+from __future__ import annotations
+
+import os
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from mmdeploy_parity.report.text import printable
+from mmdeploy_parity.report.wording import stage_facts, stage_title
+from mmdeploy_parity.results.base import Verdict
+from mmdeploy_parity.results.report import Report, StageResult
+
+T = TypeVar('T')
+_STYLES: dict[Verdict, str] = {'pass': 'bold green', 'fail': 'bold red', 'inconclusive': 'bold yellow'}
+
+
+class Terminal:
+    """Talks to the user. Text is never read as markup."""
+
+    def __init__(self, output: IO[str] | None = None, errors: IO[str] | None = None):
+        self._output = Console(file=output or sys.stdout, markup=False, highlight=False, emoji=False)
+        self._errors = Console(file=errors or sys.stderr, markup=False, highlight=False, emoji=False)
+        self._progress = Progress(
+            SpinnerColumn('line'),
+            TextColumn('{task.description}', markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=self._errors,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def track(self, items: Sequence[T], description: str) -> Iterator[T]:
+        """Iterate under a progress bar, or under one line of text where there is no terminal."""
+        if not self._errors.is_terminal:
+            self._errors.print(f'{printable(description)}...', soft_wrap=True)
+            yield from items
+            return
+        task = self._progress.add_task(printable(description), total=len(items))
+        self._progress.start()
+        try:
+            for item in items:
+                yield item
+                self._progress.advance(task)
+        finally:
+            self._progress.remove_task(task)
+            if not self._progress.tasks:
+                self._progress.stop()
+
+    @contextmanager
+    def step(self, description: str) -> Iterator[None]:
+        """Show that one long piece of work is under way."""
+        for _ in self.track([None], description):
+            yield
+
+    def close(self) -> None:
+        """Give the cursor back, even if an error left a bar running."""
+        if self._progress.live.is_started:
+            self._progress.stop()
+
+    def notice(self, text: str) -> None:
+        self._errors.print(Text.assemble(('Warning: ', 'yellow'), printable(text)), soft_wrap=True)
+
+    def error(self, text: str) -> None:
+        self._errors.print(Text.assemble(('Error: ', 'bold red'), printable(text)), soft_wrap=True)
+
+    def summary(self, report: Report, page: Path) -> None:
+        for stage in report.stages:
+            self._output.print()
+            self._output.print(_headline(stage.verdict, stage_title(stage)))
+            self._output.print(_stage_table(stage))
+            for attachment in stage.attachments:
+                if attachment.text:
+                    text = f'{attachment.title}:\n{textwrap.indent(attachment.text, "    ")}'
+                    self._output.print(printable(f'  {text}'), soft_wrap=True)
+        self._output.print()
+        waiting = f' (not run: the stages after {", ".join(report.pending)})' if report.pending else ''
+        self._output.print(_headline(report.verdict, f'Report: {page}{waiting}'), soft_wrap=True)
+
+
+def _headline(verdict: Verdict, text: str) -> Text:
+    return Text.assemble((verdict.upper(), _STYLES[verdict]), '  ', printable(text))
+
+
+def _stage_table(stage: StageResult) -> Table:
+    rows = [('Result', stage.reason), *stage_facts(stage)]
+    rows += [(cause.status.capitalize(), f'{cause.id} at {cause.where}') for cause in stage.causes]
+    rows += [('Note', note) for note in stage.notes]
+    rows += [(item.title, item.path) for item in stage.attachments if item.path]
+    table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+    table.add_column(style='dim', no_wrap=True)
+    table.add_column(overflow='fold')
+    for label, text in rows:
+        table.add_row(label, Text(printable(text)))
+    return table
+
+
+@contextmanager
+def output_to_log(log: Path) -> Iterator[Terminal]:
+    """Send all that this process and its children print to ``log``, and yield the one way to the user.
+
+    The descriptors are redirected, since the exporter and the toolkit print from native code.
+    """
+    with ExitStack() as stack:
+        log_file = stack.enter_context(open(log, 'ab'))
+        streams = []
+        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+            stream.flush()
+            encoding = getattr(stream, 'encoding', None)
+            original = stack.enter_context(open(os.dup(descriptor), 'w', encoding=encoding, errors='backslashreplace'))
+            os.dup2(log_file.fileno(), descriptor)
+            stack.callback(os.dup2, original.fileno(), descriptor)
+            stack.callback(stream.flush)
+            streams.append(original)
+        terminal = Terminal(*streams)
+        stack.callback(terminal.close)
+        yield terminal

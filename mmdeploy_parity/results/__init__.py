@@ -1,0 +1,1 @@
+"""The report as data. ``report.json`` is a `report.Report`, and every page is drawn from one."""

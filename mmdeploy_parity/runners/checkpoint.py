@@ -1,0 +1,88 @@
+"""Build the PyTorch model as mmdeploy does, and see whether the checkpoint really fits it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mmengine.runner import checkpoint as mmengine_checkpoint
+
+from mmdeploy_parity.errors import InputError, describe
+from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.upstream.patching import replaced
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model in evaluation mode, with what mmengine would only have logged about its weights."""
+
+    module: torch.nn.Module
+    class_names: list[str]
+    missing_keys: list[str]
+    unused_keys: list[str]
+
+    @property
+    def mismatch(self) -> str | None:
+        """A sentence on the weights that did not load, if there are any."""
+        problems = [
+            f'{verb} {len(keys)} tensors that the model {which} ({", ".join(keys[:3])}{", ..." * (len(keys) > 3)})'
+            for verb, which, keys in (('lacks', 'needs', self.missing_keys), ('has', 'ignores', self.unused_keys))
+            if keys
+        ]
+        return f'The checkpoint {" and ".join(problems)}.' if problems else None
+
+
+def load_model(deployment: Deployment) -> LoadedModel:
+    """Build the model. A checkpoint that is plainly for another model is refused."""
+    found: dict[str, Any] = {}
+    stock_load = mmengine_checkpoint.load_checkpoint
+
+    def load_and_inspect(model: torch.nn.Module, *args: Any, **kwargs: Any) -> dict:
+        # Modules rename old keys as they load, so only the loader knows what is really missing.
+        def record(_: torch.nn.Module, keys: Any) -> None:
+            found.update(missing=list(keys.missing_keys), unused=list(keys.unexpected_keys))
+
+        with model.register_load_state_dict_post_hook(record):
+            try:
+                content = stock_load(model, *args, **kwargs)
+            except Exception as error:
+                raise InputError(f'Cannot load the checkpoint {deployment.checkpoint}: {describe(error)}') from error
+        _refuse_other_model(model, content.get('state_dict', content), found['missing'], deployment.checkpoint)
+        found['meta'] = content.get('meta') or {}
+        return content
+
+    try:
+        with replaced(mmengine_checkpoint, 'load_checkpoint', load_and_inspect):
+            module = deployment.task.build_pytorch_model(deployment.checkpoint)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f'Cannot build the model from its config: {describe(error)}') from error
+    missing, unused = (_significant(found.get(kind, [])) for kind in ('missing', 'unused'))
+    return LoadedModel(module, _class_names(deployment, found.get('meta', {})), missing, unused)
+
+
+def _significant(keys: list[str]) -> list[str]:
+    """Leave out what training keeps beside the weights."""
+    return [key for key in keys if not key.endswith('num_batches_tracked') and not key.startswith('ema_')]
+
+
+def _refuse_other_model(model: torch.nn.Module, weights: dict, missing: list[str], checkpoint: str) -> None:
+    needed = model.state_dict()
+    advice = f'The checkpoint {checkpoint} is for another model than the model config describes'
+    if len(_significant(missing)) > len(_significant(list(needed))) / 2:
+        raise InputError(f'{advice}: it lacks {len(missing)} of {len(needed)} tensors, such as {missing[0]}.')
+    for key, tensor in weights.items():
+        wanted = needed.get(key.removeprefix('module.'))
+        if isinstance(wanted, torch.Tensor) and wanted.numel() > 1 and wanted.shape != tensor.shape:
+            raise InputError(f'{advice}: {key} has the shape {list(tensor.shape)}, not {list(wanted.shape)}.')
+
+
+def _class_names(deployment: Deployment, meta: dict) -> list[str]:
+    dataset = (deployment.model_cfg.get('test_dataloader') or {}).get('dataset') or {}
+    for source in (meta.get('dataset_meta'), meta, dataset.get('metainfo')):
+        names = (source or {}).get('classes') or (source or {}).get('CLASSES')
+        if names:
+            return [names] if isinstance(names, str) else [str(name) for name in names]
+    return []

@@ -1,0 +1,129 @@
+"""A model and the way it is to be deployed: two configs and a checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mmdeploy.apis import build_task_processor
+from mmdeploy.utils import get_backend, get_codebase, get_input_shape, get_ir_config, get_partition_config
+from mmengine import Config
+
+from mmdeploy_parity.errors import InputError, describe
+from mmdeploy_parity.files import require_file
+from mmdeploy_parity.settings import Precision
+from mmdeploy_parity.upstream import mmdet_fixes
+from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, supply_test_pipeline
+
+_ORDER = 'The order is: deploy config, model config, checkpoint.'
+_DETECTION_CODEBASES = ('mmdet', 'mmyolo')
+
+
+def read_config(source: str | Path | Config, role: str) -> Config:
+    """Load a config file, or copy a config that is already loaded."""
+    if isinstance(source, dict):
+        source = Config(source)
+    if isinstance(source, Config):
+        return private_copy(source)
+    path = require_file(source, role)
+    if path.suffix not in ('.py', '.json', '.yaml', '.yml'):
+        raise InputError(f'The {role} must be a .py, .json or .yaml file, not {source}. {_ORDER}')
+    try:
+        return Config.fromfile(str(path))
+    except Exception as error:  # A config is code, and can raise anything.
+        raise InputError(f'Cannot load the {role} {source}: {describe(error)}') from error
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """Everything that defines a conversion. The configs are never edited: mmdeploy gets copies."""
+
+    deploy_cfg: Config
+    model_cfg: Config
+    checkpoint: str
+    device: str = 'cpu'
+    notices: list[str] = field(default_factory=list)
+
+    @classmethod
+    def load(
+        cls,
+        deploy_cfg: str | Path | Config,
+        model_cfg: str | Path | Config,
+        checkpoint: str | Path,
+        device: str = 'cpu',
+    ) -> Deployment:
+        """Read and check the configs."""
+        deploy, model = read_config(deploy_cfg, 'deploy config'), read_config(model_cfg, 'model config')
+        for key in ('backend_config', 'codebase_config'):
+            if key not in deploy:
+                raise InputError(f'The deploy config has no {key}. {_ORDER}')
+        if not get_ir_config(deploy).get('save_file'):
+            raise InputError('The deploy config needs an onnx_config or ir_config with a save_file.')
+        if 'model' not in model:
+            raise InputError(f'The model config has no "model". {_ORDER}')
+        try:
+            get_backend(deploy), get_codebase(deploy), get_input_shape(deploy)
+        except (AssertionError, KeyError) as error:
+            raise InputError(f'mmdeploy refuses the deploy config: {error}') from error
+        # mmengine also loads from addresses such as https:// and open-mmlab://.
+        weights = str(checkpoint) if '://' in str(checkpoint) else str(require_file(checkpoint, 'checkpoint'))
+        deployment = cls(deploy, model, weights, device)
+        if supply_test_pipeline(model):
+            deployment.notices.append("The model config has no test_pipeline, so the test dataloader's was used.")
+        elif deployment.is_detector and 'test_pipeline' not in model:
+            raise InputError('The model config needs a test_pipeline or a test_dataloader with a pipeline.')
+        return deployment
+
+    @property
+    def backend(self) -> str:
+        return get_backend(self.deploy_cfg).value
+
+    @property
+    def backend_precision(self) -> Precision:
+        """The precision that the deploy config asks of the backend. Each backend has its own key for it."""
+        backend = self.deploy_cfg.backend_config
+        common = backend.get('common_config') or {}
+        named = str(backend.get('precision') or backend.get('compute_precision') or '').lower()
+        if self.backend == 'rknn':
+            return 'int8' if (backend.get('quantization_config') or {}).get('do_quantization', True) else 'fp16'
+        if named == 'int8' or common.get('int8_mode'):
+            return 'int8'
+        return 'fp16' if named in ('fp16', 'float16') or common.get('fp16_mode') else 'fp32'
+
+    @property
+    def ir_config(self) -> dict[str, Any]:
+        return get_ir_config(self.deploy_cfg)
+
+    @property
+    def input_shape(self) -> tuple[int, int] | None:
+        """The fixed ``(width, height)`` of the export, if it has one."""
+        shape = get_input_shape(self.deploy_cfg)
+        return None if shape is None else (shape[0], shape[1])
+
+    @property
+    def is_detector(self) -> bool:
+        return get_codebase(self.deploy_cfg).value in _DETECTION_CODEBASES
+
+    @property
+    def is_partitioned(self) -> bool:
+        return get_partition_config(self.deploy_cfg) is not None
+
+    @property
+    def decodes_on_host(self) -> bool:
+        """Whether the converted model stops short of detections, and mmdeploy's RKNNModel does the rest."""
+        partition = get_partition_config(self.deploy_cfg)
+        kind = partition.get('type') if partition else self.deploy_cfg.codebase_config.get('model_type')
+        return kind == 'rknn'
+
+    @cached_property
+    def task(self) -> Any:
+        """mmdeploy's task processor. Building it registers the codebase's modules and rewriters."""
+        return self.new_task(private_copy(self.deploy_cfg), private_copy(self.model_cfg))
+
+    def new_task(self, deploy_cfg: Config, model_cfg: Config) -> Any:
+        task = build_task_processor(model_cfg, deploy_cfg, self.device)
+        if self.is_detector:
+            mmdet_fixes.install()
+        return task

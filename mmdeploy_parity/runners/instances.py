@@ -1,0 +1,94 @@
+"""Turn mmdet's predictions into `Detections`, with the candidates that its last NMS suppressed."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from mmcv.ops import batched_nms
+
+from mmdeploy_parity.detections import Detections, Mask
+from mmdeploy_parity.errors import RunnerError
+from mmdeploy_parity.upstream.patching import replaced
+
+MAX_SUPPRESSED = 500
+
+
+class _NmsCall(NamedTuple):
+    boxes: torch.Tensor
+    scores: torch.Tensor
+    labels: torch.Tensor
+    kept: torch.Tensor
+
+
+class NmsWatcher:
+    """Sees the last call of mmcv's ``batched_nms`` that a detector makes, and changes nothing."""
+
+    def __init__(self) -> None:
+        # Heads import the function by name, so each module holds a reference of its own.
+        self._modules = [
+            module
+            for name, module in list(sys.modules.items())
+            if name.startswith(('mmdet.models', 'mmyolo.models')) and vars(module).get('batched_nms') is batched_nms
+        ]
+        self._last: _NmsCall | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._last = None
+        with ExitStack() as stack:
+            for module in self._modules:
+                stack.enter_context(replaced(module, 'batched_nms', self._record))
+            yield
+
+    def _record(self, boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = batched_nms(boxes, scores, idxs, *args, **kwargs)
+        self._last = _NmsCall(boxes, scores, idxs, result[1])
+        return result
+
+    def suppressed(self, final_boxes: np.ndarray, scale_factor: tuple[float, ...]) -> Detections | None:
+        """Return the strongest suppressed candidates in the final boxes' pixels, if that NMS made those boxes."""
+        if self._last is None or not len(final_boxes) or not len(self._last.kept):
+            return None
+        boxes, scores, labels, kept = (tensor.cpu().numpy() for tensor in self._last)
+        # Mask heads scale their boxes back after NMS, the others before it.
+        for scale in (np.ones(4, np.float32), np.resize(np.array(scale_factor, np.float32), 4)):
+            if np.allclose(boxes[kept[0]] / scale, final_boxes[0], atol=1e-2):
+                losers = np.setdiff1d(np.arange(len(scores)), kept)
+                strongest = losers[np.argsort(-scores[losers])[:MAX_SUPPRESSED]]
+                return Detections(boxes[strongest] / scale, scores[strongest], labels[strongest].astype(np.int64))
+        return None
+
+
+def to_detections(data_sample: Any, watcher: NmsWatcher, *, finite: bool = True) -> Detections:
+    """Read a ``DetDataSample`` that was predicted under ``watcher``."""
+    if 'pred_instances' not in data_sample:
+        raise RunnerError('The model predicts no instances, so there are no detections to compare.')
+    instances = data_sample.pred_instances
+    boxes = getattr(instances.bboxes, 'tensor', instances.bboxes).float().cpu().numpy()
+    if boxes.shape[1] != 4:
+        raise RunnerError('Only axis-aligned boxes can be compared as detections.')
+    masks = None
+    if 'masks' in instances:
+        masks = _masks(torch.as_tensor(instances.masks).cpu().numpy(), data_sample.ori_shape)
+    return Detections(
+        boxes=boxes,
+        scores=instances.scores.float().cpu().numpy(),
+        labels=instances.labels.long().cpu().numpy(),
+        masks=masks,
+        suppressed=watcher.suppressed(boxes, data_sample.get('scale_factor', (1.0, 1.0))),
+        finite=finite,
+    )
+
+
+def _masks(bitmaps: np.ndarray, image_shape: tuple[int, int]) -> tuple[Mask, ...]:
+    # Runs compare only on one canvas, and a rescaled mask can miss the image's size by a pixel.
+    height, width = image_shape[:2]
+    bitmaps = bitmaps[:, :height, :width]
+    if bitmaps.shape[1:] != (height, width):
+        bitmaps = np.pad(bitmaps, ((0, 0), (0, height - bitmaps.shape[1]), (0, width - bitmaps.shape[2])))
+    return tuple(map(Mask.from_bitmap, bitmaps))

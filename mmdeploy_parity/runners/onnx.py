@@ -1,0 +1,89 @@
+"""ONNX files, and ONNX Runtime on the CPU. Needs neither torch nor an OpenMMLab package."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from google.protobuf.message import DecodeError
+
+from mmdeploy_parity.errors import InputError, RunnerError, describe
+from mmdeploy_parity.settings import Precision
+
+_QUANTISED_OPERATORS = ('QuantizeLinear', 'DequantizeLinear', 'DynamicQuantizeLinear', 'QLinear')
+
+
+def load_graph(path: Path, *, weights: bool = True) -> onnx.ModelProto:
+    """Read an ONNX file. Without ``weights``, external data stays on disk."""
+    try:
+        model = onnx.load(str(path), format='protobuf', load_external_data=weights)
+    except (DecodeError, OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f'{path} is not a whole ONNX file ({describe(error)}). Export it again.') from None
+    if not model.graph.output or not model.opset_import:
+        raise InputError(f'{path} is not a whole ONNX file. Export it again.')
+    return model
+
+
+def graph_precision(model: onnx.ModelProto) -> Precision:
+    """Tell the precision from the file itself, since a config can describe another."""
+    if any(node.op_type.startswith(_QUANTISED_OPERATORS) for node in model.graph.node):
+        return 'int8'
+    weights = {tensor.data_type for tensor in model.graph.initializer}
+    return 'fp16' if onnx.TensorProto.FLOAT16 in weights else 'fp32'
+
+
+def open_session(model: Path | onnx.ModelProto, *, optimise: bool = True) -> onnxruntime.InferenceSession:
+    """Load a model into ONNX Runtime, with mmdeploy's custom operators where they have been built."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    # Threads that spin after a run would take the cores from PyTorch, which runs in turn with them.
+    options.add_session_config_entry('session.intra_op.allow_spinning', '0')
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if 'mmdeploy' in sys.modules:
+        from mmdeploy.backend.onnxruntime.init_plugins import get_ops_path
+
+        if os.path.exists(get_ops_path()):
+            options.register_custom_ops_library(get_ops_path())
+    source = str(model) if isinstance(model, Path) else model.SerializeToString()
+    try:
+        return onnxruntime.InferenceSession(source, options, providers=['CPUExecutionProvider'])
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise RunnerError(f'ONNX Runtime cannot load the model: {describe(error)}') from error
+
+
+class OnnxEngine:
+    """Runs an ONNX model.
+
+    Args:
+        model: The file, or a graph in memory.
+        output_names: The outputs to return, in order. By default all, in the file's order.
+    """
+
+    def __init__(self, model: Path | onnx.ModelProto, output_names: Sequence[str] | None = None):
+        self._session = open_session(model)
+        self.inputs = self._session.get_inputs()
+        present = [output.name for output in self._session.get_outputs()]
+        self.output_names = list(output_names or present)
+        if not set(self.output_names) <= set(present):
+            raise InputError(
+                f'The model has the outputs {present}, but the deploy config names {self.output_names}. '
+                'Use the config that the model was converted with.'
+            )
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        feed = {
+            meta.name: array.astype(np.float16) if meta.type == 'tensor(float16)' else array
+            for meta, array in zip(self.inputs, inputs)
+        }
+        try:
+            outputs = self._session.run(self.output_names, feed)
+        except Exception as error:
+            shapes = ', '.join(str(array.shape) for array in inputs)
+            raise RunnerError(f'ONNX Runtime failed on an input of shape {shapes}: {describe(error)}') from error
+        return [output.astype(np.float32) if output.dtype == np.float16 else output for output in outputs]

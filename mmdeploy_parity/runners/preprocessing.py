@@ -1,0 +1,70 @@
+"""A detector's test pipeline, as mmdet runs it and as mmdeploy changes it."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from mmcv.transforms import Compose
+from mmengine import Config
+from mmengine.dataset import pseudo_collate
+
+from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.upstream.mmdeploy_fixes import dataset_pipeline
+
+Steps = list[dict[str, Any]]
+# What a model's data preprocessor takes: lists under "inputs" and "data_samples".
+Batch = dict[str, list]
+
+
+def reference_steps(deployment: Deployment) -> Steps:
+    """Return the pipeline that mmdet itself tests with."""
+    return _without_annotations(dataset_pipeline(deployment.model_cfg) or deployment.model_cfg.test_pipeline)
+
+
+def top_level_steps(deployment: Deployment) -> Steps:
+    """Return the pipeline that mmdeploy starts from."""
+    return _without_annotations(deployment.model_cfg.test_pipeline)
+
+
+def fit_steps(steps: Steps, input_shape: tuple[int, int] | None) -> Steps:
+    """Return a pipeline as mmdeploy edits it for a fixed ``(width, height)``."""
+    from mmdeploy.codebase.mmdet.deploy.object_detection import process_model_config
+
+    return process_model_config(Config(dict(test_pipeline=copy.deepcopy(steps))), [''], input_shape).test_pipeline
+
+
+def deployed_steps(deployment: Deployment) -> Steps:
+    """Return the pipeline that mmdeploy feeds the converted model with."""
+    return fit_steps(top_level_steps(deployment), deployment.input_shape)
+
+
+def _without_annotations(steps: Steps) -> Steps:
+    return [copy.deepcopy(step) for step in steps if not str(step['type']).endswith('Annotations')]
+
+
+class Pipelines:
+    """Runs test pipelines. Rungs that use the same one on the same image share the work."""
+
+    def __init__(self) -> None:
+        self._built: dict[str, Compose] = {}
+        self._sample: ImageSample | None = None
+        self._results: dict[str, dict] = {}
+
+    def run(self, steps: Steps, sample: ImageSample) -> Batch:
+        """Return a batch of one, which the caller is free to edit."""
+        key = repr(steps)
+        if key not in self._built:
+            self._built[key] = Compose(copy.deepcopy(steps))
+        if sample != self._sample:
+            sample.check()
+            self._sample, self._results = sample, {}
+        if key not in self._results:
+            try:
+                self._results[key] = self._built[key](dict(img_path=str(sample.path), img_id=0))
+            except Exception:
+                sample.read()  # Raises the clearer error if the file is at fault.
+                raise
+        packed = self._results[key]
+        return pseudo_collate([dict(inputs=packed['inputs'], data_samples=packed['data_samples'].new())])

@@ -1,0 +1,1 @@
+"""The RKNN toolkit's simulator, behind a worker process. Needs neither torch nor an OpenMMLab package."""

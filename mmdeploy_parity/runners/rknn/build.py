@@ -1,0 +1,76 @@
+"""Everything that decides what the toolkit builds, as data."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.files import absolute, read_text
+from mmdeploy_parity.settings import Precision
+
+PLATFORMS = (
+    *('rk2118', 'rk3562', 'rk3566', 'rk3568', 'rk3576', 'rk3588'),
+    *('rv1103', 'rv1103b', 'rv1106', 'rv1106b', 'rv1126b'),
+)
+TOOLKIT1_PLATFORMS = ('rk1806', 'rk1808', 'rk3399pro', 'rv1109', 'rv1126')
+INT8_ONLY_PLATFORMS = ('rv1103', 'rv1103b', 'rv1106', 'rv1106b')
+
+
+class RknnBuild(BaseModel):
+    """An ONNX file, and the keyword arguments of the toolkit's calls of the same names.
+
+    Attributes:
+        calibration: Takes the place of ``build.dataset``: a row for each sample, with a file for each input.
+    """
+
+    onnx_file: Path
+    config: dict[str, Any]
+    load_onnx: dict[str, Any] = {}
+    build: dict[str, Any] = {}
+    inference: dict[str, Any] = {}
+    calibration: list[list[Path]] = []
+
+    @property
+    def quantises(self) -> bool:
+        return bool(self.build.get('do_quantization', True))
+
+    @property
+    def precision(self) -> Precision:
+        """The toolkit has no fp32 build: unquantised means fp16."""
+        return 'int8' if self.quantises else 'fp16'
+
+
+def check_platform(platform: object, *, quantises: bool) -> None:
+    """Refuse a chip that toolkit2 is known to refuse. The toolkit has the last word on names not listed here."""
+    choices = f'Set target_platform to one of: {", ".join(PLATFORMS)}.'
+    if not isinstance(platform, str) or not platform:
+        raise InputError(f'The RKNN settings name no chip. {choices}')
+    if platform.lower() in TOOLKIT1_PLATFORMS:
+        raise InputError(f'target_platform={platform!r} is a chip of toolkit 1, which toolkit2 cannot serve. {choices}')
+    if platform.lower() in INT8_ONLY_PLATFORMS and not quantises:
+        raise InputError(f'{platform} cannot run fp16. Set do_quantization=True, or choose another chip.')
+
+
+def read_dataset(path: Path, *, inputs: int = 1) -> list[list[Path]]:
+    """Read the toolkit's calibration list. Entries are relative to the list."""
+    if not path.is_file():
+        raise InputError(f'The calibration list does not exist: {path}')
+    rows = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        if not line.strip():
+            continue
+        # With one input the line is one path, spaces and all.
+        entries = [line.strip()] if inputs == 1 else line.split()
+        row = [absolute(path.parent / entry.strip('"').replace('\\', '/')) for entry in entries]
+        if len(row) != inputs:
+            raise InputError(f'{path}, line {number}: {len(row)} files for a model with {inputs} inputs.')
+        for file in row:
+            if not file.is_file():
+                raise InputError(f'{path}, line {number}: there is no file {file}')
+        rows.append(row)
+    if not rows:
+        raise InputError(f'The calibration list is empty: {path}')
+    return rows

@@ -1,0 +1,81 @@
+"""Build an RKNN model and run it in the toolkit's simulator."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mmdeploy_parity.errors import InputError, ToolkitError
+from mmdeploy_parity.files import absolute, replacing
+from mmdeploy_parity.runners.rknn.build import PLATFORMS, RknnBuild, check_platform
+from mmdeploy_parity.runners.rknn.client import BUILD_SECONDS, Worker
+
+RUNTIME = 'rknn-simulator'
+
+
+def check_config(worker: Worker, config: dict, *, quantises: bool) -> None:
+    """Find out, before any slow work, whether the toolkit takes these arguments of ``config``."""
+    platform = config.get('target_platform')
+    check_platform(platform, quantises=quantises)
+    try:
+        worker.call('configure', config=config)
+    except ToolkitError as error:
+        if 'failed in' not in str(error):
+            raise
+        choices = '' if str(platform).lower() in PLATFORMS else f' The chips are: {", ".join(PLATFORMS)}.'
+        raise InputError(f'{error}{choices}') from error
+
+
+class Simulator:
+    """The live build. A saved ``.rknn`` file cannot be simulated, so export from here what is to be judged.
+
+    A worker holds one build at a time: a new `Simulator` on it ends the one before.
+    """
+
+    def __init__(self, worker: Worker, build: RknnBuild):
+        self.build = build
+        self._worker = worker
+        self._started = False
+        arguments = dict(build.build)
+        if build.calibration:
+            arguments['dataset'] = self._stage_calibration(build.calibration)
+        worker.call('configure', config=build.config)
+        model = str(absolute(build.onnx_file))
+        worker.call('build', seconds=BUILD_SECONDS, model=model, load_onnx=build.load_onnx, build=arguments)
+
+    def _stage_calibration(self, rows: Sequence[Sequence[Path]]) -> str:
+        # The toolkit splits the list's lines at spaces, so it gets links with plain names.
+        folder = self._worker.folder / 'calibration'
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        lines = []
+        for number, row in enumerate(rows):
+            names = [f'{number}_{position}{file.suffix.lower()}' for position, file in enumerate(row)]
+            for name, file in zip(names, row):
+                (folder / name).symlink_to(absolute(file))
+            lines.append(' '.join(names) + '\n')
+        (folder / 'dataset.txt').write_text(''.join(lines), encoding='ascii')
+        return 'calibration/dataset.txt'
+
+    def export(self, path: Path) -> None:
+        self._worker.call('export', path='model.rknn')
+        with replacing(path) as partial:
+            shutil.move(self._worker.folder / 'model.rknn', partial)
+
+    def infer(self, inputs: Sequence[np.ndarray], **options: object) -> list[np.ndarray]:
+        """Call the toolkit's ``inference`` with exactly these arrays and options."""
+        if not self._started:
+            self._worker.call('start_simulator')
+            self._started = True
+        np.savez(self._worker.folder / 'inputs.npz', *inputs)
+        self._worker.call('infer', options=options)
+        with np.load(self._worker.folder / 'outputs.npz', allow_pickle=False) as archive:
+            return [archive[f'arr_{index}'] for index in range(len(archive.files))]
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run on inputs in the ONNX model's layout. Images go in as NHWC, as mmdeploy's wrapper sends them."""
+        fed = [np.ascontiguousarray(array.transpose(0, 2, 3, 1)) if array.ndim == 4 else array for array in inputs]
+        return self.infer(fed, data_format=['nhwc' if array.ndim == 4 else 'nchw' for array in inputs])

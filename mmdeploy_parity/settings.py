@@ -1,0 +1,114 @@
+"""What a user can set: ``parity_config`` and the tolerances."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Optional, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from mmdeploy_parity.errors import InputError, suggest
+
+Step = Literal['torch2onnx', 'onnx2rknn', 'to_backend']
+Precision = Literal['fp32', 'fp16', 'int8']
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, (str, Path)) else value)
+
+
+class Settings(BaseModel):
+    """Immutable settings that refuse a misspelt key, which would otherwise be silently ignored."""
+
+    model_config = ConfigDict(extra='forbid', frozen=True, protected_namespaces=())
+
+    @model_validator(mode='before')
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and cls.model_config.get('extra') == 'forbid':
+            for key in values:
+                if key not in cls.model_fields:
+                    raise ValueError(f'there is no setting {key!r}. {suggest(str(key), cls.model_fields)}')
+        return values
+
+
+SettingsT = TypeVar('SettingsT', bound=BaseModel)
+
+
+def parse_settings(kind: type[SettingsT], values: object, name: str) -> SettingsT:
+    """Validate ``values``. An error names the setting by its path under ``name``."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        path = ''.join(f'[{part}]' if isinstance(part, int) else f'.{part}' for part in first['loc'])
+        if first['type'] == 'value_error':
+            problem = first['msg'].removeprefix('Value error, ')
+        elif first['type'] == 'missing':
+            problem = 'this setting is required.'
+        else:
+            problem = f'{first["msg"]}, not {first["input"]!r}.'
+        raise InputError(f'{name}{path}: {problem}') from None
+
+
+class Tolerance(Settings):
+    """When a converted model counts as the same model. The defaults are those of fp32."""
+
+    max_shift_px: Optional[NonNegative] = 0.5
+    min_iou: Optional[Fraction] = None
+    max_score_delta: Fraction = 0.001
+    min_mask_iou: Fraction = 0.99
+    min_share: Fraction = 1.0
+    max_relative_l2: NonNegative = 1e-4
+
+    @model_validator(mode='after')
+    def _needs_a_box_rule(self) -> Tolerance:
+        if self.max_shift_px is None and self.min_iou is None:
+            raise ValueError('set max_shift_px or min_iou; with neither, any two boxes would agree.')
+        return self
+
+    @classmethod
+    def for_precision(cls, precision: Precision, overrides: Optional[Tolerance] = None) -> Tolerance:
+        """Return the defaults of a precision, with the fields that ``overrides`` was given."""
+        changes = overrides.model_dump(exclude_unset=True) if overrides else {}
+        if changes.keys() & {'max_shift_px', 'min_iou'}:
+            # Whoever asks for an IoU does not expect the default shift to apply as well.
+            changes = {'max_shift_px': None, 'min_iou': None, **changes}
+        return _DEFAULT_TOLERANCES[precision].model_copy(update=changes)
+
+
+_DEFAULT_TOLERANCES = {
+    'fp32': Tolerance(),
+    'fp16': Tolerance(
+        max_shift_px=None, min_iou=0.95, max_score_delta=0.01, min_mask_iou=0.95, min_share=0.98, max_relative_l2=2e-2
+    ),
+    'int8': Tolerance(
+        max_shift_px=None, min_iou=0.90, max_score_delta=0.05, min_mask_iou=0.90, min_share=0.90, max_relative_l2=1e-1
+    ),
+}
+
+
+class StageSettings(Settings):
+    """One entry of ``parity_config.stages``. Further keys go to the stage's constructor."""
+
+    model_config = ConfigDict(extra='allow')
+
+    type: str
+    after: Step
+    tolerance: Optional[Tolerance] = None
+
+
+class ParitySettings(Settings):
+    """``parity_config`` in a deploy config."""
+
+    images: Annotated[list[Path], OneOrMany] = []
+    accept: Annotated[list[str], OneOrMany] = []
+    stages: Optional[Annotated[list[StageSettings], Field(min_length=1)]] = None
+    score_threshold: Fraction = 0.3
+    explain: bool = True
+    report_dir: Optional[Path] = None
+    quant_image_dir: Optional[Path] = None
+    rknn_python: Optional[Path] = None
+    model_cfg: Optional[Path] = None
+    checkpoint: Optional[str] = None

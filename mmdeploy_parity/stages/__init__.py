@@ -1,0 +1,1 @@
+"""The stages, and the drivers that convert a model and run them."""

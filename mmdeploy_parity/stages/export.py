@@ -1,0 +1,123 @@
+"""The steps of a conversion up to the backend's, each done by mmdeploy's own function."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mmdeploy import apis
+from mmdeploy.apis.core.pipeline_manager import no_mp
+from mmdeploy.utils import get_calib_filename, get_partition_config
+from mmengine import Config
+
+from mmdeploy_parity.errors import ConversionError, ParityError, describe
+from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.runners.onnx import graph_precision, load_graph
+from mmdeploy_parity.stages.base import ONNX_RUNTIME, ConvertedModel
+from mmdeploy_parity.store.work_dir import WorkDir
+from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, reset_marks
+
+
+def stock_deploy_cfg(deployment: Deployment) -> Config:
+    """Return a copy of the deploy config that does not set the hooks off, for a driver that runs the stages itself."""
+    deploy_cfg = private_copy(deployment.deploy_cfg)
+    for key in ('parity_config', 'custom_imports'):
+        deploy_cfg.pop(key, None)
+    return deploy_cfg
+
+
+@contextmanager
+def converting(step: str) -> Iterator[None]:
+    """Run a step of mmdeploy's in this process. Some of them report a failure by calling ``exit``."""
+    try:
+        with no_mp():
+            yield
+    except ParityError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ConversionError(f'{step} failed: {describe(error)}') from error
+
+
+def dump_info(deployment: Deployment, work_dir: Path) -> None:
+    """Write the files that mmdeploy's SDK reads."""
+    from mmdeploy.backend.sdk.export_info import export2SDK
+
+    with converting('--dump-info'):
+        deploy_cfg, model_cfg = stock_deploy_cfg(deployment), private_copy(deployment.model_cfg)
+        export2SDK(deploy_cfg, model_cfg, str(work_dir), pth=deployment.checkpoint, device=deployment.device)
+
+
+def export_ir(deployment: Deployment, image: Path, work_dir: Path) -> list[Path]:
+    """Export to ONNX or TorchScript, and return the files that the backend converts."""
+    is_onnx = deployment.ir_config.get('type', 'onnx') == 'onnx'
+    export = apis.torch2onnx if is_onnx else apis.torch2torchscript
+    save_file = deployment.ir_config['save_file']
+    reset_marks()
+    with converting(export.__name__):
+        deploy_cfg, model_cfg = stock_deploy_cfg(deployment), private_copy(deployment.model_cfg)
+        export(str(image), str(work_dir), save_file, deploy_cfg, model_cfg, deployment.checkpoint, deployment.device)
+    return partition(deployment, exported_file(work_dir, save_file, '.onnx' if is_onnx else '.pt'), work_dir)
+
+
+def exported_file(work_dir: Path, save_file: str, suffix: str = '.onnx') -> Path:
+    """Return where mmdeploy really writes: it keeps only the stem of ``save_file``."""
+    return work_dir / f'{Path(save_file).stem}{suffix}'
+
+
+def partition(deployment: Deployment, exported: Path, folder: Path) -> list[Path]:
+    """Cut the parts that ``partition_config`` names out of an export. With no such config, the export is the part."""
+    config = get_partition_config(deployment.deploy_cfg)
+    if config is None:
+        return [exported]
+    folder.mkdir(parents=True, exist_ok=True)
+    files = []
+    with converting('Partitioning'):
+        parts = config.get('partition_cfg') or apis.get_predefined_partition_cfg(deployment.deploy_cfg, config['type'])
+        for part in parts:
+            files.append(folder / part['save_file'])
+            axes = part.get('dynamic_axes')
+            model = apis.extract_model(str(exported), part['start'], part['end'], None, None, axes, str(files[-1]))
+            if not model.graph.output:
+                raise ConversionError(
+                    f"The export has no mark {part['end']}. Use the partition_config that fits this model's head."
+                )
+    return files
+
+
+def write_calibration_data(deployment: Deployment, work_dir: Path, dataset_cfg: str | None) -> None:
+    """Write the data that ``calib_config`` asks for, as TensorRT's int8 build needs."""
+    name = get_calib_filename(deployment.deploy_cfg)
+    if name is not None:
+        with converting('create_calib_input_data'):
+            apis.create_calib_input_data(
+                str(work_dir / name),
+                stock_deploy_cfg(deployment),
+                private_copy(deployment.model_cfg),
+                deployment.checkpoint,
+                dataset_cfg=dataset_cfg,
+                dataset_type='val',
+                device=deployment.device,
+            )
+
+
+def onnx_model(files: Sequence[Path]) -> ConvertedModel:
+    """Describe ONNX files as a model that ONNX Runtime runs."""
+    precision = graph_precision(load_graph(files[0], weights=False))
+    return ConvertedModel(ONNX_RUNTIME, precision, files, onnx_file=files[0] if precision == 'fp32' else None)
+
+
+def keep_onnx(deployment: Deployment, ir_files: Sequence[Path], work_dir: WorkDir) -> Path | None:
+    """Return the ONNX file as it is before the backend's step. ONNX Runtime's fp16 step overwrites it."""
+    if ir_files[0].suffix != '.onnx':
+        return None
+    if deployment.backend != ONNX_RUNTIME or deployment.backend_precision == 'fp32':
+        return ir_files[0]
+    work_dir.private.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copyfile(ir_files[0], work_dir.private / f'{ir_files[0].stem}_fp32.onnx'))
+
+
+def backend_model(deployment: Deployment, files: Sequence[str | Path], onnx_file: Path | None) -> ConvertedModel:
+    """Describe what ``to_backend`` returned."""
+    return ConvertedModel(deployment.backend, deployment.backend_precision, list(map(Path, files)), onnx_file)

@@ -1,0 +1,38 @@
+"""What this package keeps in a work dir, all under ``.parity/``."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from mmdeploy_parity.files import write_text
+from mmdeploy_parity.store.folder import exclusive
+
+RecordT = TypeVar('RecordT', bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class WorkDir:
+    """The folder of the model files. Records pass through it from one step of a conversion to the next."""
+
+    path: Path
+
+    @property
+    def private(self) -> Path:
+        return self.path / '.parity'
+
+    def claim(self) -> AbstractContextManager[None]:
+        return exclusive(self.private / 'lock', self.path)
+
+    def save(self, name: str, record: BaseModel) -> None:
+        write_text(self.private / f'{name}.json', record.model_dump_json(indent=1))
+
+    def load(self, name: str, kind: type[RecordT]) -> RecordT | None:
+        try:
+            return kind.model_validate_json((self.private / f'{name}.json').read_bytes())
+        except (OSError, ValidationError):
+            return None

@@ -1,0 +1,68 @@
+"""Ways around mmdeploy's global state and its assumptions about configs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mmdeploy.utils
+from mmdeploy.codebase.base import BaseBackendModel
+from mmdeploy.core.optimizers.function_marker import reset_mark_function_count
+from mmengine import Config
+
+from mmdeploy_parity.upstream.patching import replaced
+
+
+def private_copy(cfg: Config) -> Config:
+    """Copy a config before mmdeploy sees it: ``create_input`` and ``onnx2rknn`` edit the one they are given."""
+    return copy.deepcopy(cfg)
+
+
+def reset_marks() -> None:
+    """Call before an export. Marks are numbered per process, and a partition looks for number 0."""
+    reset_mark_function_count()
+
+
+def dataset_pipeline(model_cfg: Config) -> list | None:
+    """Return the test dataloader's pipeline, which is the one that mmdet runs."""
+    dataset = (model_cfg.get('test_dataloader') or {}).get('dataset')
+    while dataset and not dataset.get('pipeline'):
+        dataset = dataset.get('dataset') or next(iter(dataset.get('datasets', ())), None)
+    return copy.deepcopy(dataset['pipeline']) if dataset else None
+
+
+def supply_test_pipeline(model_cfg: Config) -> bool:
+    """Add the top-level ``test_pipeline`` that mmdeploy reads, if it is absent. Return whether it was."""
+    pipeline = dataset_pipeline(model_cfg)
+    if 'test_pipeline' in model_cfg or pipeline is None:
+        return False
+    model_cfg.test_pipeline = pipeline
+    return True
+
+
+def normalisation(model_cfg: Config) -> dict[str, Any]:
+    """Return the preprocessor's settings, with a mean and a std even for a model that has none (YOLOX)."""
+    settings = dict(mmdeploy.utils.config_utils.get_normalization(model_cfg))
+    return {**settings, 'mean': settings.get('mean') or [0, 0, 0], 'std': settings.get('std') or [1, 1, 1]}
+
+
+def let_deploy_script_find_a_mean() -> None:
+    """``tools/deploy.py`` raises KeyError on an int8 RKNN export of a model that has no mean."""
+    mmdeploy.utils.get_normalization = normalisation
+
+
+@contextmanager
+def wrappers_built_by(build: Callable[..., Any]) -> Iterator[None]:
+    """Give backend models another wrapper. They offer no argument for one."""
+    with replaced(BaseBackendModel, '_build_wrapper', staticmethod(build)):
+        yield
+
+
+def replace_onnx2rknn(implementation: Callable[..., None]) -> None:
+    """Put another function behind the ``onnx2rknn`` pipeline, which looks its function up by name on each call."""
+    from mmdeploy.apis import rknn
+
+    if rknn.is_available():
+        rknn._pipe_onnx2rknn__impl_ = implementation
