@@ -9,7 +9,12 @@ setup(
     long_description=(Path(__file__).parent / 'README.md').read_text(encoding='utf-8'),
     long_description_content_type='text/markdown',
     python_requires='>=3.9',
-    packages=find_packages(include=['mmdeploy_parity', 'mmdeploy_parity.*']),
+    packages=[
+        *find_packages(include=['mmdeploy_parity', 'mmdeploy_parity.*']),
+        'mmdeploy_parity.configs',
+        'mmdeploy_parity.configs._base_',
+    ],
+    package_dir={'mmdeploy_parity': 'mmdeploy_parity', 'mmdeploy_parity.configs': 'configs'},
     package_data={'mmdeploy_parity': ['py.typed', 'report/templates/*']},
     # torch, mmcv, mmdet and mmdeploy are left out on purpose: their pins conflict with the RKNN toolkit's,
     # and pip must not replace the builds that work on the user's machine.

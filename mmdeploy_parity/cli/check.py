@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmdeploy_parity.cli.common import execute
-from mmdeploy_parity.cli.configs import add_config_arguments, open_job
+from mmdeploy_parity.cli.configs import add_config_arguments, choose_report_dir, open_job
 from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
@@ -27,12 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from mmdeploy_parity.store.folder import default_report_dir
-
-    def find_report_dir() -> Path:
-        return options.report_dir or default_report_dir(absolute(options.model[0]).parent)
+    model_dir = absolute(options.model[0]).parent
 
     def work(run: Run) -> None:
+        run.mention_fallback(model_dir)
         files = list(dict.fromkeys(require_file(file, 'model file') for file in options.model))
         job = open_job(options, run)
 
@@ -40,4 +37,4 @@ def run(options: argparse.Namespace) -> int:
 
         check(job, files)
 
-    return execute(find_report_dir, work)
+    return execute(lambda: choose_report_dir(options, model_dir), work)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from mmdeploy_parity.cli.common import add_common_arguments, given_settings
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.files import require_file
+from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
     from mmdeploy_parity.stages.job import Job
@@ -31,6 +31,21 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--quant-image-dir', type=Path, metavar='DIR', help='calibration images for an int8 RKNN build')
     parser.add_argument('--device', default='cpu', help='the device of the PyTorch model (default: cpu)')
     add_common_arguments(parser)
+
+
+def choose_report_dir(options: argparse.Namespace, model_dir: Path) -> Path:
+    """Return ``--report-dir``, else the deploy config's ``report_dir``, else the folder next to the model's."""
+    from mmdeploy_parity.store.folder import configured_report_dir, default_report_dir
+
+    if options.report_dir:
+        return options.report_dir
+    try:
+        from mmengine import Config
+
+        configured = configured_report_dir(Config.fromfile(absolute(options.deploy_cfg), import_custom_modules=False))
+    except Exception:  # `open_job` loads the config again, and then says what is wrong with it.
+        configured = None
+    return configured or default_report_dir(model_dir)
 
 
 def open_job(options: argparse.Namespace, run: Run, export_image: str | None = None) -> Job:

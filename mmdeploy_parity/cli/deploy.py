@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmdeploy_parity.cli.common import execute
-from mmdeploy_parity.cli.configs import add_config_arguments, open_job
+from mmdeploy_parity.cli.configs import add_config_arguments, choose_report_dir, open_job
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute
 
@@ -31,16 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from mmdeploy_parity.store.folder import can_write, default_report_dir
+    from mmdeploy_parity.store.folder import can_write
 
     work_dir = absolute(options.work_dir)
 
     def find_report_dir() -> Path:
         if not can_write(work_dir):
             raise InputError(f'Cannot write to the work dir {work_dir}. Choose another with --work-dir.')
-        return options.report_dir or default_report_dir(work_dir)
+        return choose_report_dir(options, work_dir)
 
     def work(run: Run) -> None:
+        run.mention_fallback(work_dir)
         job = open_job(options, run, options.img)
 
         from mmdeploy.utils import get_root_logger

@@ -13,13 +13,14 @@ from pydantic import BaseModel, ConfigDict
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, write_text
+from mmdeploy_parity.hooks.script import ending_the_script
 from mmdeploy_parity.runners.deployment import Deployment, read_config
 from mmdeploy_parity.samples.images import ImageSample, write_image
 from mmdeploy_parity.settings import ParitySettings
 from mmdeploy_parity.stages.job import Job, read_settings
 from mmdeploy_parity.stages.plan import Plan
 from mmdeploy_parity.stages.run import open_run
-from mmdeploy_parity.store.folder import ReportFolder, default_report_dir
+from mmdeploy_parity.store.folder import ReportFolder, configured_report_dir, default_report_dir
 from mmdeploy_parity.store.work_dir import WorkDir
 
 _RECORD = 'handover'
@@ -46,8 +47,8 @@ def participating(deploy_cfg: Any) -> Config | None:
     return config if 'parity_config' in config or 'mmdeploy_parity.hooks' in imports else None
 
 
-def report_folder(settings: ParitySettings, work_dir: WorkDir) -> ReportFolder:
-    return ReportFolder(absolute(settings.report_dir or default_report_dir(work_dir.path)))
+def report_folder(deploy_cfg: Config, work_dir: WorkDir) -> ReportFolder:
+    return ReportFolder(configured_report_dir(deploy_cfg) or default_report_dir(work_dir.path))
 
 
 def record_export(work_dir: WorkDir, image: Any, model_cfg: Any, checkpoint: Any, device: str) -> Handover:
@@ -95,9 +96,10 @@ def find_handover(settings: ParitySettings, *work_dirs: WorkDir, model_cfg: Any 
 @contextmanager
 def open_plan(deploy_cfg: Config, work_dir: WorkDir, handover: Handover, *, summarise: bool = True) -> Iterator[Plan]:
     """Go on with the handover's run, or begin one, and leave the handover for the next step."""
-    settings = read_settings(deploy_cfg)
-    folder = report_folder(settings, work_dir)
-    with work_dir.claim(), open_run(folder.path, resume=handover.run_id) as run:
+    folder = report_folder(deploy_cfg, work_dir)
+    with ending_the_script(folder), work_dir.claim(), open_run(folder.path, resume=handover.run_id) as run:
+        run.mention_fallback(work_dir.path)
+        settings = read_settings(deploy_cfg)
         handover.run_id = run.report.provenance.run_id
         work_dir.save(_RECORD, handover)
         deployment = Deployment.load(deploy_cfg, handover.model_cfg, handover.checkpoint, handover.device)

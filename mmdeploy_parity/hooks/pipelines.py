@@ -7,7 +7,6 @@ arguments. mmdeploy pickles that object into the process that runs the step.
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from mmdeploy_parity.hooks.handover import (
     record_export,
     report_folder,
 )
+from mmdeploy_parity.hooks.script import under_deploy_script
 from mmdeploy_parity.runners.rknn.client import Worker
 from mmdeploy_parity.stages import export, rknn
 from mmdeploy_parity.stages.job import read_settings
@@ -106,22 +106,15 @@ class BackendHooks:
             return files
         deploy_cfg, work_dir, onnx_file = call
         settings = read_settings(deploy_cfg)
-        folder = report_folder(settings, work_dir)
+        folder = report_folder(deploy_cfg, work_dir)
         if 'to_backend' in folder.load_report().pending:
             with open_plan(deploy_cfg, work_dir, find_handover(settings, work_dir)) as plan:
                 model = export.backend_model(plan.job.deployment, list(map(absolute, files)), onnx_file)
                 plan.run_after(plan.backend_steps, model)
         exit_code = folder.load_report().exit_code
-        if exit_code and _under_deploy_script():
+        if exit_code and under_deploy_script():
             raise SystemExit(exit_code)
         return files
-
-
-def _under_deploy_script() -> bool:
-    """Whether ``tools/deploy.py``, or a copy of it, is the caller. A program that calls ``to_backend`` is not ended."""
-    # The script gives the export a process of its own and, for TensorRT, this step too.
-    main_file = getattr(sys.modules['__main__'], '__file__', '')
-    return PIPELINE_MANAGER.get_caller(torch2onnx).is_multiprocess or Path(main_file).name == 'deploy.py'
 
 
 def install() -> None:

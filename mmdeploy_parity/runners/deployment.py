@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmdeploy.apis import build_task_processor
 from mmdeploy.utils import get_backend, get_codebase, get_input_shape, get_ir_config, get_partition_config
 from mmengine import Config
@@ -34,6 +35,13 @@ def read_config(source: str | Path | Config, role: str) -> Config:
         return Config.fromfile(str(path))
     except Exception as error:  # A config is code, and can raise anything.
         raise InputError(f'Cannot load the {role} {source}: {describe(error)}') from error
+
+
+def _require_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).cpu()
+    except Exception as error:  # Each kind of device has its own way to be absent.
+        raise InputError(f'PyTorch cannot use the device {device!r} ({describe(error)}). Try --device cpu.') from None
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,10 @@ class Deployment:
             raise InputError(f'mmdeploy refuses the deploy config: {error}') from error
         # mmengine also loads from addresses such as https:// and open-mmlab://.
         weights = str(checkpoint) if '://' in str(checkpoint) else str(require_file(checkpoint, 'checkpoint'))
+        _require_device(device)
         deployment = cls(deploy, model, weights, device)
+        if torch.device(device).type != 'cpu' and deployment.backend in ('onnxruntime', 'rknn'):
+            deployment.notices.append(f'Only PyTorch runs on {device}. The converted model is checked on the CPU.')
         if supply_test_pipeline(model):
             deployment.notices.append("The model config has no test_pipeline, so the test dataloader's was used.")
         elif deployment.is_detector and 'test_pipeline' not in model:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmdeploy.apis.utils import to_backend
+from mmdeploy.backend.base import get_backend_manager
 
 from mmdeploy_parity.errors import ConversionError, InputError, ToolkitError
 from mmdeploy_parity.runners.rknn.client import Worker
@@ -40,6 +41,9 @@ def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions) -> 
             f"This {deployment.backend} conversion needs scripts from mmdeploy's repository. Run its tools/deploy.py "
             "with custom_imports = dict(imports=['mmdeploy_parity.hooks']) in the deploy config."
         )
+    # The RKNN toolkit may live in another interpreter, so its worker has the word on that.
+    if deployment.backend != 'rknn' and not get_backend_manager(deployment.backend).is_available():
+        raise InputError(f'The deploy config is for {deployment.backend}, which mmdeploy cannot find. Install it.')
     plan = Plan(job)
     job.run.expect(plan.steps)
     with ExitStack() as stack:

@@ -20,7 +20,7 @@ from mmdeploy_parity.report.terminal import Terminal, output_to_log
 from mmdeploy_parity.report.writer import write_report
 from mmdeploy_parity.results.report import InputFile, Provenance, Report, SkippedSample, StageResult
 from mmdeploy_parity.settings import Step
-from mmdeploy_parity.store.folder import ReportFolder
+from mmdeploy_parity.store.folder import ReportFolder, default_report_dir
 
 _PACKAGES = ('torch', 'mmcv', 'mmengine', 'mmengine-lite', 'mmdet', 'mmdeploy', 'onnx', 'onnxruntime', 'rknn-toolkit2')
 
@@ -38,6 +38,11 @@ class Run:
         if text not in self.report.notices:
             self.report.notices.append(text)
             self.terminal.notice(text)
+
+    def mention_fallback(self, work_dir: Path) -> None:
+        """Say so if the report had to go inside the work dir, where nobody would look for it."""
+        if self.folder.path == default_report_dir(work_dir) == work_dir / 'parity':
+            self.notice(f'Nothing can be written next to {work_dir}, so the report is in {self.folder.path}.')
 
     def skip(self, name: str, reason: str) -> None:
         """Record a sample that cannot be read."""

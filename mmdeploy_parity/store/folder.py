@@ -6,10 +6,11 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -30,6 +31,13 @@ def default_report_dir(work_dir: Path) -> Path:
     work_dir = absolute(work_dir)
     beside = work_dir.parent / f'{work_dir.name}_parity'
     return beside if work_dir.name and can_write(beside) else work_dir / 'parity'
+
+
+def configured_report_dir(deploy_cfg: Mapping[str, Any]) -> Path | None:
+    """Return ``parity_config.report_dir``. It is read before the other settings, whose errors go into the report."""
+    settings = deploy_cfg.get('parity_config')
+    folder = settings.get('report_dir') if isinstance(settings, Mapping) else None
+    return absolute(folder) if folder and isinstance(folder, (str, Path)) else None
 
 
 def can_write(folder: Path) -> bool:

@@ -1,0 +1,4 @@
+# RTMDet on RKNN in fp16.
+_base_ = ['./rknn_int8_rtmdet.py']
+
+backend_config = dict(quantization_config=dict(do_quantization=False))
