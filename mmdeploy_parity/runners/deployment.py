@@ -16,7 +16,7 @@ from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import require_file
 from mmdeploy_parity.settings import Precision
 from mmdeploy_parity.upstream import mmdet_fixes
-from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, supply_test_pipeline
+from mmdeploy_parity.upstream.mmdeploy_fixes import let_rewriters_exit, private_copy, supply_test_pipeline
 
 _ORDER = 'The order is: deploy config, model config, checkpoint.'
 _DETECTION_CODEBASES = ('mmdet', 'mmyolo')
@@ -78,6 +78,7 @@ class Deployment:
         # mmengine also loads from addresses such as https:// and open-mmlab://.
         weights = str(checkpoint) if '://' in str(checkpoint) else str(require_file(checkpoint, 'checkpoint'))
         _require_device(device)
+        let_rewriters_exit()
         deployment = cls(deploy, model, weights, device)
         if torch.device(device).type != 'cpu' and deployment.backend in ('onnxruntime', 'rknn'):
             deployment.notices.append(f'Only PyTorch runs on {device}. The converted model is checked on the CPU.')

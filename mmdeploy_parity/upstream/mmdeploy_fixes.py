@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import mmdeploy.utils
 from mmdeploy.codebase.base import BaseBackendModel
 from mmdeploy.core.optimizers.function_marker import reset_mark_function_count
+from mmdeploy.core.rewriters import function_rewriter
 from mmengine import Config
 
 from mmdeploy_parity.upstream.patching import replaced
@@ -23,6 +25,23 @@ def private_copy(cfg: Config) -> Config:
 def reset_marks() -> None:
     """Call before an export. Marks are numbered per process, and a partition looks for number 0."""
     reset_mark_function_count()
+
+
+@lru_cache(maxsize=1)
+def let_rewriters_exit() -> None:
+    """Keep ``RewriterContext`` from raising KeyError as it exits, which also leaves every rewriter in place.
+
+    It pops what was added to torch.fx's list of wrapped functions, but torch 2.1 made that list a dict. An import in
+    the middle of an export adds to it, as happens in each TorchScript export.
+    """
+    wrapped, stock_exit = function_rewriter._wrapped_fns_to_patch, function_rewriter.FunctionRewriter.exit
+
+    def exit_without_popping(rewriter: Any) -> None:
+        rewriter._ori_fx_wrap_num = len(wrapped)
+        stock_exit(rewriter)
+
+    if isinstance(wrapped, dict):
+        function_rewriter.FunctionRewriter.exit = exit_without_popping
 
 
 def dataset_pipeline(model_cfg: Config) -> list | None:
