@@ -73,6 +73,13 @@ def install_pip_no_deps(requirements: list[str]) -> None:
     install_pip(['--no-deps', *requirements])
 
 
+def byte_compile(_: list[str]) -> None:
+    # conda's pure-Python packages come without byte code, and PYTHONDONTWRITEBYTECODE would keep every start slow.
+    # compileall's function, unlike its command, does not fail on the few files written for another Python.
+    script = 'import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path("stdlib"), quiet=2, workers=0)'
+    run(PYTHON, '-W', 'ignore', '-c', script)
+
+
 def install_project(_: list[str]) -> None:
     install_pip(['--no-deps', '--no-build-isolation', '--editable', str(ROOT)])
 
@@ -89,6 +96,7 @@ def main() -> None:
         ('conda-forge', install_conda, pins['conda-forge']),
         ('pip', install_pip, pins['pip']),
         ('pip-no-deps', install_pip_no_deps, pins['pip-no-deps']),
+        ('byte-code', byte_compile, []),
         ('project', install_project, [(ROOT / 'setup.py').read_text(encoding='utf-8')]),
     ]
     with open(STATE / 'lock', 'w') as lock:
