@@ -79,3 +79,13 @@ class Case:
 def run(*arguments):
     """Run the command line in this process, which saves importing torch again."""
     return main([str(argument) for argument in arguments])
+
+
+def scaled_pipeline(model, scale):
+    """Return a zoo model's test pipeline at another scale."""
+    from mmengine import Config
+
+    steps = Config.fromfile(ZOO / model / 'model.py').to_dict()['test_pipeline']
+    for step in steps:
+        step.update({key: scale for key in ('scale', 'size') if key in step})
+    return steps

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from mmdeploy_parity.report import wording
+from mmdeploy_parity.report import charts, wording
 from mmdeploy_parity.results.detections import BoxResult, SampleResult
 from mmdeploy_parity.results.report import Report
 
@@ -62,5 +62,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(wording=wording, differences=differences, zoom_window=zoom_window, shell=shlex.join)
+    environment.globals.update(
+        wording=wording, differences=differences, zoom_window=zoom_window, shell=shlex.join, charts=charts
+    )
     return environment

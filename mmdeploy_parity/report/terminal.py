@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mmdeploy_parity.report.text import printable
-from mmdeploy_parity.report.wording import stage_facts, stage_title
+from mmdeploy_parity.report.wording import blame, next_step, stage_facts, stage_title
 from mmdeploy_parity.results.base import Verdict
 from mmdeploy_parity.results.report import Report, StageResult
 
@@ -96,7 +96,11 @@ def _headline(verdict: Verdict, text: str) -> Text:
 
 def _stage_table(stage: StageResult) -> Table:
     rows = [('Result', stage.reason), *stage_facts(stage)]
-    rows += [(cause.status.capitalize(), f'{cause.id} at {cause.where}') for cause in stage.causes]
+    rows += [('Step', step) for step in blame(stage)]
+    for cause in stage.causes:
+        details = '' if cause.status == 'accepted' else f'. {cause.description} {cause.evidence}'.rstrip()
+        rows.append((cause.status.capitalize(), f'{cause.id} at {cause.where}{details}'))
+    rows += [('Next', text) for text in filter(None, [next_step(stage)])]
     rows += [('Note', note) for note in stage.notes]
     rows += [(item.title, item.path) for item in stage.attachments if item.path]
     table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)

@@ -47,6 +47,10 @@ class ReferenceDetector:
                 steps = imitation.edit_steps(steps)
         return steps
 
+    def preprocess(self, sample: ImageSample, imitations: Sequence[Imitation] = ()) -> dict:
+        """Return the tensor that the network is fed, under "inputs", with its "data_samples"."""
+        return self.model.data_preprocessor(self._pipelines.run(self.steps(imitations), sample), False)
+
     def run(self, sample: ImageSample, imitations: Sequence[Imitation] = ()) -> Detections:
         batch = self._pipelines.run(self.steps(imitations), sample)
         with ExitStack() as stack, torch.no_grad(), full_precision(), self._watcher.watching():

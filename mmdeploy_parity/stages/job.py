@@ -11,6 +11,7 @@ from mmengine import Config
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import check_ids
+from mmdeploy_parity.explain.causes.detector import Export
 from mmdeploy_parity.runners.checkpoint import LoadedModel, load_model
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
@@ -77,6 +78,10 @@ class Job:
         if model.mismatch:
             self.run.notice(model.mismatch)
         return model
+
+    @cached_property
+    def export(self) -> Export:
+        return Export(self.deployment, self.model.module)
 
     @cached_property
     def reference(self) -> ReferenceDetector:

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from mmdeploy_parity.errors import InputError, suggest
-from mmdeploy_parity.explain.causes import preprocessing  # noqa: F401
+from mmdeploy_parity.explain.causes import candidates, clipping, masks, nms, preprocessing, proposals  # noqa: F401
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.detector import DetectorCause, Export
+from mmdeploy_parity.explain.causes.graph import BatchCrosstalk, CheckpointMismatch, TracedShapeConstant
+from mmdeploy_parity.explain.rknn.causes import RKNN_CAUSES
 from mmdeploy_parity.registry import CAUSES
+
+# These serve users who have no mmengine too, so their own modules cannot register them.
+for _cause in (CheckpointMismatch, TracedShapeConstant, BatchCrosstalk, *RKNN_CAUSES):
+    CAUSES.register_module(_cause.id, module=_cause)
 
 
 def all_causes() -> list[Cause]:
-    """Return every registered cause, in the order in which their imitations are applied."""
     return [kind() for kind in CAUSES.module_dict.values()]
 
 
@@ -24,4 +29,6 @@ def check_ids(ids: Iterable[str]) -> None:
 
 
 def applicable_causes(export: Export) -> list[DetectorCause]:
-    return [cause for cause in all_causes() if isinstance(cause, DetectorCause) and cause.locate(export)]
+    """Return the causes that can apply to an export, in the order in which their imitations are applied."""
+    found = [cause for cause in all_causes() if isinstance(cause, DetectorCause) and cause.locate(export)]
+    return sorted(found, key=lambda cause: cause.nesting)

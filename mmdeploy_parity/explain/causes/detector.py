@@ -1,19 +1,58 @@
-"""The base of the causes that the reference detector can imitate."""
+"""The base of the causes that the reference detector can imitate, and what they may look at."""
 
 from __future__ import annotations
 
+import copy
+import functools
+import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal
+
+from mmengine import ConfigDict
 
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.reference import Imitation
+from mmdeploy_parity.upstream.patching import replaced
+
+LadderStepName = Literal['preprocessing', 'rewritten functions', 'exporter or runtime', 'host post-processing']
+MMDET_REWRITERS = 'mmdeploy/codebase/mmdet/models'
+# A count that no detector reaches, for the settings in which mmdet reads -1 as "all but the last".
+UNLIMITED = 1 << 30
+
+# The classes whose predict_by_feat mmdeploy rewrites. A head is exported as the first of them that it inherits from.
+_REWRITTEN_HEADS = frozenset(
+    {
+        *('BaseDenseHead', 'CenterNetHead', 'CondInstBboxHead', 'DETRHead', 'FoveaHead', 'GFLHead', 'RPNHead'),
+        *('RTMDetHead', 'RTMDetInsHead', 'RepPointsHead', 'YOLOV3Head', 'YOLOXHead', 'BBoxHead'),
+    }
+)
+_WITHOUT_NMS = ('CenterNetHead', 'DETRHead')
+
+
+@dataclass(frozen=True)
+class Head:
+    """A head whose post-processing is part of the exported graph.
+
+    Attributes:
+        kind: The class whose rewriter exports it.
+        test_cfg: The settings that mmdet post-processes it with, as the model config has them.
+        live_cfg: The object that the model reads those settings from, which imitations change while they last.
+    """
+
+    path: str
+    module: Any
+    kind: str
+    test_cfg: ConfigDict
+    live_cfg: ConfigDict
 
 
 @dataclass(frozen=True)
 class Export:
-    """A detector and the way it is deployed: all that a cause may look at.
+    """A detector and the way it is deployed.
 
     Attributes:
         model: The PyTorch model.
@@ -22,9 +61,53 @@ class Export:
     deployment: Deployment
     model: Any
 
+    @property
+    def post_processing(self) -> ConfigDict:
+        """The deploy config's NMS settings."""
+        return self.deployment.deploy_cfg.codebase_config.get('post_processing') or ConfigDict()
+
+    @functools.cached_property
+    def heads(self) -> list[Head]:
+        """The rewritten heads in the order in which they run. There are none if the host post-processes."""
+        if self.deployment.decodes_on_host:
+            return []
+        found = []
+        for path, owner in (('rpn_head', 'rpn_head'), ('bbox_head', 'bbox_head'), ('roi_head.bbox_head', 'roi_head')):
+            module = self.module(path)
+            if module is not None and hasattr(module, '__getitem__'):  # The stages of a cascade.
+                path, module = f'{path}.{len(module) - 1}', module[-1]
+            kind = next((base.__name__ for base in type(module).__mro__ if base.__name__ in _REWRITTEN_HEADS), None)
+            if kind:
+                live_cfg = self.module(owner).test_cfg or ConfigDict()
+                found.append(Head(path, module, kind, copy.deepcopy(live_cfg), live_cfg))
+        return found
+
+    def module(self, path: str) -> Any:
+        """Return the submodule at a dotted path, or None."""
+        try:
+            return self.model.get_submodule(path)
+        except AttributeError:
+            return None
+
+    def head(self, *kinds: str) -> Head | None:
+        return next((head for head in self.heads if head.kind in kinds), None)
+
+    @property
+    def nms_head(self) -> Head | None:
+        """The head whose NMS gives the final boxes."""
+        return self.heads[-1] if self.heads and self.heads[-1].kind not in _WITHOUT_NMS else None
+
 
 class DetectorCause(Cause, ABC):
-    """A cause that is proven by making PyTorch behave as the converted model does."""
+    """A cause that is proven by making PyTorch behave as the converted model does.
+
+    Attributes:
+        step: The step between PyTorch and the converted model that it belongs to.
+        nesting: Where two imitations wrap one function, the higher number is the outer one.
+    """
+
+    step: ClassVar[LadderStepName] = 'rewritten functions'
+    nesting: ClassVar[int] = 0
 
     @abstractmethod
     def locate(self, export: Export) -> str | None:
@@ -37,3 +120,50 @@ class DetectorCause(Cause, ABC):
     def foretell(self, export: Export) -> str | None:
         """Return a warning if the configs alone show that the export will ignore a setting."""
         return None
+
+    def rewritten_function(self, export: Export) -> str | None:
+        """Name the function whose rewriter behaves this way."""
+        head = next((head for head in export.heads if head.path == self.locate(export)), None)
+        return f'{head.kind}.predict_by_feat' if head else None
+
+
+class HeadCause(DetectorCause):
+    """A cause in the post-processing of one head."""
+
+    @abstractmethod
+    def find_head(self, export: Export) -> Head | None:
+        """Return the head that the cause applies to."""
+
+    @abstractmethod
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        """Change the head for the length of a ``with`` block."""
+
+    def warn(self, head: Head, export: Export) -> str | None:
+        return None
+
+    def locate(self, export: Export) -> str | None:
+        head = self.find_head(export)
+        return head.path if head else None
+
+    def imitate(self, export: Export) -> Imitation:
+        head = self.find_head(export)
+        return Imitation(self.id, patch=(lambda _: self.patch(head, export)) if head else None)
+
+    def foretell(self, export: Export) -> str | None:
+        head = self.find_head(export)
+        return self.warn(head, export) if head else None
+
+
+def intercept(owner: Any, name: str, around: Callable[..., Any]) -> AbstractContextManager:
+    """Route calls of ``owner.name`` through ``around(original, **arguments)``, with every argument by its name."""
+    original = getattr(owner, name)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        arguments = {}
+        for key, value in signature.bind(*args, **kwargs).arguments.items():
+            arguments.update(value if signature.parameters[key].kind is inspect.Parameter.VAR_KEYWORD else {key: value})
+        return around(original, **arguments)
+
+    return replaced(owner, name, routed)

@@ -24,6 +24,8 @@ class PipelineDiffers(DetectorCause):
     )
     source = _SOURCE
     advice = 'Give test_pipeline and test_dataloader.dataset.pipeline the same steps.'
+    step = 'preprocessing'
+    nesting = -1
 
     def locate(self, export: Export) -> str | None:
         return WHERE if reference_steps(export.deployment) != top_level_steps(export.deployment) else None
@@ -40,6 +42,7 @@ class _FixedShape(DetectorCause):
     """mmdeploy fits the pipeline to ``input_shape``."""
 
     source = _SOURCE
+    step = 'preprocessing'
 
     def imitate(self, export: Export) -> Imitation:
         return Imitation(self.id, edit_steps=lambda steps: fit_steps(steps, export.deployment.input_shape))
@@ -52,7 +55,7 @@ class KeepRatioDropped(_FixedShape):
         'A fixed input_shape turns keep_ratio off, so the converted model sees images stretched to that shape, where '
         'PyTorch sees them in their own proportions.'
     )
-    advice = 'Export with dynamic axes, or resize and pad in your application as the model was trained.'
+    advice = 'Run with --fix, which keeps the proportions and pads, or export with dynamic axes.'
 
     def locate(self, export: Export) -> str | None:
         deployment = export.deployment

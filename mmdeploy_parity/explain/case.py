@@ -1,0 +1,67 @@
+"""A converted detector under investigation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mmdeploy_parity.compare.matching import Criteria, ImageComparison, compare_image
+from mmdeploy_parity.compare.verdict import summarise
+from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.explain.causes.detector import DetectorCause, Export
+from mmdeploy_parity.report.terminal import Terminal
+from mmdeploy_parity.results.detections import DetectionSummary
+from mmdeploy_parity.runners.engine import Engine
+from mmdeploy_parity.runners.host import DeployedDetector, MalformedOutputError
+from mmdeploy_parity.runners.reference import Imitation, ReferenceDetector
+from mmdeploy_parity.samples.images import ImageSample
+
+Outputs = Mapping[ImageSample, Detections]
+
+
+@dataclass(frozen=True)
+class Case:
+    """Both models, ready to run, and the rules by which they are compared.
+
+    Attributes:
+        accepted: The causes that are already part of the reference.
+        onnx_file: The file behind ``engine``, if it is an fp32 ONNX model.
+        export_image: The image that the model was traced with, where it is known.
+        scratch: A folder for derived images.
+    """
+
+    export: Export
+    reference: ReferenceDetector
+    accepted: Sequence[DetectorCause]
+    detector: DeployedDetector
+    engine: Engine
+    onnx_file: Path | None
+    criteria: Criteria
+    export_image: ImageSample | None
+    scratch: Path
+    terminal: Terminal
+
+    @property
+    def accepted_imitations(self) -> list[Imitation]:
+        return [cause.imitate(self.export) for cause in self.accepted]
+
+    def compare(self, ours: Detections, theirs: Detections) -> ImageComparison:
+        return compare_image(ours, theirs, self.criteria)
+
+    def gap(self, ours: Outputs, theirs: Outputs, samples: Iterable[ImageSample] | None = None) -> DetectionSummary:
+        """Summarise the difference on ``samples``, which by default are those of ``ours``."""
+        return summarise((self.compare(ours[sample], theirs[sample]) for sample in samples or ours), self.criteria)
+
+    def decode(self, sample: ImageSample, outputs: Sequence[np.ndarray]) -> Detections:
+        """Post-process raw outputs on the host. Outputs that it cannot read give no detections."""
+        try:
+            return self.detector.run(sample, lambda _: list(outputs))
+        except MalformedOutputError:
+            return Detections()
+
+
+def differs(gap: DetectionSummary) -> bool:
+    return bool(gap.disagreeing or gap.non_finite_samples)

@@ -1,0 +1,32 @@
+"""Causes that lie in the exported file itself. Tracing and probing find them; no config foretells them."""
+
+from __future__ import annotations
+
+from mmdeploy_parity.explain.causes.base import Cause
+
+
+class CheckpointMismatch(Cause):
+    id = 'checkpoint_mismatch'
+    description = (
+        'The converted model holds other weights than the PyTorch model: it was exported from another checkpoint, or '
+        'the checkpoint lacks weights, which each copy of the model then draws at random.'
+    )
+    source = 'the checkpoint'
+    advice = 'Convert again from the checkpoint that you compare with, and make sure that all its weights load.'
+
+
+class TracedShapeConstant(Cause):
+    id = 'traced_shape_constant'
+    description = (
+        'A size was a Python number when the model was traced, so the graph holds it as a constant. The model is right '
+        "only at the export image's size."
+    )
+    source = 'the trace that torch.onnx.export takes'
+    advice = 'Look for int(), .item() or an if on a shape in that module, or export with a fixed input_shape.'
+
+
+class BatchCrosstalk(Cause):
+    id = 'batch_crosstalk'
+    description = 'The model has a batch axis, but an image gets other results in a batch than it gets alone.'
+    source = 'the trace that torch.onnx.export takes'
+    advice = 'Run one image at a time, and take axis 0 out of dynamic_axes so that nobody does otherwise.'

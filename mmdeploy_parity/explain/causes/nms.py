@@ -1,0 +1,204 @@
+"""Causes in the exported NMS, which has settings and limits of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from mmdeploy_parity.explain.causes.detector import (
+    MMDET_REWRITERS,
+    UNLIMITED,
+    DetectorCause,
+    Export,
+    Head,
+    HeadCause,
+    intercept,
+)
+from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms, top_indices, with_settings
+from mmdeploy_parity.registry import CAUSES
+from mmdeploy_parity.runners.reference import Imitation
+
+_SOURCE = 'mmdeploy/mmcv/ops/nms.py'
+
+
+class _NmsCause(HeadCause):
+    source = _SOURCE
+
+    def find_head(self, export: Export) -> Head | None:
+        return export.nms_head
+
+
+@CAUSES.register_module('class_agnostic_ignored')
+class ClassAgnosticIgnored(_NmsCause):
+    id = 'class_agnostic_ignored'
+    description = (
+        'The model asks for one NMS over all classes. The export suppresses within each class, so an object can get '
+        'a box for each of several classes.'
+    )
+    advice = 'Run with --fix, which exports a class-agnostic NMS.'
+
+    def find_head(self, export: Export) -> Head | None:
+        head = export.nms_head
+        return head if head and head.test_cfg.get('nms', {}).get('class_agnostic') else None
+
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        return with_settings(head.live_cfg.nms, class_agnostic=False)
+
+    def warn(self, head: Head, export: Export) -> str | None:
+        return 'the export ignores class_agnostic=True'
+
+
+@CAUSES.register_module('nms_options_ignored')
+class NmsOptionsIgnored(_NmsCause):
+    id = 'nms_options_ignored'
+    description = 'Of the NMS settings the export reads only iou_threshold: not offset, score_threshold or max_num.'
+    advice = 'Run with --fix, or express the setting through score_thr and max_per_img.'
+    _NEUTRAL = dict(offset=0, score_threshold=0, max_num=-1)
+
+    def find_head(self, export: Export) -> Head | None:
+        head = export.nms_head
+        return head if head and self._ignored(head) else None
+
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        return with_settings(head.live_cfg.nms, **self._NEUTRAL)
+
+    def warn(self, head: Head, export: Export) -> str | None:
+        return f"the export ignores the NMS's {' and '.join(self._ignored(head))}"
+
+    def _ignored(self, head: Head) -> list[str]:
+        return [
+            key for key, neutral in self._NEUTRAL.items() if head.test_cfg.get('nms', {}).get(key, neutral) != neutral
+        ]
+
+
+@CAUSES.register_module('per_class_cap')
+class PerClassCap(_NmsCause):
+    id = 'per_class_cap'
+    description = "The export keeps at most the deploy config's max_output_boxes_per_class. mmdet has no such cap."
+    advice = 'Run with --fix, or raise max_output_boxes_per_class under codebase_config.post_processing.'
+
+    def find_head(self, export: Export) -> Head | None:
+        head = export.nms_head
+        return head if head and head.kind != 'RPNHead' and self._cap(export) < model_cap(head) else None
+
+    @contextmanager
+    def patch(self, head: Head, export: Export) -> Iterator[None]:
+        total = model_cap(head)
+
+        def cap(boxes: Instances) -> Instances:
+            rank_in_class = torch.zeros_like(boxes.labels)
+            for label in boxes.labels.unique():
+                members = boxes.labels == label
+                rank_in_class[members] = members.cumsum(0)[members]
+            return boxes[rank_in_class <= self._cap(export)][:total]
+
+        with after_nms(head, cap), with_settings(head.live_cfg, max_per_img=UNLIMITED):
+            yield
+
+    def warn(self, head: Head, export: Export) -> str | None:
+        if model_cap(head) == UNLIMITED:
+            return None
+        return f'max_output_boxes_per_class={self._cap(export)} is below max_per_img={model_cap(head)}'
+
+    @staticmethod
+    def _cap(export: Export) -> int:
+        return export.post_processing.get('max_output_boxes_per_class', UNLIMITED)
+
+
+def model_cap(head: Head) -> int:
+    """Return the most boxes that mmdet returns for an image. YOLOX's head never reads ``max_per_img``."""
+    cap = head.test_cfg.get('max_per_img', -1)
+    return cap if cap > 0 and head.kind != 'YOLOXHead' else UNLIMITED
+
+
+@CAUSES.register_module('keep_top_k')
+class KeepTopK(_NmsCause):
+    id = 'keep_top_k'
+    description = "mmdet returns all of this model's boxes. The export returns at most the deploy config's keep_top_k."
+    advice = 'Run with --fix, or set keep_top_k=-1 under codebase_config.post_processing.'
+    nesting = 1
+
+    def find_head(self, export: Export) -> Head | None:
+        head = export.nms_head
+        return head if head and 0 < self._cap(head, export) < model_cap(head) else None
+
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        cap = self._cap(head, export)
+        return after_nms(head, lambda boxes: boxes[:cap])
+
+    def warn(self, head: Head, export: Export) -> str | None:
+        return f'the export returns at most {self._cap(head, export)} boxes an image, and the model has no such cap'
+
+    @staticmethod
+    def _cap(head: Head, export: Export) -> int:
+        return head.test_cfg.get('max_per_img', export.post_processing.get('keep_top_k', -1))
+
+
+@CAUSES.register_module('pre_top_k')
+class PreTopK(DetectorCause):
+    id = 'pre_top_k'
+    description = "The export sends at most the deploy config's pre_top_k anchors into NMS. mmdet has no such cap."
+    source = _SOURCE
+    advice = 'Run with --fix, or set pre_top_k=-1 under codebase_config.post_processing.'
+    nesting = 2
+
+    def locate(self, export: Export) -> str | None:
+        head = export.nms_head
+        capped = export.post_processing.get('pre_top_k', -1) > 0
+        return head.path if head and capped and head.kind != 'FoveaHead' else None
+
+    def foretell(self, export: Export) -> str | None:
+        cap = export.post_processing.pre_top_k
+        wanted = max((model_cap(head) for head in export.heads if model_cap(head) != UNLIMITED), default=0)
+        return f'pre_top_k={cap} is below max_per_img={wanted}' if cap < wanted else None
+
+    def imitate(self, export: Export) -> Imitation:
+        cap = export.post_processing.pre_top_k
+
+        def cap_anchors(candidates: Instances) -> Instances:
+            if len(candidates) <= cap:
+                return candidates
+            # The classes of one anchor share its box.
+            boxes, anchors = candidates.bboxes.unique(dim=0, return_inverse=True)
+            best = candidates.scores.new_zeros(len(boxes)).scatter_reduce(0, anchors, candidates.scores, 'amax')
+            return candidates[torch.isin(anchors, top_indices(best, cap))]
+
+        def cap_proposals(predict: Callable, roi: Any, cls_score: Any, bbox_pred: Any, **others: Any) -> Instances:
+            kept = top_indices(cls_score.softmax(-1)[:, :-1].amax(1), cap) if len(roi) > cap else slice(None)
+            return predict(roi=roi[kept], cls_score=cls_score[kept], bbox_pred=bbox_pred[kept], **others)
+
+        @contextmanager
+        def patch(_: Any) -> Iterator[None]:
+            with ExitStack() as stack:
+                for head in export.heads:
+                    if head.kind == 'BBoxHead':
+                        stack.enter_context(intercept(head.module, '_predict_by_feat_single', cap_proposals))
+                    else:
+                        stack.enter_context(before_nms(head, cap_anchors))
+                yield
+
+        return Imitation(self.id, patch=patch)
+
+
+@CAUSES.register_module('min_bbox_size_ignored')
+class MinBboxSizeIgnored(HeadCause):
+    id = 'min_bbox_size_ignored'
+    description = 'The export ignores min_bbox_size, and keeps small boxes, even those with no area, that mmdet drops.'
+    source = f'{MMDET_REWRITERS}/dense_heads/'
+    advice = 'Run with --fix, which exports the size filter.'
+
+    def find_head(self, export: Export) -> Head | None:
+        head = export.head(
+            'BaseDenseHead', 'FoveaHead', 'GFLHead', 'RPNHead', 'RTMDetHead', 'RTMDetInsHead', 'YOLOV3Head'
+        )
+        return head if head and head.test_cfg.get('min_bbox_size', -1) >= 0 else None
+
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        return with_settings(head.live_cfg, min_bbox_size=-1)
+
+    def warn(self, head: Head, export: Export) -> str | None:
+        size = head.test_cfg.min_bbox_size
+        return f'the export ignores min_bbox_size={size:g}' if size > 0 else None

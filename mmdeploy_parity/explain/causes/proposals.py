@@ -1,0 +1,188 @@
+"""Causes in a two-stage detector's proposals and in the head that refines them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import lru_cache
+from typing import Any
+
+import onnx.parser
+import torch
+
+from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, DetectorCause, Export, Head, HeadCause, intercept
+from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms
+from mmdeploy_parity.registry import CAUSES
+from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.runners.reference import Imitation
+
+
+class _ProposalCause(HeadCause):
+    source = f'{MMDET_REWRITERS}/dense_heads/rpn_head.py'
+    advice = 'Run with --fix, which exports the proposals as mmdet makes them.'
+
+    def find_head(self, export: Export) -> Head | None:
+        return export.head('RPNHead')
+
+
+@CAUSES.register_module('rpn_nms_across_levels')
+class RpnNmsAcrossLevels(_ProposalCause):
+    id = 'rpn_nms_across_levels'
+    description = (
+        'The export runs one NMS over the proposals of all pyramid levels, where mmdet suppresses within each level. '
+        'The second stage gets fewer proposals, and refines other ones into slightly different boxes.'
+    )
+
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        def merge_levels(proposals: Instances) -> Instances:
+            proposals.level_ids = torch.zeros_like(proposals.level_ids)
+            return proposals
+
+        return before_nms(head, merge_levels)
+
+
+@CAUSES.register_module('rpn_score_thr')
+class RpnScoreThr(_ProposalCause):
+    id = 'rpn_score_thr'
+    description = (
+        "The export drops the proposals that score under the deploy config's score_threshold. mmdet keeps them, and "
+        'its second stage turns some into confident detections.'
+    )
+    advice = 'Run with --fix, or set score_threshold=0 under codebase_config.post_processing.'
+
+    def find_head(self, export: Export) -> Head | None:
+        head = super().find_head(export)
+        return head if head and self._threshold(head, export) > 0 else None
+
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        return before_nms(head, lambda proposals: proposals[proposals.scores > self._threshold(head, export)])
+
+    def warn(self, head: Head, export: Export) -> str | None:
+        return f'the export drops proposals under {self._threshold(head, export):g}, which mmdet keeps'
+
+    @staticmethod
+    def _threshold(head: Head, export: Export) -> float:
+        return head.test_cfg.get('score_thr', export.post_processing.get('score_threshold', 0))
+
+
+@CAUSES.register_module('rpn_dummy_proposal')
+class RpnDummyProposal(_ProposalCause):
+    id = 'rpn_dummy_proposal'
+    description = (
+        'The exported NMS appends a row of zeros to its result. The second stage takes that row for a proposal, and '
+        'can turn it into a box in the top left corner.'
+    )
+    source = 'mmdeploy/mmcv/ops/nms.py'
+
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        def append_zeros(proposals: Instances) -> Instances:
+            if len(proposals) >= head.test_cfg.get('max_per_img', export.post_processing.get('keep_top_k', 0)):
+                return proposals
+            padded = {key: torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])]) for key, rows in proposals.items()}
+            return type(proposals)(**padded)
+
+        return after_nms(head, append_zeros)
+
+
+@CAUSES.register_module('sigmoid_tail')
+class SigmoidTail(_ProposalCause):
+    id = 'sigmoid_tail'
+    description = (
+        "ONNX Runtime's Sigmoid is inexact near 0, so the weakest proposals come in another order, and NMS keeps "
+        'other ones.'
+    )
+    source = "ONNX Runtime's Sigmoid operator"
+    step = 'exporter or runtime'
+
+    def find_head(self, export: Export) -> Head | None:
+        head = super().find_head(export)
+        return head if head and head.module.use_sigmoid_cls and export.deployment.backend != 'torchscript' else None
+
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        def around(predict: Callable, cls_score_list: list[torch.Tensor], **others: Any) -> Instances:
+            return predict(cls_score_list=[_as_onnx_runtime_ranks(logits) for logits in cls_score_list], **others)
+
+        return intercept(head.module, '_predict_by_feat_single', around)
+
+
+@lru_cache(maxsize=1)
+def _onnx_sigmoid() -> OnnxEngine:
+    text = '<ir_version: 7, opset_import: ["": 11]> tail (float[N] x) => (float[N] y) { y = Sigmoid(x) }'
+    return OnnxEngine(onnx.parser.parse_model(text))
+
+
+def _as_onnx_runtime_ranks(logits: torch.Tensor) -> torch.Tensor:
+    """Return logits whose exact sigmoid is ONNX Runtime's. Its ties go to the earlier anchor, as in its TopK."""
+    anchors_last = logits.permute(1, 2, 0)
+    scores = torch.from_numpy(_onnx_sigmoid()([anchors_last.flatten().cpu().numpy()])[0]).double()
+    # Under half of the step between two of its smallest scores.
+    scores = scores + torch.linspace(2e-8, 1e-9, len(scores), dtype=torch.float64)
+    tail = scores.clamp(1e-30, 0.5).logit().to(logits).view_as(anchors_last)
+    return torch.where(anchors_last < -5, tail, anchors_last).permute(2, 0, 1)
+
+
+@CAUSES.register_module('argmax_class_box')
+class ArgmaxClassBox(HeadCause):
+    id = 'argmax_class_box'
+    description = (
+        'mmdet regresses a box for each class of a proposal. The export gives every class the box of the top class.'
+    )
+    source = f'{MMDET_REWRITERS}/roi_heads/bbox_head.py'
+    advice = 'Run with --fix, which keeps a box for each class.'
+
+    def find_head(self, export: Export) -> Head | None:
+        head = export.head('BBoxHead')
+        return head if head and not head.module.reg_class_agnostic and head.module.num_classes > 1 else None
+
+    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+        classes = head.module.num_classes
+
+        def around(predict: Callable, cls_score: torch.Tensor, bbox_pred: torch.Tensor, **others: Any) -> Instances:
+            if len(cls_score):
+                top_class = cls_score[:, :classes].argmax(1)
+                deltas = bbox_pred.view(len(bbox_pred), classes, -1)[torch.arange(len(bbox_pred)), top_class]
+                bbox_pred = deltas.repeat(1, classes)
+            return predict(cls_score=cls_score, bbox_pred=bbox_pred, **others)
+
+        return intercept(head.module, '_predict_by_feat_single', around)
+
+
+@CAUSES.register_module('roi_align_min_size')
+class RoiAlignMinSize(DetectorCause):
+    id = 'roi_align_min_size'
+    description = (
+        "Below opset 16, ONNX's RoiAlign enlarges a region to at least one cell of the feature map, so thin "
+        'proposals get other features than in mmcv.'
+    )
+    source = 'mmdeploy/mmcv/ops/roi_align.py'
+    advice = 'Run with --fix, or set opset_version=16.'
+    step = 'exporter or runtime'
+
+    def locate(self, export: Export) -> str | None:
+        config = export.deployment.ir_config
+        if config.get('type', 'onnx') != 'onnx' or config.get('opset_version', 11) >= 16:
+            return None
+        return next((path.partition('.roi_layers')[0] for path in _aligned_layers(export.model)), None)
+
+    def imitate(self, export: Export) -> Imitation:
+        layers = list(_aligned_layers(export.model).values())
+
+        def enlarge(layer: Any, arguments: tuple) -> tuple:
+            features, rois = arguments
+            far_corner = torch.maximum(rois[:, 3:], rois[:, 1:3] + 1 / layer.spatial_scale)
+            return features, torch.cat([rois[:, :3], far_corner], 1)
+
+        @contextmanager
+        def patch(_: Any) -> Iterator[None]:
+            with ExitStack() as stack:
+                for layer in layers:
+                    stack.enter_context(layer.register_forward_pre_hook(enlarge))
+                yield
+
+        return Imitation(self.id, patch=patch)
+
+
+def _aligned_layers(model: Any) -> dict[str, Any]:
+    from mmcv.ops import RoIAlign
+
+    return {path: module for path, module in model.named_modules() if isinstance(module, RoIAlign) and module.aligned}

@@ -1,0 +1,187 @@
+"""Explain why a converted detector's results are not the reference's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from mmdeploy_parity.compare.verdict import judge
+from mmdeploy_parity.explain import file_faults
+from mmdeploy_parity.explain.case import Case, Outputs, differs
+from mmdeploy_parity.explain.causes.catalogue import applicable_causes
+from mmdeploy_parity.explain.causes.graph import TracedShapeConstant
+from mmdeploy_parity.explain.experiments import Experiments, FeatureCache
+from mmdeploy_parity.explain.file_faults import Graft
+from mmdeploy_parity.explain.ladder import Ladder
+from mmdeploy_parity.explain.rewriters import blame_rewriters
+from mmdeploy_parity.explain.rknn.causes import OutputOrder
+from mmdeploy_parity.explain.search import Answer, search
+from mmdeploy_parity.explain.trace.layers import Layer
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.explanation import Experiment, Finding, LadderStep, LayerError, Status
+from mmdeploy_parity.samples.images import ImageSample
+
+_IMAGES_FOR_A_PARTIAL_PROOF = 32
+
+
+@dataclass
+class Explanation:
+    """What is known about a gap. It fills as the work goes on, so an error loses only what was still to come.
+
+    Attributes:
+        reconciled: The two sides' outputs on every sample with all the findings accounted for, if they then agree.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    ladder: list[LadderStep] = field(default_factory=list)
+    layers: list[LayerError] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unexplained: bool = True
+    reconciled: tuple[Outputs, Outputs] | None = None
+
+
+class Investigation:
+    """Tries the known causes first. Only for what they leave does it look inside the file and the rewriters."""
+
+    def __init__(self, case: Case, baseline: Outputs, converted: Outputs):
+        self.explanation = Explanation()
+        self._case = case
+        self._baseline = baseline
+        self._converted = converted
+        self._causes = {cause.id: cause for cause in applicable_causes(case.export)}
+        self._features = FeatureCache()
+        self._departures: list[Layer] = []
+
+    def run(self) -> None:
+        case, explanation = self._case, self.explanation
+        experiments, answer = self._search(self._converted)
+        if answer.closes:
+            self._conclude(experiments, answer)
+        with case.terminal.step('Finding the step that brings the gap'):
+            ladder = Ladder(case, answer.samples, self._baseline, self._converted)
+            exporter_differs = ladder.exporter_differs
+        if not answer.closes and not (exporter_differs and self._explain_file(ladder)):
+            self._conclude(experiments, answer)
+            explanation.findings += self._suspected_layer()
+
+        named = [self._causes[finding.id] for finding in explanation.findings if finding.id in self._causes]
+        steps = ladder.steps(named)
+        explanation.ladder = list(steps.values())
+        steps['exporter or runtime'].places = [_describe(layer) for layer in self._departures[:3]]
+        if explanation.unexplained and steps['rewritten functions'].differs:
+            known = [cause for cause in self._causes.values() if cause.id not in {other.id for other in case.accepted}]
+            expected = ladder.on_deployed_input([cause for cause in known if cause.step != 'exporter or runtime'])
+            if differs(case.gap(expected, ladder.rewritten_outputs)):
+                steps['rewritten functions'].places[:0] = blame_rewriters(case, ladder, expected)
+
+    def _search(self, target: Outputs, grafts: Sequence[Graft] = ()) -> tuple[Experiments, Answer]:
+        imitations = [cause.imitate(self._case.export) for cause in self._causes.values()]
+        imitations += [graft.imitation for graft in grafts]
+        experiments = Experiments(self._case, imitations, self._baseline, target, self._features)
+        return experiments, search(experiments, list(target), self._case.terminal)
+
+    def _explain_file(self, ladder: Ladder) -> bool:
+        """Look for a fault of the file itself. Return whether one was proven."""
+        case, explanation = self._case, self.explanation
+        order = file_faults.find_output_order(case, ladder)
+        if order and self._prove_output_order(ladder, order):
+            return True
+        if case.onnx_file is None:
+            return False
+        with case.terminal.step('Tracing the layers'):
+            tracer = file_faults.trace(ladder, case.onnx_file)
+        explanation.layers, self._departures = tracer.errors(), tracer.departures()
+        if not any(layer.port for layer in tracer.layers):
+            explanation.notes.append("The file's nodes do not carry their modules' names, so no layer can be named.")
+
+        by_size = file_faults.prove_size_dependence(case, ladder, list(self._converted))
+        grafts = file_faults.grafts(ladder.rewritten.model, tracer)
+        if by_size:
+            grafts = [replace(graft, cause=TracedShapeConstant()) for graft in grafts]
+        if grafts:
+            experiments, answer = self._search(self._converted, grafts)
+            if any(graft.imitation.id in answer.needed for graft in grafts) and (answer.closes or not by_size):
+                self._conclude(experiments, answer, grafts)
+                return True
+        if by_size:
+            where = self._departures[0].module if self._departures else 'the graph'
+            # What the file would give at every size is what the rewritten model gives.
+            self._conclude(*self._search(ladder.rewritten_outputs))
+            explanation.findings.append(TracedShapeConstant().finding('proven', where, experiment=by_size))
+            explanation.reconciled = None
+        return by_size is not None
+
+    def _prove_output_order(self, ladder: Ladder, order: list[int]) -> bool:
+        case = self._case
+
+        def reordered(samples: Sequence[ImageSample]) -> Outputs:
+            raw = ((sample, case.engine(ladder.prepared(sample)[0])) for sample in samples)
+            return {sample: case.decode(sample, [outputs[index] for index in order]) for sample, outputs in raw}
+
+        gap = case.gap(ladder.rewritten_outputs, reordered(ladder.samples))
+        if differs(gap) or not gap.matched:
+            return False
+        self._conclude(*self._search(reordered(list(self._converted))))
+        experiment = Experiment(
+            method=f"The model's outputs were read in the order {order}.",
+            gap_with=case.gap(ladder.rewritten_outputs, self._converted),
+            gap_without=gap,
+        )
+        where = case.export.heads[-1].path if case.export.heads else 'bbox_head'
+        self.explanation.findings.append(OutputOrder().finding('proven', where, experiment=experiment))
+        return True
+
+    def _conclude(self, experiments: Experiments, answer: Answer, grafts: Sequence[Graft] = ()) -> None:
+        case, explanation = self._case, self.explanation
+        findings: dict[str, Finding] = {}
+        for suspect in experiments.suspects:
+            if suspect in answer.needed or suspect in answer.alternatives:
+                finding = self._finding(suspect, experiments, answer, grafts)
+                findings.setdefault(finding.id, finding)
+        explanation.findings = list(findings.values())
+        explanation.unexplained = not answer.closes
+        if answer.closes:
+            imitated = {sample: experiments.output(sample, answer.needed) for sample in experiments.target}
+            explanation.reconciled = imitated, experiments.target
+        elif case.criteria.tolerance.min_share < 1:  # Such a model passes with a few boxes astray.
+            remaining = experiments.gap(list(experiments.target), answer.needed)
+            explanation.unexplained = judge(remaining, case.criteria)[0] != 'pass'
+        if experiments.errors and explanation.unexplained:
+            explanation.notes.append(f'Some experiments could not run: {min(experiments.errors)}')
+
+    def _finding(self, suspect: str, experiments: Experiments, answer: Answer, grafts: Sequence[Graft]) -> Finding:
+        replaces = answer.alternatives.get(suspect)
+        without = answer.needed - {replaces or suspect}
+        with_it = without | {suspect}
+        # While a gap remains, fewer differences may be chance. Making a whole image agree is not.
+        decides = (
+            experiments.compare(sample, with_it).agrees and not experiments.compare(sample, without).agrees
+            for sample in [*answer.samples, *list(experiments.target)[:_IMAGES_FOR_A_PARTIAL_PROOF]]
+        )
+        status: Status = 'proven' if any(decides) else 'suspected'
+        experiment = Experiment(
+            method=f'On {plural(len(answer.samples), "image")}, PyTorch imitated the other causes, then this one too.',
+            gap_with=experiments.gap(answer.samples, without),
+            gap_without=experiments.gap(answer.samples, with_it),
+        )
+        graft = next((graft for graft in grafts if graft.imitation.id == suspect), None)
+        if graft:
+            more = f' So do {len(graft.layers) - 1} later layers.' if len(graft.layers) > 1 else ''
+            evidence = f'{_describe(graft.layers[0])} departs even on correct inputs.{more}'
+            return graft.cause.finding(status, graft.layers[0].module, evidence=evidence, experiment=experiment)
+        cause = self._causes[suspect]
+        evidence = f'On these images either this or {replaces} accounts for the same boxes.' if replaces else ''
+        return cause.finding(status, str(cause.locate(self._case.export)), evidence=evidence, experiment=experiment)
+
+    def _suspected_layer(self) -> list[Finding]:
+        if not self._departures:
+            return []
+        layer = self._departures[0]
+        evidence = f'{_describe(layer)} is the first layer that departs even on correct inputs.'
+        return [
+            file_faults.classify(self._case.export.model, layer).finding('suspected', layer.module, evidence=evidence)
+        ]
+
+
+def _describe(layer: Layer) -> str:
+    return f'{layer.module} (ONNX node {layer.stretch.main_node})'

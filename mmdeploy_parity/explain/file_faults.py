@@ -1,0 +1,126 @@
+"""Faults in the exported file: the ONNX model does not do what the traced PyTorch model did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from mmdeploy_parity.errors import RunnerError
+from mmdeploy_parity.explain.case import Case, differs
+from mmdeploy_parity.explain.causes.base import Cause
+from mmdeploy_parity.explain.causes.detector import intercept
+from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
+from mmdeploy_parity.explain.ladder import Ladder
+from mmdeploy_parity.explain.rknn.causes import OperatorMismatch
+from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
+from mmdeploy_parity.explain.trace.tracer import Tracer
+from mmdeploy_parity.results.explanation import Experiment
+from mmdeploy_parity.runners.onnx import load_graph
+from mmdeploy_parity.runners.reference import Imitation
+from mmdeploy_parity.samples.images import ImageSample, write_image
+
+# More layers than this are grafted together: the whole file is then another model, not one with a fault.
+_MAX_SEPARATE_GRAFTS = 6
+_MAX_SIZES_TRIED = 6
+
+
+@dataclass(frozen=True)
+class Graft:
+    """An imitation in which PyTorch computes some layers with the file's own nodes."""
+
+    cause: Cause
+    layers: Sequence[Layer]
+    imitation: Imitation
+
+
+def trace(ladder: Ladder, onnx_file: Path) -> Tracer:
+    """Compare the rewritten model with the file, layer by layer, on the ladder's samples."""
+    prepared = [ladder.prepared(sample) for sample in ladder.samples]
+    runs = [(partial(ladder.rewritten.forward, data_samples=metadata), inputs) for inputs, metadata in prepared]
+    with ladder.rewritten.active():
+        tracer = Tracer(ladder.rewritten.model, load_graph(onnx_file), *runs[0])
+        for forward, inputs in runs:
+            tracer.add_sample(forward, inputs)
+    return tracer
+
+
+def classify(model: Any, layer: Layer) -> Cause:
+    return CheckpointMismatch() if holds_other_weights(model, layer) else OperatorMismatch()
+
+
+def grafts(model: Any, tracer: Tracer) -> list[Graft]:
+    """Return an imitation for each layer that departs. Post-processing cannot be grafted: mmdet's has other shapes."""
+    layers = [layer for layer in tracer.departures() if layer.port and not layer.stretch.selects]
+    groups = [layers] if len(layers) > _MAX_SEPARATE_GRAFTS else [[layer] for layer in layers]
+
+    def patch(group: Sequence[Layer], model: Any) -> AbstractContextManager:
+        def around(predict: Callable, batch_inputs: Any, **others: Any) -> Any:
+            with tracer.grafted(model, group, [batch_inputs.cpu().numpy()]):
+                return predict(batch_inputs, **others)
+
+        return intercept(model, 'predict', around)
+
+    return [
+        Graft(
+            classify(model, group[0]),
+            group,
+            Imitation(f'graft {number}', patch=partial(patch, group), changes_features=True),
+        )
+        for number, group in enumerate(groups)
+    ]
+
+
+def find_output_order(case: Case, ladder: Ladder) -> list[int] | None:
+    """Return the order of the model's outputs that gives PyTorch's, if that is not their own."""
+    sample = ladder.samples[0]
+    expected = ladder.raw_outputs[sample]
+    try:
+        found = case.engine(ladder.prepared(sample)[0])
+    except RunnerError:
+        return None
+    if len(found) != len(expected):
+        return None
+    order = linear_sum_assignment([[_distance(ours, theirs) for theirs in found] for ours in expected])[1].tolist()
+    return None if order == sorted(order) else order
+
+
+def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
+    if ours.shape == theirs.shape:
+        return float(np.nan_to_num(np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) + 1e-12), nan=1).clip(max=1))
+    # The number of detections may differ.
+    return 2 if ours.ndim == theirs.ndim and ours.dtype.kind == theirs.dtype.kind else 3
+
+
+def prove_size_dependence(case: Case, ladder: Ladder, others: Sequence[ImageSample]) -> Experiment | None:
+    """Resize an image on which the file is wrong to another sample's size, and see whether it is right there."""
+    sample = next(
+        s for s in ladder.samples if not case.compare(ladder.rewritten_outputs[s], ladder.converted[s]).agrees
+    )
+    own_shape, pixels = case.detector.feed(sample).shape, sample.read()
+    resized: dict[tuple[int, ...], ImageSample] = {}
+    for other in [case.export_image] if case.export_image else others[: 4 * _MAX_SIZES_TRIED]:
+        shape = case.detector.feed(other).shape
+        if shape != own_shape and shape not in resized and len(resized) < _MAX_SIZES_TRIED:
+            at_other_size = cv2.resize(pixels, other.read().shape[1::-1])
+            resized[shape] = write_image(case.scratch / f'resized_{len(resized)}.png', at_other_size)
+    expected = ladder.run_rewritten(list(resized.values())) if resized else {}
+    for shape, image in resized.items():
+        try:
+            gap = case.gap(expected, {image: case.detector.run(image, case.engine)}, [image])
+        except RunnerError:
+            continue
+        if gap.matched and not differs(gap):
+            return Experiment(
+                method=f'{sample.name} was run at the input shape {list(own_shape)}, then at {list(shape)}.',
+                gap_with=case.gap(ladder.rewritten_outputs, ladder.converted, [sample]),
+                gap_without=gap,
+            )
+    return None

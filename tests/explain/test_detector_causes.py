@@ -1,0 +1,53 @@
+"""Each cause that the zoo's stock settings hide is proven once a setting brings it out."""
+
+import pytest
+
+from tests.zoo import FEW_IMAGES, Case, scaled_pipeline
+
+TEST = 'model.test_cfg'
+NMS = 'codebase_config.post_processing'
+RPN = {'clip_to_padded', 'rpn_nms_across_levels', 'rpn_score_thr'}
+LOW_THRESHOLD = {'parity_config': {'score_threshold': 0.06}}
+
+# cause: (model, deploy config, changes to the model config, changes to the deploy config, other causes allowed)
+CASES = {
+    'per_class_cap': ('ssd', 'ort_dynamic', {}, {f'{NMS}.max_output_boxes_per_class': 1}, set()),
+    'pre_top_k': ('ssd', 'ort_dynamic', {}, {f'{NMS}.pre_top_k': 4}, set()),
+    'keep_top_k': ('yolox', 'ort_dynamic', {}, {f'{NMS}.keep_top_k': 3}, set()),
+    'min_bbox_size_ignored': ('ssd', 'ort_dynamic', {f'{TEST}.min_bbox_size': 50}, {}, set()),
+    'nms_options_ignored': ('ssd', 'ort_dynamic', {f'{TEST}.nms.max_num': 2}, {}, set()),
+    'nms_pre_per_anchor': ('fcos', 'ort_dynamic', {f'{TEST}.nms_pre': 4}, {}, {'clip_to_padded'}),
+    'softmax_double_slice': ('ssd', 'ort_dynamic', {f'{TEST}.nms_pre': 3}, {}, {'nms_pre_per_anchor'}),
+    'nms_pre_ignored': ('rtmdet', 'ort_dynamic', {f'{TEST}.nms_pre': 5}, {}, {'boxes_not_clipped'}),
+    'score_thr_after_centerness': ('atss', 'ort_dynamic', {f'{TEST}.score_thr': 0.45}, {}, {'clip_to_padded'}),
+    'yolov3_thresholds_ignored': ('yolov3', 'ort_dynamic', {f'{TEST}.conf_thr': 0.7}, {}, set()),
+    'yolov3_nms_pre_ignored': ('yolov3', 'ort_dynamic', {f'{TEST}.nms_pre': 3}, {}, {'yolov3_thresholds_ignored'}),
+    'multi_label': ('yolox', 'ort_dynamic', {}, {'parity_config': {'score_threshold': 0.012}}, set()),
+    'input_size_changed': ('ssd', 'ort_static_192', {}, {}, set()),
+    'test_pipeline_differs': ('ssd', 'ort_dynamic', {'test_pipeline': scaled_pipeline('ssd', (192, 192))}, {}, set()),
+    'mask_thr_fixed': ('mask_rcnn', 'ort_masks', {f'{TEST}.rcnn.mask_thr_binary': 0.8}, {}, RPN),
+    'mask_resized_nearest': (
+        'mask_rcnn',
+        'ort_masks',
+        {},
+        {f'{NMS}.export_postprocess_mask': True, 'onnx_config.opset_version': 16},
+        RPN,
+    ),
+    'argmax_class_box': (
+        'mask_rcnn',
+        'ort_dynamic',
+        {f'{TEST}.rcnn.score_thr': 0.002},
+        {'parity_config': {'score_threshold': 0.005}, 'onnx_config.output_names': ['dets', 'labels', 'masks']},
+        RPN | {'rpn_dummy_proposal', 'roi_align_min_size', 'min_bbox_size_ignored'},
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('cause', CASES)
+def test_cause_is_proven_and_closes_the_gap(cause, tmp_path):
+    model, deploy, model_changes, deploy_changes, others = CASES[cause]
+    case = Case.of(model, deploy).changed(tmp_path, model=model_changes, deploy=deploy_changes)
+    outcome = case.deploy(tmp_path / 'work', images=FEW_IMAGES)
+    assert outcome.causes() - others == {cause}
+    assert not outcome.stage['unexplained']
