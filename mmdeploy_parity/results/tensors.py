@@ -2,13 +2,54 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, Optional
 
 from mmdeploy_parity.results.base import Result
 
 
+class OutputGap(Result):
+    """How one output compares. The figures are the worst over the samples in which it is finite.
+
+    Attributes:
+        relative_l2: The error of the whole tensor. For integers, the share of values that differ.
+        slice_relative_l2: The error of ``worst_slice``, pooled over the samples.
+        cosine: For information only: it can be 0.99999 while a part of the tensor is lost.
+        mismatch: Why the two sides cannot be compared, such as a difference in shape.
+        reference_value: With ``converted_value``, the pair that differs most in ``worst_sample``.
+    """
+
+    name: str
+    shape: list[int] = []
+    relative_l2: Optional[float] = None
+    worst_sample: Optional[str] = None
+    slice_relative_l2: Optional[float] = None
+    worst_slice: Optional[str] = None
+    max_abs_error: Optional[float] = None
+    cosine: Optional[float] = None
+    reference_value: Optional[float] = None
+    converted_value: Optional[float] = None
+    non_finite_samples: int = 0
+    mismatch: Optional[str] = None
+
+    @property
+    def error(self) -> float:
+        """The smallest tolerance at which the finite values would pass."""
+        return max(self.relative_l2 or 0.0, self.slice_relative_l2 or 0.0)
+
+
 class TensorSummary(Result):
-    """How two models' outputs compare over a set of samples."""
+    """How two models' outputs compare over a set of samples.
+
+    Attributes:
+        max_relative_l2: The largest error of any output or slice, where there is a finite one.
+        non_finite_reference: Whether the reference itself holds NaN or infinity.
+        blank: Whether both sides are empty or zero throughout.
+    """
 
     kind: Literal['tensors'] = 'tensors'
     samples: int = 0
+    max_relative_l2: Optional[float] = None
+    non_finite_samples: int = 0
+    non_finite_reference: bool = False
+    blank: bool = False
+    outputs: list[OutputGap] = []

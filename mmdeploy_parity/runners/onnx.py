@@ -63,10 +63,13 @@ class OnnxEngine:
     Args:
         model: The file, or a graph in memory.
         output_names: The outputs to return, in order. By default all, in the file's order.
+        optimise: Whether ONNX Runtime may fuse and drop nodes.
     """
 
-    def __init__(self, model: Path | onnx.ModelProto, output_names: Sequence[str] | None = None):
-        self._session = open_session(model)
+    def __init__(
+        self, model: Path | onnx.ModelProto, output_names: Sequence[str] | None = None, *, optimise: bool = True
+    ):
+        self._session = open_session(model, optimise=optimise)
         self.inputs = self._session.get_inputs()
         present = [output.name for output in self._session.get_outputs()]
         self.output_names = list(output_names or present)
@@ -87,3 +90,9 @@ class OnnxEngine:
             shapes = ', '.join(str(array.shape) for array in inputs)
             raise RunnerError(f'ONNX Runtime failed on an input of shape {shapes}: {describe(error)}') from error
         return [output.astype(np.float32) if output.dtype == np.float16 else output for output in outputs]
+
+
+def graph_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Return the inputs that must be fed. Old exporters list the weights among them."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in weights]

@@ -24,6 +24,7 @@ class RknnBuild(BaseModel):
 
     Attributes:
         calibration: Takes the place of ``build.dataset``: a row for each sample, with a file for each input.
+        fp16_tensors: The ONNX tensors whose layers a quantised build keeps in fp16, by hybrid quantisation.
     """
 
     onnx_file: Path
@@ -32,6 +33,7 @@ class RknnBuild(BaseModel):
     build: dict[str, Any] = {}
     inference: dict[str, Any] = {}
     calibration: list[list[Path]] = []
+    fp16_tensors: list[str] = []
 
     @property
     def quantises(self) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import yaml
 
 from mmdeploy_parity.errors import InputError, ToolkitError
 from mmdeploy_parity.files import absolute, replacing
@@ -14,6 +16,7 @@ from mmdeploy_parity.runners.rknn.build import PLATFORMS, RknnBuild, check_platf
 from mmdeploy_parity.runners.rknn.client import BUILD_SECONDS, Worker
 
 RUNTIME = 'rknn-simulator'
+_HYBRID_SUFFIX = '.quantization.cfg'
 
 
 def check_config(worker: Worker, config: dict, *, quantises: bool) -> None:
@@ -33,18 +36,51 @@ class Simulator:
     """The live build. A saved ``.rknn`` file cannot be simulated, so export from here what is to be judged.
 
     A worker holds one build at a time: a new `Simulator` on it ends the one before.
+
+    Attributes:
+        kept_in_fp16: The toolkit's names for ``build.fp16_tensors``, without those that it has fused away.
     """
 
     def __init__(self, worker: Worker, build: RknnBuild):
         self.build = build
         self._worker = worker
         self._started = False
+        self.kept_in_fp16: list[str] = []
         arguments = dict(build.build)
         if build.calibration:
             arguments['dataset'] = self._stage_calibration(build.calibration)
         worker.call('configure', config=build.config)
         model = str(absolute(build.onnx_file))
-        worker.call('build', seconds=BUILD_SECONDS, model=model, load_onnx=build.load_onnx, build=arguments)
+        if build.quantises and build.fp16_tensors:
+            self._build_hybrid(model, arguments)
+        else:
+            worker.call('build', seconds=BUILD_SECONDS, model=model, load_onnx=build.load_onnx, build=arguments)
+
+    def _build_hybrid(self, model: str, arguments: dict) -> None:
+        worker = self._worker
+        for earlier in worker.folder.glob(f'*{_HYBRID_SUFFIX}'):
+            earlier.unlink()
+        worker.call(
+            'calibrate',
+            seconds=BUILD_SECONDS,
+            model=model,
+            load_onnx=self.build.load_onnx,
+            dataset=arguments.get('dataset'),
+            batch_size=arguments.get('rknn_batch_size'),
+        )
+        file = next(worker.folder.glob(f'*{_HYBRID_SUFFIX}'))
+        plan = yaml.safe_load(file.read_text(encoding='utf-8'))
+        # Where the toolkit rewrites a layer, it adds endings such as "-rs" or "_mm" to the tensor's name.
+        wanted = re.compile(f'({"|".join(map(re.escape, self.build.fp16_tensors))})([-_#][a-z]{{2,4}}[0-9]?)*')
+        self.kept_in_fp16 = [
+            str(name) for name in plan['quantize_parameters'] if wanted.fullmatch(str(name)) and name[-5:] != '_int8'
+        ]
+        plan['custom_quantize_layers'] = {
+            **(plan['custom_quantize_layers'] or {}),
+            **dict.fromkeys(self.kept_in_fp16, 'float16'),
+        }
+        file.write_text(yaml.safe_dump(plan, sort_keys=False), encoding='utf-8')
+        worker.call('build_hybrid', seconds=BUILD_SECONDS, stem=file.name.removesuffix(_HYBRID_SUFFIX))
 
     def _stage_calibration(self, rows: Sequence[Sequence[Path]]) -> str:
         # The toolkit splits the list's lines at spaces, so it gets links with plain names.

@@ -36,6 +36,18 @@ class Toolkit:
         _require(self._rknn.load_onnx(model=model, **load_onnx), 'load_onnx')
         _require(self._rknn.build(**build), 'build')
 
+    def calibrate(self, model: str, load_onnx: dict, dataset: str, batch_size: int | None) -> None:
+        """Take the first step of hybrid quantisation, which writes three files named after the model."""
+        _require(self._rknn.load_onnx(model=model, **load_onnx), 'load_onnx')
+        status = self._rknn.hybrid_quantization_step1(dataset=dataset, rknn_batch_size=batch_size)
+        _require(status, 'hybrid_quantization_step1')
+
+    def build_hybrid(self, stem: str) -> None:
+        self._rknn.release()
+        self._rknn = self._create(verbose=False)
+        status = self._rknn.hybrid_quantization_step2(f'{stem}.model', f'{stem}.data', f'{stem}.quantization.cfg')
+        _require(status, 'hybrid_quantization_step2')
+
     def export(self, path: str) -> None:
         _require(self._rknn.export_rknn(path), 'export_rknn')
 

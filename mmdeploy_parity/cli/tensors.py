@@ -1,0 +1,70 @@
+"""Check any ONNX model on RKNN, with your own toolkit settings."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmdeploy_parity.cli.common import add_common_arguments, execute, given_settings
+from mmdeploy_parity.files import absolute, require_file
+
+if TYPE_CHECKING:
+    from mmdeploy_parity.stages.run import Run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('model', metavar='MODEL.onnx', help='the ONNX model, which is the reference')
+    parser.add_argument(
+        '--inputs',
+        required=True,
+        nargs='+',
+        action='extend',
+        metavar='FILE',
+        help='what the ONNX model takes: .npz files keyed by input name, .npy files or images; or folders of them',
+    )
+    parser.add_argument(
+        '--rknn',
+        required=True,
+        metavar='SETTINGS',
+        help="a JSON, YAML or Python file with the arguments of the toolkit's config, load_onnx, build and inference",
+    )
+    parser.add_argument(
+        '--fed',
+        nargs='+',
+        action='extend',
+        default=[],
+        metavar='FILE',
+        help='what your application passes to inference for each of --inputs (default: derive the right feed)',
+    )
+    parser.add_argument(
+        '--bundle', type=absolute, metavar='DIR', help='write what it takes to run the check on a board'
+    )
+    parser.add_argument('--recorded', type=absolute, metavar='DIR', help='also judge the outputs that a board recorded')
+    add_common_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from mmdeploy_parity.store.folder import default_report_dir
+
+    model_dir = absolute(options.model).parent
+
+    def find_report_dir() -> Path:
+        if options.report_dir:
+            return options.report_dir
+        require_file(options.model, 'ONNX model')  # A mistyped path is no place for a report.
+        return default_report_dir(model_dir)
+
+    def work(run: Run) -> None:
+        from mmdeploy_parity.explain.rknn.causes import check_ids
+        from mmdeploy_parity.settings import ParitySettings, parse_settings
+        from mmdeploy_parity.stages.tensors import Board, check_rknn, load_model, load_samples
+
+        run.mention_fallback(model_dir)
+        settings = parse_settings(ParitySettings, given_settings(options), 'options')
+        check_ids(settings.accept)
+        model = load_model(run, require_file(options.model, 'ONNX model'), options.rknn)
+        samples = load_samples(run, model, options.inputs, options.fed)
+        check_rknn(run, settings, model, samples, Board(options.bundle, options.recorded))
+
+    return execute(find_report_dir, work)

@@ -1,0 +1,105 @@
+"""Samples for any model: ``.npz`` files keyed by input name, ``.npy`` files, and images."""
+
+from __future__ import annotations
+
+import glob
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mmdeploy_parity.errors import InputError, describe
+from mmdeploy_parity.files import absolute
+
+ARRAY_SUFFIXES = ('.npy', '.npz')
+
+
+@dataclass(frozen=True)
+class ArraySample:
+    """The files of one sample: one ``.npz`` file, or a ``.npy`` file or an image for each input."""
+
+    name: str
+    files: Sequence[Path]
+
+
+def find_samples(sources: Iterable[str | Path], inputs: Sequence[str]) -> list[ArraySample]:
+    """Expand files, folders and glob patterns. Files that hold one array each fill the inputs in turn."""
+    files = [file for source in sources for file in _expand(source)]
+    archives = [file.suffix.lower() == '.npz' for file in files]
+    step = 1 if all(archives) else len(inputs)
+    if step > 1 and (any(archives) or len(files) % step):
+        raise InputError(
+            f'The model has {step} inputs ({", ".join(inputs)}). Give .npz files keyed by those names, or {step} '
+            '.npy files or images in a row for each sample.'
+        )
+    groups = [files[start : start + step] for start in range(0, len(files), step)]
+    names = ['+'.join(os.fsencode(file.name).decode('utf-8', 'backslashreplace') for file in row) for row in groups]
+    return [
+        ArraySample(name if names.count(name) == 1 else f'{name} ({number})', group)
+        for number, (name, group) in enumerate(zip(names, groups), 1)
+    ]
+
+
+def _expand(source: str | Path) -> list[Path]:
+    path = absolute(source)
+    if path.is_file():
+        return [path]
+    matches = path.iterdir() if path.is_dir() else map(absolute, glob.glob(os.path.expanduser(source), recursive=True))
+    arrays = sorted(file for file in matches if is_array_file(file) and not file.name.startswith('.'))
+    if arrays:
+        return arrays
+    from mmdeploy_parity.samples.images import find_images  # Only images need OpenCV.
+
+    try:
+        return [image.path for image in find_images([source])]
+    except InputError:
+        raise InputError(f'No .npz file, .npy file or image matches {source}') from None
+
+
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in ARRAY_SUFFIXES
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Read numbers, and never unpickle. A ``.npy`` file's array gets NumPy's name for a first one, ``arr_0``."""
+    try:
+        with open(path, 'rb') as stream:
+            loaded = np.load(stream, allow_pickle=False)
+            arrays = {'arr_0': loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        reason = 'pickled objects are never loaded' if 'pickle' in str(error) else describe(error)
+        raise InputError(f'Cannot read {path} ({reason}). Save plain arrays with numpy.savez or numpy.save.') from None
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray) or array.dtype.kind not in 'biuf':
+            raise InputError(f'{path}: {name} is not an array of real numbers.')
+    return arrays
+
+
+def in_order(arrays: Mapping[str, np.ndarray], names: Sequence[str], source: object) -> list[np.ndarray]:
+    """Return the arrays of these names. Unnamed arrays count by position, and a lone one needs no name."""
+    for keys in (names, [f'arr_{index}' for index in range(len(names))]):
+        if all(key in arrays for key in keys) and (keys is names or len(arrays) == len(names)):
+            return [arrays[key] for key in keys]
+    if len(arrays) == len(names) == 1:
+        return list(arrays.values())
+    raise InputError(f'{source} holds {list(arrays)}, but the model has {list(names)}. Use those names as its keys.')
+
+
+def read_pixels(path: Path, shape: Sequence[int]) -> np.ndarray:
+    """Return an image as 8-bit RGB or grey, stretched to an input of the shape NCHW or NHWC."""
+    import cv2
+
+    from mmdeploy_parity.samples.images import ImageSample
+
+    bgr = ImageSample(path, path.name).read()
+    if len(shape) != 4 or not (shape[1] in (1, 3) or shape[3] in (1, 3)):
+        raise InputError(f'{path} is an image, but the input has the shape {list(shape)}. Give .npz files.')
+    channels_first = shape[1] in (1, 3)
+    channels, height, width = shape[1:] if channels_first else (shape[3], shape[1], shape[2])
+    pixels = cv2.cvtColor(cv2.resize(bgr, (width, height)), cv2.COLOR_BGR2RGB if channels == 3 else cv2.COLOR_BGR2GRAY)
+    pixels = pixels.reshape(height, width, channels)
+    return np.repeat((pixels.transpose(2, 0, 1) if channels_first else pixels)[None], shape[0], axis=0)
