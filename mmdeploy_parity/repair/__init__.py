@@ -1,0 +1,1 @@
+"""Repairs: faithful rewriters, graph edits and searches."""
