@@ -18,7 +18,16 @@ setup(
     package_data={'mmdeploy_parity': ['py.typed', 'report/templates/*']},
     # torch, mmcv, mmdet and mmdeploy are left out on purpose: their pins conflict with the RKNN toolkit's,
     # and pip must not replace the builds that work on the user's machine.
-    install_requires=['filelock', 'jinja2>=3', 'numpy', 'pillow>=9.2', 'pydantic>=2', 'rich>=13', 'scipy>=1.4'],
-    extras_require={'rknn': ['rknn-toolkit2>=2.3']},
+    install_requires=[
+        'filelock',
+        'jinja2>=3',
+        'numpy',
+        'pillow>=9.2',
+        'pydantic>=2',
+        'pyyaml',
+        'rich>=13',
+        'scipy>=1.4',
+    ],
+    extras_require={'rknn': ['onnx', 'onnxruntime', 'opencv-python', 'rknn-toolkit2>=2.3']},
     entry_points={'console_scripts': ['mmdeploy-parity = mmdeploy_parity.cli.main:run_program']},
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import faulthandler
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,8 @@ def execute(find_report_dir: Callable[[], Path], work: Callable[[Run], None]) ->
     from mmdeploy_parity.results.base import EXIT_BAD_INPUT, EXIT_CODES
     from mmdeploy_parity.stages.run import open_run
 
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2)  # A crash in native code then leaves its stack in the log.
     terminal, run = Terminal(), None
     try:
         with open_run(find_report_dir()) as run:

@@ -6,6 +6,7 @@ arguments. mmdeploy pickles that object into the process that runs the step.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from mmdeploy.apis.core import PIPELINE_MANAGER
 from mmdeploy.apis.utils import to_backend
 from mmengine import Config
 
+from mmdeploy_parity.errors import ParityError
 from mmdeploy_parity.files import absolute
 from mmdeploy_parity.hooks.handover import (
     Handover,
@@ -25,12 +27,15 @@ from mmdeploy_parity.hooks.handover import (
     record_export,
     report_folder,
 )
-from mmdeploy_parity.hooks.script import under_deploy_script
+from mmdeploy_parity.hooks.script import end_script_unless_passed
 from mmdeploy_parity.runners.rknn.client import Worker
+from mmdeploy_parity.settings import Step
 from mmdeploy_parity.stages import export, rknn
+from mmdeploy_parity.stages.base import ONNX_RUNTIME, ConvertedModel
+from mmdeploy_parity.stages.deploy import recording_a_crash
 from mmdeploy_parity.stages.job import read_settings
 from mmdeploy_parity.store.work_dir import WorkDir
-from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, reset_marks
+from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, reset_marks, wrap_pipeline
 
 
 def _bind(function: Callable, args: tuple, kwargs: dict) -> dict[str, Any]:
@@ -111,10 +116,34 @@ class BackendHooks:
             with open_plan(deploy_cfg, work_dir, find_handover(settings, work_dir)) as plan:
                 model = export.backend_model(plan.job.deployment, list(map(absolute, files)), onnx_file)
                 plan.run_after(plan.backend_steps, model)
-        exit_code = folder.load_report().exit_code
-        if exit_code and under_deploy_script():
-            raise SystemExit(exit_code)
+        end_script_unless_passed(folder)
         return files
+
+
+def _reporting_a_crash(step: Callable) -> Callable:
+    """Put the crash of an export or of a backend's conversion into the report, as the commands do."""
+
+    @functools.wraps(step)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return step(*args, **kwargs)
+        except ParityError:  # From the RKNN manager, which has reported it.
+            raise
+        except Exception:
+            call = _bind(step, args, kwargs)
+            deploy_cfg = participating(call['deploy_cfg'])
+            if deploy_cfg is None:
+                raise
+            work_dir = WorkDir(absolute(call['work_dir']))
+            with open_plan(deploy_cfg, work_dir, find_handover(read_settings(deploy_cfg), work_dir)) as plan:
+                steps: list[Step] = ['torch2onnx']
+                model = ConvertedModel(ONNX_RUNTIME, 'fp32', [])
+                if step.__name__ == 'to_backend':
+                    steps, model = plan.backend_steps, export.backend_model(plan.job.deployment, [], None)
+                with recording_a_crash(plan, steps, model), export.converting(step.__name__):
+                    raise
+
+    return run
 
 
 def install() -> None:
@@ -126,3 +155,4 @@ def install() -> None:
     for pipeline, pair in hooks:
         PIPELINE_MANAGER.get_input_hooks(pipeline).append(pair.before)
         PIPELINE_MANAGER.get_output_hooks(pipeline).append(pair.after)
+        wrap_pipeline(pipeline, _reporting_a_crash)

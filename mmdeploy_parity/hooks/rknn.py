@@ -13,7 +13,7 @@ from typing import Any
 
 from mmdeploy.backend.base import BACKEND_MANAGERS
 from mmdeploy.backend.rknn import RKNNManager
-from mmdeploy.utils import get_codebase, get_common_config, get_root_logger
+from mmdeploy.utils import get_common_config, get_root_logger
 from mmengine import Config
 
 from mmdeploy_parity.errors import InputError
@@ -26,7 +26,7 @@ from mmdeploy_parity.stages import rknn
 from mmdeploy_parity.stages.deploy import deploy_to_rknn
 from mmdeploy_parity.stages.job import read_settings
 from mmdeploy_parity.store.work_dir import WorkDir
-from mmdeploy_parity.upstream import mmdeploy_fixes, mmdet_fixes
+from mmdeploy_parity.upstream import mmdeploy_fixes
 
 
 def _convert_and_check(
@@ -97,8 +97,6 @@ class SimulatingManager(RKNNManager):
                 'the parity stages. Convert again or, to run it on a board, use a deploy config without them.'
             )
         get_root_logger().warning(f'{rknn_file} runs as a rebuild in the RKNN simulator, not on a board.')
-        if get_codebase(config).value in ('mmdet', 'mmyolo'):
-            mmdet_fixes.install()
         worker = Worker(read_settings(config).rknn_python)
         wrapper = EngineWrapper(Simulator(worker, record.build), output_names)
         weakref.finalize(wrapper, worker.close)

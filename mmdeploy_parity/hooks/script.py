@@ -16,11 +16,18 @@ from mmdeploy_parity.results.base import EXIT_BAD_INPUT
 from mmdeploy_parity.store.folder import ReportFolder
 
 
-def under_deploy_script() -> bool:
+def _under_deploy_script() -> bool:
     """Whether ``tools/deploy.py``, or a copy of it, is the caller."""
     # The script gives the export a process of its own, in which only the main module's name is left to go by.
     main_file = getattr(sys.modules['__main__'], '__file__', None) or ''
     return PIPELINE_MANAGER.get_caller(torch2onnx).is_multiprocess or Path(main_file).name == 'deploy.py'
+
+
+def end_script_unless_passed(folder: ReportFolder) -> None:
+    report = folder.load_report()
+    if report.exit_code and _under_deploy_script():
+        Terminal().error(f'The model is converted, but the parity verdict is "{report.verdict}". See {folder.page}')
+        raise SystemExit(report.exit_code)
 
 
 @contextmanager
@@ -29,7 +36,7 @@ def ending_the_script(folder: ReportFolder) -> Iterator[None]:
     try:
         yield
     except ParityError as error:
-        if not under_deploy_script():
+        if not _under_deploy_script():
             raise
         terminal = Terminal()
         if isinstance(error, InputError):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 import mmdeploy.utils
+from mmdeploy.apis.core import PIPELINE_MANAGER
 from mmdeploy.codebase.base import BaseBackendModel
 from mmdeploy.core.optimizers.function_marker import reset_mark_function_count
 from mmdeploy.core.rewriters import function_rewriter
@@ -85,3 +87,10 @@ def replace_onnx2rknn(implementation: Callable[..., None]) -> None:
 
     if rknn.is_available():
         rknn._pipe_onnx2rknn__impl_ = implementation
+
+
+def wrap_pipeline(pipeline: Callable[..., Any], wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap the function behind a pipeline, inside its hooks. No hook is called when that function raises."""
+    caller = PIPELINE_MANAGER.get_caller(pipeline)
+    module = sys.modules[caller._module_name]
+    setattr(module, caller._impl_name, wrap(getattr(module, caller._impl_name)))

@@ -24,7 +24,12 @@ def main(deploy_file, model_file, checkpoint, image, work_dir):
         Path(work_dir, 'dataset.txt').write_text(image)
         utils.get_quantization_config(deploy_cfg).dataset = f'{work_dir}/dataset.txt'
     to_backend(backend, [onnx_file], work_dir=work_dir, deploy_cfg=deploy_cfg, device='cpu')
-    print('The script goes on to draw.')
+    drawing = multiprocessing.Process(
+        target=apis.visualize_model,
+        args=(model_file, deploy_file, [checkpoint], image, 'cpu', utils.Backend.PYTORCH, f'{work_dir}/drawn.jpg'),
+    )
+    drawing.start()
+    drawing.join()
 
 
 if __name__ == '__main__':

@@ -10,7 +10,7 @@ from mmdeploy.apis.utils import to_backend
 from mmdeploy.backend.base import get_backend_manager
 from mmengine import Config
 
-from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.errors import ConversionError, InputError
 from mmdeploy_parity.hooks.rknn import SimulatingManager
 from tests.custom_stages import with_stages
 from tests.zoo import EXPORT_IMAGE, IMAGES, ZOO, Case, Outcome
@@ -42,9 +42,9 @@ def verdicts(outcome):
 
 @pytest.mark.slow
 def test_the_script_goes_on_after_a_pass(tmp_path):
-    outcome, printed = run_script(Case.of('ssd'), tmp_path, {'backend_config.precision': 'fp16'})
+    outcome, _ = run_script(Case.of('ssd'), tmp_path, {'backend_config.precision': 'fp16'})
     assert verdicts(outcome) == [('torch2onnx', 'fp32', 'pass'), ('to_backend', 'fp16', 'pass')]
-    assert outcome.exit_code == 0 and 'goes on to draw' in printed
+    assert outcome.exit_code == 0 and (tmp_path / 'out/drawn.jpg').exists()
 
 
 @pytest.mark.slow
@@ -57,7 +57,7 @@ def test_the_script_finishes_the_conversion_and_then_fails(tmp_path):
         ('torch2onnx', 'fp32', 'fail'),
         ('onnx2rknn', 'int8', 'fail'),
     ]
-    assert outcome.exit_code == 1 and 'goes on to draw' not in printed
+    assert outcome.exit_code == 1 and 'parity verdict is "fail"' in printed
     assert (tmp_path / 'out/model.rknn').read_bytes().startswith(b'RKNN')
 
 
@@ -76,6 +76,20 @@ def test_a_direct_call_reports_a_failure_and_returns(tmp_path):
     assert (outcome.report['verdict'], outcome.stage['summary']['samples']) == ('fail', 24)
     files = [str(tmp_path / 'out/end2end.onnx')]
     assert to_backend('onnxruntime', files, str(tmp_path / 'out'), Config.fromfile(case.deploy_cfg)) == files
+
+
+def test_a_crash_of_either_step_is_reported_and_raised(tmp_path):
+    case = Case.of('retinanet').changed(tmp_path, deploy=HOOKED, model={'model.test_cfg.nms.type': 'soft_nms'})
+    with pytest.raises(ConversionError, match='torch2onnx failed'):
+        export(case, tmp_path / 'out')
+    assert 'parity.log' in Outcome(None, tmp_path / 'out_parity').stage['error']
+
+    changes = {**HOOKED, 'backend_config.precision': 'fp16', 'backend_config.common_config.misspelt': 1}
+    case = Case.of('ssd').changed(tmp_path, deploy=changes)
+    outcome, deploy_cfg = export(case, tmp_path / 'out'), Config.fromfile(case.deploy_cfg)
+    with pytest.raises(ConversionError, match='misspelt'):
+        to_backend('onnxruntime', [str(tmp_path / 'out/end2end.onnx')], str(tmp_path / 'out'), deploy_cfg)
+    assert verdicts(outcome) == [('torch2onnx', 'fp32', 'pass'), ('to_backend', 'fp16', 'inconclusive')]
 
 
 def test_a_direct_call_takes_objects_and_leaves_them_unchanged(tmp_path):
@@ -123,3 +137,9 @@ def test_onnx2rknn_finds_the_model_and_drawing_uses_the_simulator(tmp_path):
     onnx2rknn(str(moved), str(moved.with_suffix('.rknn')), deploy_cfg)
     alone = Outcome(None, tmp_path / 'moved_parity')
     assert (alone.report['verdict'], verdicts(alone)) == ('pass', [('onnx2rknn', 'int8', 'pass')])
+
+
+@pytest.mark.slow
+def test_a_broken_toolkit_does_not_break_the_other_backends(tmp_path):
+    (tmp_path / 'rknn.py').write_text('raise ImportError("a library is missing")')
+    subprocess.run([sys.executable, '-c', 'import mmdeploy_parity.hooks'], cwd=tmp_path, check=True)
