@@ -6,7 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from mmdeploy_parity.cli.common import execute
-from mmdeploy_parity.cli.configs import add_config_arguments, choose_report_dir, open_job
+from mmdeploy_parity.cli.configs import add_config_arguments, choose_report_dir, open_job, repairing
 from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def run(options: argparse.Namespace) -> int:
 
         from mmdeploy_parity.stages.check import check
 
-        check(job, files)
+        with repairing(options, job, run.folder.path):
+            check(job, files)
 
     return execute(lambda: choose_report_dir(options, model_dir), work)

@@ -31,13 +31,23 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         '--no-explain', dest='explain', action='store_const', const=False, help='give the verdict, but seek no cause'
     )
+    group.add_argument('--fix', action='store_true', help='repair the proven causes, convert again and check again')
+    group.add_argument(
+        '--fix-builds', type=int, default=20, metavar='N', help='the most builds for --fix (default: 20)'
+    )
+    group.add_argument(
+        '--fix-seconds', type=float, default=1800, metavar='S', help='--fix starts no build after this (default: 1800)'
+    )
     group.add_argument('--rknn-python', type=Path, metavar='PYTHON', help='an interpreter that has rknn-toolkit2')
 
 
 def given_settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     """Return the settings that the command line gives a value."""
+    if options.fix and options.explain is False:
+        raise InputError('--fix repairs the causes that it finds, so it cannot go with --no-explain.')
     names = ('report_dir', 'accept', 'explain', 'rknn_python', *names)
-    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    return {**given, 'explain': True} if options.fix else given
 
 
 def execute(find_report_dir: Callable[[], Path], work: Callable[[Run], None]) -> int:

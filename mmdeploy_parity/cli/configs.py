@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmdeploy_parity.cli.common import add_common_arguments, given_settings
-from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.errors import ConversionError, InputError
 from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
+    from mmdeploy_parity.stages.deploy import DeployOptions
     from mmdeploy_parity.stages.job import Job
     from mmdeploy_parity.stages.run import Run
 
@@ -72,3 +75,23 @@ def open_job(options: argparse.Namespace, run: Run, export_image: str | None = N
     deployment = Deployment.load(options.deploy_cfg, options.model_cfg, options.checkpoint, options.device)
     settings = read_settings(deployment.deploy_cfg, given_settings(options, 'images', 'quant_image_dir'))
     return Job(deployment, settings, run, image)
+
+
+@contextmanager
+def repairing(
+    options: argparse.Namespace, job: Job, parent: Path, passed_on: DeployOptions | None = None
+) -> Iterator[None]:
+    """With ``--fix``, repair what the block finds, into ``fixed/`` under ``parent``. Some crashes have a repair too."""
+    if not options.fix:
+        yield
+        return
+    from mmdeploy_parity.repair.rknn.budget import Budget
+    from mmdeploy_parity.stages.deploy import DeployOptions
+    from mmdeploy_parity.stages.fix import fix, fixed_dir
+
+    folder, budget = fixed_dir(parent), Budget(options.fix_builds, options.fix_seconds)
+    try:
+        yield
+    except ConversionError as error:
+        job.run.report.error = job.run.explain_error(error)
+    fix(job, folder, passed_on or DeployOptions(), budget)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmdeploy_parity.cli.common import execute
-from mmdeploy_parity.cli.configs import add_config_arguments, choose_report_dir, open_job
+from mmdeploy_parity.cli.configs import add_config_arguments, choose_report_dir, open_job, repairing
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute
 
@@ -52,7 +52,8 @@ def run(options: argparse.Namespace) -> int:
         level = getattr(logging, options.log_level)
         get_root_logger().setLevel(level)
         passed_on = DeployOptions(options.dump_info, options.quant, options.calib_dataset_cfg, level, options.uri)
-        deploy(job, absolute(options.img), WorkDir(work_dir), passed_on)
+        with repairing(options, job, work_dir, passed_on):
+            deploy(job, absolute(options.img), WorkDir(work_dir), passed_on)
         if options.show:
             import webbrowser
 

@@ -10,7 +10,7 @@ from mmdeploy_parity.explain import file_faults
 from mmdeploy_parity.explain.case import Case, Outputs, differs
 from mmdeploy_parity.explain.causes.catalogue import applicable_causes
 from mmdeploy_parity.explain.causes.graph import TracedShapeConstant
-from mmdeploy_parity.explain.experiments import Experiments, FeatureCache
+from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
 from mmdeploy_parity.explain.file_faults import Graft
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.rewriters import blame_rewriters
@@ -89,7 +89,7 @@ class Investigation:
         if case.onnx_file is None:
             return False
         with case.terminal.step('Tracing the layers'):
-            tracer = file_faults.trace(ladder, case.onnx_file)
+            tracer = file_faults.trace(case, ladder, case.onnx_file)
         explanation.layers, self._departures = tracer.errors(), tracer.departures()
         if not any(layer.port for layer in tracer.layers):
             explanation.notes.append("The file's nodes do not carry their modules' names, so no layer can be named.")
@@ -137,7 +137,8 @@ class Investigation:
         for suspect in experiments.suspects:
             if suspect in answer.needed or suspect in answer.alternatives:
                 finding = self._finding(suspect, experiments, answer, grafts)
-                findings.setdefault(finding.id, finding)
+                if finding:
+                    findings.setdefault(finding.id, finding)
         explanation.findings = list(findings.values())
         explanation.unexplained = not answer.closes
         if answer.closes:
@@ -149,16 +150,15 @@ class Investigation:
         if experiments.errors and explanation.unexplained:
             explanation.notes.append(f'Some experiments could not run: {min(experiments.errors)}')
 
-    def _finding(self, suspect: str, experiments: Experiments, answer: Answer, grafts: Sequence[Graft]) -> Finding:
+    def _finding(
+        self, suspect: str, experiments: Experiments, answer: Answer, grafts: Sequence[Graft]
+    ) -> Finding | None:
         replaces = answer.alternatives.get(suspect)
         without = answer.needed - {replaces or suspect}
         with_it = without | {suspect}
-        # While a gap remains, fewer differences may be chance. Making a whole image agree is not.
-        decides = (
-            experiments.compare(sample, with_it).agrees and not experiments.compare(sample, without).agrees
-            for sample in [*answer.samples, *list(experiments.target)[:_IMAGES_FOR_A_PARTIAL_PROOF]]
-        )
-        status: Status = 'proven' if any(decides) else 'suspected'
+        status = 'proven' if answer.closes else _partial_status(experiments, answer, without, with_it)
+        if status is None:
+            return None
         experiment = Experiment(
             method=f'On {plural(len(answer.samples), "image")}, PyTorch imitated the other causes, then this one too.',
             gap_with=experiments.gap(answer.samples, without),
@@ -181,6 +181,18 @@ class Investigation:
         return [
             file_faults.classify(self._case.export.model, layer).finding('suspected', layer.module, evidence=evidence)
         ]
+
+
+def _partial_status(
+    experiments: Experiments, answer: Answer, without: Hypothesis, with_it: Hypothesis
+) -> Status | None:
+    """While a gap remains, fewer differences may be chance. Bringing a whole image into agreement is not."""
+    for sample in [*answer.samples, *list(experiments.target)[:_IMAGES_FOR_A_PARTIAL_PROOF]]:
+        after = experiments.compare(sample, with_it)
+        if after.agrees and after.matches and not experiments.compare(sample, without).agrees:
+            return 'proven'
+    gains = experiments.gap(answer.samples, with_it).matched > experiments.gap(answer.samples, without).matched
+    return 'suspected' if gains else None
 
 
 def _describe(layer: Layer) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from mmdeploy_parity.explain.case import Case, differs
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.detector import intercept
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
+from mmdeploy_parity.explain.causes.proposals import RoiAlignMinSize
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.rknn.causes import OperatorMismatch
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
@@ -41,11 +42,14 @@ class Graft:
     imitation: Imitation
 
 
-def trace(ladder: Ladder, onnx_file: Path) -> Tracer:
+def trace(case: Case, ladder: Ladder, onnx_file: Path) -> Tracer:
     """Compare the rewritten model with the file, layer by layer, on the ladder's samples."""
     prepared = [ladder.prepared(sample) for sample in ladder.samples]
     runs = [(partial(ladder.rewritten.forward, data_samples=metadata), inputs) for inputs, metadata in prepared]
-    with ladder.rewritten.active():
+    # RoiAlign's known difference shows on every empty row of proposals, and would hide the layer that is at fault.
+    known = RoiAlignMinSize()
+    patch = known.imitate(case.export).patch if known.locate(case.export) else None
+    with ladder.rewritten.active(), patch(ladder.rewritten.model) if patch else nullcontext():
         tracer = Tracer(ladder.rewritten.model, load_graph(onnx_file), *runs[0])
         for forward, inputs in runs:
             tracer.add_sample(forward, inputs)

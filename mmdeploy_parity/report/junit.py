@@ -5,7 +5,7 @@ from __future__ import annotations
 from xml.etree import ElementTree
 
 from mmdeploy_parity.report.text import printable
-from mmdeploy_parity.report.wording import stage_facts, stage_title
+from mmdeploy_parity.report.wording import repair_facts, stage_facts, stage_title
 from mmdeploy_parity.results.base import Verdict
 from mmdeploy_parity.results.report import Report
 
@@ -19,6 +19,9 @@ def render_junit(report: Report) -> str:
         lines = [f'{label}: {text}' for label, text in stage_facts(stage)]
         lines += [f'{cause.status}: {cause.id} at {cause.where}' for cause in stage.causes]
         _add_case(suite, f'{stage.type} {stage_title(stage)}', stage.verdict, stage.reason, lines + stage.notes)
+    if report.repair:
+        lines = [f'{label}: {text}' for label, text in repair_facts(report.repair)[1:]]
+        _add_case(suite, 'the repaired model', report.repair.verdict, report.repair.reason, lines)
     for step in report.pending:
         _add_case(suite, f'after {step}', 'inconclusive', report.error or 'The stage has not run.', [])
     if not report.pending and (report.error or not report.stages):

@@ -16,11 +16,21 @@ from rich.table import Table
 from rich.text import Text
 
 from mmdeploy_parity.report.text import printable
-from mmdeploy_parity.report.wording import blame, next_step, stage_facts, stage_title
+from mmdeploy_parity.report.wording import (
+    blame,
+    describe_gap,
+    next_step,
+    repair_facts,
+    repair_files,
+    stage_facts,
+    stage_title,
+)
 from mmdeploy_parity.results.base import Verdict
+from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import Report, StageResult
 
 T = TypeVar('T')
+Rows = list[tuple[str, str]]
 _STYLES: dict[Verdict, str] = {'pass': 'bold green', 'fail': 'bold red', 'inconclusive': 'bold yellow'}
 
 
@@ -77,38 +87,50 @@ class Terminal:
         self._errors.print(Text.assemble(('Error: ', 'bold red'), printable(text)), soft_wrap=True)
 
     def summary(self, report: Report, page: Path) -> None:
+        repair = report.repair
         for stage in report.stages:
-            self._output.print()
-            self._output.print(_headline(stage.verdict, stage_title(stage)))
-            self._output.print(_stage_table(stage))
-            for attachment in stage.attachments:
-                if attachment.text:
-                    text = f'{attachment.title}:\n{textwrap.indent(attachment.text, "    ")}'
-                    self._output.print(printable(f'  {text}'), soft_wrap=True)
+            self._section(stage.verdict, stage_title(stage), _stage_rows(stage, advise=not repair), stage.attachments)
+        if repair:
+            gaps = [
+                (f'After {stage.after}', describe_gap(stage.summary))
+                for stage in repair.stages
+                if stage.summary.samples
+            ]
+            rows = [*repair_facts(repair), *gaps, *repair_files(repair)]
+            self._section(repair.verdict, 'the repaired model', rows, repair.attachments)
         self._output.print()
         waiting = f' (not run: the stages after {", ".join(report.pending)})' if report.pending else ''
-        self._output.print(_headline(report.verdict, f'Report: {page}{waiting}'), soft_wrap=True)
+        verdict = repair.verdict if repair else report.verdict
+        self._output.print(_headline(verdict, f'Report: {page}{waiting}'), soft_wrap=True)
+
+    def _section(self, verdict: Verdict, title: str, rows: Rows, attachments: Sequence[Attachment]) -> None:
+        table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+        table.add_column(style='dim', no_wrap=True)
+        table.add_column(overflow='fold')
+        for label, text in [*rows, *((item.title, item.path) for item in attachments if item.path)]:
+            table.add_row(label, Text(printable(text)))
+        self._output.print()
+        self._output.print(_headline(verdict, title))
+        self._output.print(table)
+        for attachment in attachments:
+            if attachment.text:
+                text = f'  {attachment.title}:\n{textwrap.indent(attachment.text, "    ")}'
+                self._output.print(printable(text), soft_wrap=True)
 
 
 def _headline(verdict: Verdict, text: str) -> Text:
     return Text.assemble((verdict.upper(), _STYLES[verdict]), '  ', printable(text))
 
 
-def _stage_table(stage: StageResult) -> Table:
-    rows = [('Result', stage.reason), *stage_facts(stage)]
-    rows += [('Step', step) for step in blame(stage)]
+def _stage_rows(stage: StageResult, *, advise: bool) -> Rows:
+    rows = [('Result', stage.reason), *stage_facts(stage), *(('Step', step) for step in blame(stage))]
     for cause in stage.causes:
         details = '' if cause.status == 'accepted' else f'. {cause.description} {cause.evidence}'.rstrip()
         rows.append((cause.status.capitalize(), f'{cause.id} at {cause.where}{details}'))
-    rows += [('Next', text) for text in filter(None, [next_step(stage)])]
-    rows += [('Note', note) for note in stage.notes]
-    rows += [(item.title, item.path) for item in stage.attachments if item.path]
-    table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
-    table.add_column(style='dim', no_wrap=True)
-    table.add_column(overflow='fold')
-    for label, text in rows:
-        table.add_row(label, Text(printable(text)))
-    return table
+    advice = next_step(stage) if advise or stage.unexplained else None
+    if advice:
+        rows.append(('Next', advice))
+    return rows + [('Note', note) for note in stage.notes]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from mmdeploy_parity.report import detection_wording, tensor_wording
 from mmdeploy_parity.results.explanation import Experiment, Summary
-from mmdeploy_parity.results.report import StageResult
+from mmdeploy_parity.results.report import RepairResult, StageResult
 
 
 def _wording(summary: Summary) -> ModuleType:
@@ -58,4 +58,27 @@ def next_step(stage: StageResult) -> str | None:
         return None
     if stage.unexplained:
         return f'{"Part of the" if proven else "The"} gap is unexplained.'
-    return f'To live with these differences and check all else, add: --accept {" ".join(proven)}' if proven else None
+    return f'Add --fix to repair the conversion or, to live with it: --accept {" ".join(proven)}' if proven else None
+
+
+def repair_facts(repair: RepairResult) -> list[tuple[str, str]]:
+    """Return what a repair did and what it costs, as labelled lines."""
+    facts = [('Result', repair.reason)]
+    facts += [('Repaired', ', '.join(repair.applied))] if repair.applied else []
+    facts += [('Remains', f'{cause}: {repair.reasons.get(cause, "")}') for cause in repair.remaining]
+    if repair.remaining and repair.verdict != 'pass':
+        facts.append(('Next', f'To live with what remains, add: --accept {" ".join(repair.remaining)}'))
+    price = repair.price
+    if price.onnxruntime_latency_ms:
+        before, after = price.onnxruntime_latency_ms
+        facts.append(('Latency', f'{before:.1f} ms -> {after:.1f} ms in ONNX Runtime ({after / before:.2f} times)'))
+    if price.file_bytes:
+        facts.append(('Size', ' -> '.join(f'{size / 1e6:.2f} MB' for size in price.file_bytes)))
+    if price.layers_out_of_int8 is not None:
+        facts.append(('Left int8', f'{price.layers_out_of_int8} of the layers'))
+    return facts
+
+
+def repair_files(repair: RepairResult) -> list[tuple[str, str]]:
+    configs = [('Deploy config', repair.deploy_cfg), ('Model config', repair.model_cfg)]
+    return [('Model', file) for file in repair.model_files] + [(label, file) for label, file in configs if file]

@@ -14,6 +14,8 @@ from mmdeploy_parity.results.report import Report
 def render_json(report: Report) -> str:
     """Return strict JSON: a figure that is NaN or infinite becomes null."""
     content = json.loads(json.dumps(report.model_dump()), parse_constant=lambda _: None)
+    if content['repair'] is None:
+        del content['repair']
     first = {key: content.pop(key) for key in ('schema_version', 'verdict')}
     return json.dumps({**first, **content}, indent=1, allow_nan=False) + '\n'
 

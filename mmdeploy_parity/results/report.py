@@ -59,6 +59,47 @@ class StageResult(Result):
     outputs: Optional[StoredOutputs] = None
 
 
+class ConfigChange(Result):
+    """A setting that a repair changed, with its values as Python source."""
+
+    file: str
+    key: str
+    before: str
+    after: str
+
+
+class Price(Result):
+    """What a repair costs. Each pair is the figure before it and after it."""
+
+    onnxruntime_latency_ms: Optional[tuple[float, float]] = None
+    file_bytes: Optional[tuple[int, int]] = None
+    layers_out_of_int8: Optional[int] = None
+
+
+class RepairResult(Result):
+    """What ``--fix`` came to.
+
+    Attributes:
+        verdict: That of the repaired model against the original reference.
+        applied: The causes that the repaired model is rid of.
+        remaining: The causes that it still has. ``reasons`` says why, by id.
+        stages: The check of the repaired model.
+    """
+
+    verdict: Verdict = 'inconclusive'
+    reason: str = 'The repair has not finished.'
+    applied: list[str] = []
+    remaining: list[str] = []
+    reasons: dict[str, str] = {}
+    model_files: list[str] = []
+    deploy_cfg: Optional[str] = None
+    model_cfg: Optional[str] = None
+    changes: list[ConfigChange] = []
+    price: Price = Price()
+    attachments: list[Attachment] = []
+    stages: list[StageResult] = []
+
+
 class SkippedSample(Result):
     """An input that could not be read."""
 
@@ -96,6 +137,7 @@ class Report(Result):
     schema_version: int = SCHEMA_VERSION
     generator: Literal['mmdeploy_parity'] = 'mmdeploy_parity'
     stages: list[StageResult] = []
+    repair: Optional[RepairResult] = None
     pending: list[Step] = []
     error: Optional[str] = None
     notices: list[str] = []
@@ -113,4 +155,4 @@ class Report(Result):
 
     @property
     def exit_code(self) -> int:
-        return EXIT_CODES[self.verdict]
+        return EXIT_CODES[self.repair.verdict if self.repair else self.verdict]

@@ -23,6 +23,12 @@ class LoadedModel:
     unused_keys: list[str]
 
     @property
+    def lacks_weights(self) -> bool:
+        """Whether something learnt is missing, and not just a buffer that the model computes."""
+        learnt = dict(self.module.named_parameters(remove_duplicate=False))
+        return any(key in learnt or key.endswith(('running_mean', 'running_var')) for key in self.missing_keys)
+
+    @property
     def mismatch(self) -> str | None:
         """A sentence on the weights that did not load, if there are any."""
         problems = [

@@ -42,6 +42,8 @@ class EngineWrapper(BaseWrapper):
                 f'The model has {len(outputs)} outputs, but output_names in the deploy config lists {len(names)}. '
                 'Give a name for each.'
             )
+        # mmdeploy's post-processing raises on the boolean masks that its own export can give.
+        outputs = [output.astype(np.uint8) if output.dtype == bool else output for output in outputs]
         # Copies, because mmdeploy's post-processing works in place.
         return {name: torch.tensor(output) for name, output in zip(names, outputs)}
 

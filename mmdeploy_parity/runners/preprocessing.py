@@ -40,8 +40,12 @@ def deployed_steps(deployment: Deployment) -> Steps:
     return fit_steps(top_level_steps(deployment), deployment.input_shape)
 
 
+def is_annotation(step: dict) -> bool:
+    return str(step['type']).endswith('Annotations')
+
+
 def _without_annotations(steps: Steps) -> Steps:
-    return [copy.deepcopy(step) for step in steps if not str(step['type']).endswith('Annotations')]
+    return [copy.deepcopy(step) for step in steps if not is_annotation(step)]
 
 
 class Pipelines:

@@ -46,7 +46,7 @@ class DetectionParity(Stage):
                 job.run.notice(f'{cause.id}: {warning}.')
         crash = foretell_crash(job.export)
         if crash:
-            job.run.notice(crash)
+            job.run.notice(crash.message)
 
     def run(self, job: Job, model: ConvertedModel) -> StageResult:
         with tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as scratch:

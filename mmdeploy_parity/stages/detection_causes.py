@@ -42,6 +42,21 @@ def explain_stage(measurement: Measurement, result: StageResult) -> None:
     if probed and _has_batch_axis(measurement):
         with _guarded(measurement, result, 'The probe of a batch'):
             _probe_batch(measurement, result, converted)
+    if result.verdict == 'pass' and job.model.lacks_weights:
+        _doubt_checkpoint(measurement, result)
+
+
+def _doubt_checkpoint(measurement: Measurement, result: StageResult) -> None:
+    """Agreeing with a reference whose own weights are partly untrained is no pass, unless the user says so."""
+    cause, evidence = CheckpointMismatch(), str(measurement.job.model.mismatch)
+    if cause.id not in measurement.job.settings.accept:
+        result.causes.append(cause.finding('suspected', 'checkpoint', evidence=evidence))
+        result.verdict, result.reason = (
+            'inconclusive',
+            f'The two agree here, but neither is the trained model. {evidence}',
+        )
+    elif all(finding.id != cause.id for finding in result.causes):
+        result.causes.append(cause.finding('accepted', 'checkpoint', evidence=evidence))
 
 
 @contextmanager

@@ -49,6 +49,8 @@ class Job:
         self.run = run
         self.export_image = export_image
         self.pipelines = Pipelines()
+        self._reference_steps_of = deployment
+        self._stored_prefix = ''
         self._outputs: dict[str, dict[str, Detections]] = {}
         if not settings.images and not export_image:
             raise InputError('There are no images to compare on. Give --test-img, or images in parity_config.')
@@ -63,6 +65,19 @@ class Job:
         run.depend_on('deploy config', deployment.deploy_cfg.filename)
         run.depend_on('model config', deployment.model_cfg.filename)
         run.depend_on('checkpoint', deployment.checkpoint)
+
+    def for_repair(self, deployment: Deployment, run: Run) -> Job:
+        """Return the job that checks a repaired deployment against this job's reference."""
+        settings = self.settings.model_copy(update={'quant_image_dir': None, 'images': [self.samples[0].path]})
+        repaired = Job(deployment, settings, run, self.export_image or self.samples[0])
+        repaired.samples = self.samples
+        repaired._reference_steps_of, repaired._stored_prefix = self.deployment, 'repaired_'
+        for stale in run.folder.path.glob('run/repaired_*.npz'):
+            stale.unlink()
+        # A repair can take an accepted cause away with it, and the reference then stops imitating that one.
+        if not self.settings.accept:
+            repaired.outputs('reference').update(self.outputs('reference'))
+        return repaired
 
     def skip(self, sample: ImageSample, error: UnreadableImageError) -> None:
         """Go on without an unreadable image, unless it is the last one."""
@@ -85,20 +100,19 @@ class Job:
 
     @cached_property
     def reference(self) -> ReferenceDetector:
-        return ReferenceDetector(self.model.module, reference_steps(self.deployment), self.pipelines)
+        return ReferenceDetector(self.model.module, reference_steps(self._reference_steps_of), self.pipelines)
 
     def outputs(self, rung: str) -> dict[str, Detections]:
         """Return a rung's detections so far, by sample name, those of this run's earlier processes included."""
         if rung not in self._outputs:
-            file = self.run.folder.path / _stored_name(rung)
+            file = self.run.folder.path / self._stored_name(rung)
             self._outputs[rung] = load_detections(file) if file.exists() else {}
         return self._outputs[rung]
 
     def store(self, rung: str) -> str:
         """Save a rung's detections, and return the file's path relative to the report."""
-        save_detections(self.run.folder.path / _stored_name(rung), self.outputs(rung))
-        return _stored_name(rung)
+        save_detections(self.run.folder.path / self._stored_name(rung), self.outputs(rung))
+        return self._stored_name(rung)
 
-
-def _stored_name(rung: str) -> str:
-    return f'run/{rung}.npz'
+    def _stored_name(self, rung: str) -> str:
+        return f'run/{self._stored_prefix}{rung}.npz'

@@ -20,7 +20,7 @@ CASES = {
     'softmax_double_slice': ('ssd', 'ort_dynamic', {f'{TEST}.nms_pre': 3}, {}, {'nms_pre_per_anchor'}),
     'nms_pre_ignored': ('rtmdet', 'ort_dynamic', {f'{TEST}.nms_pre': 5}, {}, {'boxes_not_clipped'}),
     'score_thr_after_centerness': ('atss', 'ort_dynamic', {f'{TEST}.score_thr': 0.45}, {}, {'clip_to_padded'}),
-    'yolov3_thresholds_ignored': ('yolov3', 'ort_dynamic', {f'{TEST}.conf_thr': 0.7}, {}, set()),
+    'yolov3_thresholds_ignored': ('yolov3', 'ort_dynamic', {f'{TEST}.conf_thr': 0.95}, {}, set()),
     'yolov3_nms_pre_ignored': ('yolov3', 'ort_dynamic', {f'{TEST}.nms_pre': 3}, {}, {'yolov3_thresholds_ignored'}),
     'multi_label': ('yolox', 'ort_dynamic', {}, {'parity_config': {'score_threshold': 0.012}}, set()),
     'input_size_changed': ('ssd', 'ort_static_192', {}, {}, set()),
@@ -38,7 +38,7 @@ CASES = {
         'ort_dynamic',
         {f'{TEST}.rcnn.score_thr': 0.002},
         {'parity_config': {'score_threshold': 0.005}, 'onnx_config.output_names': ['dets', 'labels', 'masks']},
-        RPN | {'rpn_dummy_proposal', 'roi_align_min_size', 'min_bbox_size_ignored'},
+        RPN | {'rpn_dummy_proposal', 'roi_align_min_size', 'batch_crosstalk', 'min_bbox_size_ignored'},
     ),
 }
 

@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 
-from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, UNLIMITED, Export, Head, HeadCause, intercept
+from mmdeploy_parity.explain.causes.detector import (
+    MMDET_REWRITERS,
+    UNLIMITED,
+    Export,
+    Head,
+    HeadCause,
+    RestoredCause,
+    intercept,
+)
 from mmdeploy_parity.explain.causes.seams import Instances, before_nms, top_indices, with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.upstream.patching import replaced
@@ -19,7 +27,7 @@ _DENSE_HEADS = f'{MMDET_REWRITERS}/dense_heads'
 _NEVER = -1e30
 
 
-class _CandidateCause(HeadCause):
+class _CandidateCause(RestoredCause):
     source = f'{_DENSE_HEADS}/base_dense_head.py'
     advice = 'Run with --fix, which selects candidates as mmdet does.'
 
@@ -166,12 +174,13 @@ class MultiLabel(_CandidateCause):
 
 
 @CAUSES.register_module('head_override_ignored')
-class HeadOverrideIgnored(_CandidateCause):
+class HeadOverrideIgnored(HeadCause):
     id = 'head_override_ignored'
     description = (
         "The head has post-processing of its own, such as PAA's score voting. The export replaces the function that "
         "calls it, and so runs the base class's."
     )
+    source = _CandidateCause.source
     advice = "Register a rewriter for this head's predict_by_feat, or accept the difference."
     nesting = -1
     _METHODS = ('_predict_by_feat_single', '_bbox_post_process')

@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, DetectorCause, Export, Head, HeadCause, intercept
+from mmdeploy_parity.explain.causes.detector import (
+    MMDET_REWRITERS,
+    DetectorCause,
+    Export,
+    Head,
+    NoRepair,
+    Repair,
+    RestoredCause,
+    faithful_repair,
+    intercept,
+)
+from mmdeploy_parity.explain.causes.padding import padding_is_recognisable
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.upstream.patching import replaced
@@ -31,7 +42,18 @@ class ClipToPadded(DetectorCause):
     advice = 'Run with --fix, which finds the edge of the image inside the graph.'
 
     def locate(self, export: Export) -> str | None:
-        return next((head.path for head in export.heads[::-1] if head.kind not in _NEVER_CLIPPED_IN_EXPORT), None)
+        head = self._last_clipping_head(export)
+        return head.path if head else None
+
+    def repair(self, export: Export) -> Repair | NoRepair:
+        return faithful_repair(export, self._last_clipping_head(export))
+
+    @staticmethod
+    def _last_clipping_head(export: Export) -> Head | None:
+        # A faithful export has it too, if its padding looks like a black border.
+        padding_shows = padding_is_recognisable(export.deployment.model_cfg.model.get('data_preprocessor') or {})
+        heads = export.stock_heads if padding_shows else export.heads
+        return next((head for head in heads[::-1] if head.kind not in _NEVER_CLIPPED_IN_EXPORT), None)
 
     def rewritten_function(self, export: Export) -> str | None:
         bases = (base.__name__ for base in type(export.model).__mro__)
@@ -60,7 +82,7 @@ class ClipToPadded(DetectorCause):
 
 
 @CAUSES.register_module('boxes_not_clipped')
-class BoxesNotClipped(HeadCause):
+class BoxesNotClipped(RestoredCause):
     id = 'boxes_not_clipped'
     description = (
         'The export does not clip boxes to the image, as mmdet does. Boxes at an edge are larger, and so overlap '

@@ -10,7 +10,16 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, DetectorCause, Export, intercept
+from mmdeploy_parity.explain.causes.detector import (
+    MMDET_REWRITERS,
+    DetectorCause,
+    Export,
+    NoRepair,
+    Repair,
+    faithful_repair,
+    intercept,
+    last_stage,
+)
 from mmdeploy_parity.explain.causes.seams import with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
@@ -24,8 +33,7 @@ def _exports_masks(export: Export) -> bool:
 
 def _roi_mask_head(export: Export) -> Any:
     """Return the mask head that pastes the masks, which in a cascade is the last."""
-    head = export.module('roi_head.mask_head') if _exports_masks(export) else None
-    return head[-1] if isinstance(head, torch.nn.ModuleList) else head
+    return last_stage(export.module('roi_head.mask_head')) if _exports_masks(export) else None
 
 
 def _pastes_in_graph(export: Export) -> bool:
@@ -41,8 +49,7 @@ class MaskThrFixed(DetectorCause):
     step = 'host post-processing'
 
     def locate(self, export: Export) -> str | None:
-        head = export.nms_head
-        differs = head and head.test_cfg.get('mask_thr_binary', 0.5) != 0.5
+        differs = export.heads and export.heads[-1].test_cfg.get('mask_thr_binary', 0.5) != 0.5
         return 'End2EndModel' if differs and _exports_masks(export) and not _pastes_in_graph(export) else None
 
     def imitate(self, export: Export) -> Imitation:
@@ -97,7 +104,10 @@ class CascadeMaskLogitMean(DetectorCause):
 
         predict_mask = getattr(type(export.module('roi_head')), 'predict_mask', None)
         applies = predict_mask is CascadeRoIHead.predict_mask and _roi_mask_head(export) is not None
-        return 'roi_head.mask_head' if applies else None
+        return 'roi_head.mask_head' if applies and export.nms_head else None
+
+    def repair(self, export: Export) -> Repair | NoRepair:
+        return faithful_repair(export, export.nms_head)
 
     def rewritten_function(self, export: Export) -> str | None:
         return 'CascadeRoIHead.predict_mask'

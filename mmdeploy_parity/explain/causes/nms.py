@@ -14,7 +14,9 @@ from mmdeploy_parity.explain.causes.detector import (
     DetectorCause,
     Export,
     Head,
-    HeadCause,
+    NoRepair,
+    Repair,
+    RestoredCause,
     intercept,
 )
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms, top_indices, with_settings
@@ -22,9 +24,11 @@ from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
 
 _SOURCE = 'mmdeploy/mmcv/ops/nms.py'
+_SETTINGS = 'codebase_config.post_processing'
+_NO_CLASS_CAP = 100_000
 
 
-class _NmsCause(HeadCause):
+class _NmsCause(RestoredCause):
     source = _SOURCE
 
     def find_head(self, export: Export) -> Head | None:
@@ -82,7 +86,11 @@ class PerClassCap(_NmsCause):
 
     def find_head(self, export: Export) -> Head | None:
         head = export.nms_head
-        return head if head and head.kind != 'RPNHead' and self._cap(export) < model_cap(head) else None
+        return (
+            head
+            if head and head.kind != 'RPNHead' and self._cap(export) < min(model_cap(head), _NO_CLASS_CAP)
+            else None
+        )
 
     @contextmanager
     def patch(self, head: Head, export: Export) -> Iterator[None]:
@@ -102,6 +110,10 @@ class PerClassCap(_NmsCause):
         if model_cap(head) == UNLIMITED:
             return None
         return f'max_output_boxes_per_class={self._cap(export)} is below max_per_img={model_cap(head)}'
+
+    def repair(self, export: Export) -> Repair:
+        cap = min(model_cap(export.heads[-1]), _NO_CLASS_CAP)
+        return Repair({f'{_SETTINGS}.max_output_boxes_per_class': cap})
 
     @staticmethod
     def _cap(export: Export) -> int:
@@ -132,6 +144,11 @@ class KeepTopK(_NmsCause):
     def warn(self, head: Head, export: Export) -> str | None:
         return f'the export returns at most {self._cap(head, export)} boxes an image, and the model has no such cap'
 
+    def repair(self, export: Export) -> Repair | NoRepair:
+        # The export prefers max_per_img, even for a head that ignores it in mmdet.
+        is_overruled = 'max_per_img' in export.heads[-1].test_cfg
+        return super().repair(export) if is_overruled else Repair({f'{_SETTINGS}.keep_top_k': -1})
+
     @staticmethod
     def _cap(head: Head, export: Export) -> int:
         return head.test_cfg.get('max_per_img', export.post_processing.get('keep_top_k', -1))
@@ -155,6 +172,9 @@ class PreTopK(DetectorCause):
         wanted = max((model_cap(head) for head in export.heads if model_cap(head) != UNLIMITED), default=0)
         return f'pre_top_k={cap} is below max_per_img={wanted}' if cap < wanted else None
 
+    def repair(self, export: Export) -> Repair:
+        return Repair({f'{_SETTINGS}.pre_top_k': -1})
+
     def imitate(self, export: Export) -> Imitation:
         cap = export.post_processing.pre_top_k
 
@@ -173,7 +193,7 @@ class PreTopK(DetectorCause):
         @contextmanager
         def patch(_: Any) -> Iterator[None]:
             with ExitStack() as stack:
-                for head in export.heads:
+                for head in export.stock_heads:
                     if head.kind == 'BBoxHead':
                         stack.enter_context(intercept(head.module, '_predict_by_feat_single', cap_proposals))
                     else:
@@ -184,17 +204,29 @@ class PreTopK(DetectorCause):
 
 
 @CAUSES.register_module('min_bbox_size_ignored')
-class MinBboxSizeIgnored(HeadCause):
+class MinBboxSizeIgnored(RestoredCause):
     id = 'min_bbox_size_ignored'
     description = 'The export ignores min_bbox_size, and keeps small boxes, even those with no area, that mmdet drops.'
     source = f'{MMDET_REWRITERS}/dense_heads/'
-    advice = 'Run with --fix, which exports the size filter.'
+    advice = 'Drop the small boxes in your application, or run with --fix where the setting is 0 or that of an RPN.'
+    _FILTERING_HEADS = ('BaseDenseHead', 'FoveaHead', 'GFLHead', 'RPNHead', 'RTMDetHead', 'RTMDetInsHead', 'YOLOV3Head')
 
     def find_head(self, export: Export) -> Head | None:
-        head = export.head(
-            'BaseDenseHead', 'FoveaHead', 'GFLHead', 'RPNHead', 'RTMDetHead', 'RTMDetInsHead', 'YOLOV3Head'
-        )
-        return head if head and head.test_cfg.get('min_bbox_size', -1) >= 0 else None
+        for head in export.heads:
+            filters = head.kind in self._FILTERING_HEADS and head.test_cfg.get('min_bbox_size', -1) >= 0
+            if filters and (head in export.stock_heads or self._needs_image_scale(head)):
+                return head
+        return None
+
+    def repair(self, export: Export) -> Repair | NoRepair:
+        head = self.find_head(export)
+        if head and self._needs_image_scale(head):
+            return NoRepair("mmdet measures the size in the original image's pixels, which the graph does not know.")
+        return super().repair(export)
+
+    @staticmethod
+    def _needs_image_scale(head: Head) -> bool:
+        return head.kind != 'RPNHead' and head.test_cfg.min_bbox_size > 0
 
     def patch(self, head: Head, export: Export) -> AbstractContextManager:
         return with_settings(head.live_cfg, min_bbox_size=-1)

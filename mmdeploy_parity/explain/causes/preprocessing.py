@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from mmdeploy_parity.explain.causes.detector import DetectorCause, Export
+import numpy as np
+
+from mmdeploy_parity.explain.causes.detector import DetectorCause, Export, NoRepair, Repair
 from mmdeploy_parity.registry import CAUSES
-from mmdeploy_parity.runners.preprocessing import Steps, fit_steps, reference_steps, top_level_steps
+from mmdeploy_parity.runners.preprocessing import Steps, fit_steps, is_annotation, reference_steps, top_level_steps
 from mmdeploy_parity.runners.reference import Imitation
+from mmdeploy_parity.upstream.mmdeploy_fixes import dataset_pipeline
 
 WHERE = 'test_pipeline'
 _SOURCE = 'mmdeploy/codebase/mmdet/deploy/object_detection.py'
@@ -37,6 +40,9 @@ class PipelineDiffers(DetectorCause):
     def foretell(self, export: Export) -> str | None:
         return "the export uses test_pipeline, which differs from the test dataloader's pipeline"
 
+    def repair(self, export: Export) -> Repair:
+        return Repair(model_cfg={'test_pipeline': reference_steps(export.deployment)})
+
 
 class _FixedShape(DetectorCause):
     """mmdeploy fits the pipeline to ``input_shape``."""
@@ -64,6 +70,38 @@ class KeepRatioDropped(_FixedShape):
     def foretell(self, export: Export) -> str | None:
         return 'input_shape makes the export ignore keep_ratio=True, so images will be stretched'
 
+    def repair(self, export: Export) -> Repair | NoRepair:
+        steps, shape = reference_steps(export.deployment), export.deployment.input_shape or (0, 0)
+        position, resize = next((index, step) for index, step in enumerate(steps) if _keeps_ratio([step]))
+        # The longer edge of the scale goes to the longer edge of an image, whichever way that lies.
+        longest = int(np.max(resize.get('scale') or 0))
+        if not 0 < longest <= min(shape):
+            return NoRepair(
+                f"The model's own resize gives edges of up to {longest or 'any number of'} pixels, which the fixed "
+                f'shape {shape[0]}x{shape[1]} cannot hold.'
+            )
+        # mmdeploy edits only the transforms whose type is exactly 'Resize'.
+        resize['type'] = 'mmdet.Resize'
+        pad = next((step for step in steps if step['type'] == 'Pad'), None)
+        if pad is None:
+            pad = dict(type='Pad', pad_val=dict(img=_neutral_colour(export)))
+            steps.insert(position + 1, pad)
+        for key in ('pad_to_square', 'size_divisor'):
+            pad.pop(key, None)
+        pad['size'] = shape
+        changes = {'test_pipeline': steps}
+        if 'pipeline' in (export.deployment.model_cfg.get('test_dataloader') or {}).get('dataset', ()):
+            annotations = [step for step in dataset_pipeline(export.deployment.model_cfg) or () if is_annotation(step)]
+            changes['test_dataloader.dataset.pipeline'] = [*steps[:-1], *annotations, steps[-1]]
+        return Repair(model_cfg=changes)
+
+
+def _neutral_colour(export: Export) -> tuple[int, ...]:
+    """Return the BGR colour that normalises to about 0, which is what mmdet's own padding holds."""
+    preprocessor = export.deployment.model_cfg.model.get('data_preprocessor') or {}
+    mean = [round(value) for value in preprocessor.get('mean') or (0, 0, 0)]
+    return tuple(mean[::-1] if preprocessor.get('bgr_to_rgb') else mean)
+
 
 @CAUSES.register_module('input_size_changed')
 class InputSizeChanged(_FixedShape):
@@ -77,3 +115,6 @@ class InputSizeChanged(_FixedShape):
 
     def foretell(self, export: Export) -> str | None:
         return "input_shape differs from the size of the model's test pipeline"
+
+    def repair(self, export: Export) -> NoRepair:
+        return NoRepair("Only another input_shape would mend it, and that changes the model's input.")

@@ -4,20 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import onnx.parser
 import torch
 
-from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, DetectorCause, Export, Head, HeadCause, intercept
+from mmdeploy_parity.explain.causes.detector import (
+    MMDET_REWRITERS,
+    DetectorCause,
+    Export,
+    Head,
+    Repair,
+    RestoredCause,
+    exact_roi_align,
+    intercept,
+)
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.reference import Imitation
 
 
-class _ProposalCause(HeadCause):
+class _ProposalCause(RestoredCause):
     source = f'{MMDET_REWRITERS}/dense_heads/rpn_head.py'
     advice = 'Run with --fix, which exports the proposals as mmdet makes them.'
 
@@ -122,7 +131,7 @@ def _as_onnx_runtime_ranks(logits: torch.Tensor) -> torch.Tensor:
 
 
 @CAUSES.register_module('argmax_class_box')
-class ArgmaxClassBox(HeadCause):
+class ArgmaxClassBox(RestoredCause):
     id = 'argmax_class_box'
     description = (
         'mmdet regresses a box for each class of a proposal. The export gives every class the box of the top class.'
@@ -164,19 +173,19 @@ class RoiAlignMinSize(DetectorCause):
             return None
         return next((path.partition('.roi_layers')[0] for path in _aligned_layers(export.model)), None)
 
-    def imitate(self, export: Export) -> Imitation:
-        layers = list(_aligned_layers(export.model).values())
+    def repair(self, export: Export) -> Repair:
+        return Repair(exact_roi_align(export))
 
-        def enlarge(layer: Any, arguments: tuple) -> tuple:
-            features, rois = arguments
-            far_corner = torch.maximum(rois[:, 3:], rois[:, 1:3] + 1 / layer.spatial_scale)
-            return features, torch.cat([rois[:, :3], far_corner], 1)
+    def imitate(self, export: Export) -> Imitation:
+        def enlarge(cell: float, align: Callable, rois: torch.Tensor, **others: Any) -> torch.Tensor:
+            far_corner = torch.maximum(rois[:, 3:], rois[:, 1:3] + cell)
+            return align(rois=torch.cat([rois[:, :3], far_corner], 1), **others)
 
         @contextmanager
-        def patch(_: Any) -> Iterator[None]:
+        def patch(model: Any) -> Iterator[None]:
             with ExitStack() as stack:
-                for layer in layers:
-                    stack.enter_context(layer.register_forward_pre_hook(enlarge))
+                for layer in _aligned_layers(model).values():
+                    stack.enter_context(intercept(layer, 'forward', partial(enlarge, 1 / layer.spatial_scale)))
                 yield
 
         return Imitation(self.id, patch=patch)
