@@ -12,6 +12,7 @@ from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.case import Case, Outputs
 from mmdeploy_parity.explain.causes.graph import BatchCrosstalk
+from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.results.explanation import Experiment, Finding, Probe
 from mmdeploy_parity.samples.images import ImageSample, write_image
 
@@ -56,8 +57,7 @@ def probe_sizes(case: Case, reference: Outputs) -> SizeProbe | None:
             theirs[crop] = Detections()
             errors.append(str(error))
     summary = case.gap(ours, theirs)
-    verdict, reason = ('fail', errors[0]) if errors else judge(summary, case.criteria)
-    probe = Probe(name=f'other sizes of {sample.name}', verdict=verdict, reason=reason, summary=summary)
+    probe = _probe(case, f'other sizes of {sample.name}', summary, errors[0] if errors else None)
     return SizeProbe(probe, ours, theirs)
 
 
@@ -76,9 +76,8 @@ def probe_batch(case: Case, converted: Outputs) -> tuple[Probe, Finding | None]:
     except RunnerError as caught:
         together, error = dict.fromkeys(rows, Detections()), str(caught)
     summary = case.gap(alone, together)
-    verdict, reason = ('fail', error) if error else judge(summary, case.criteria)
-    probe = Probe(name='a batch of two', verdict=verdict, reason=reason, summary=summary)
-    if verdict != 'fail':
+    probe = _probe(case, 'a batch of two', summary, error)
+    if probe.verdict != 'fail':
         return probe, None
     method = f'{sample.name} and its mirror image were run as one batch, then each alone.'
     again = {rows[0]: case.decode(sample, case.engine([mirrored])), sample: case.decode(sample, case.engine([image]))}
@@ -86,6 +85,11 @@ def probe_batch(case: Case, converted: Outputs) -> tuple[Probe, Finding | None]:
     # A model that differs from itself on the same input is random, whatever the batch.
     repeatable = not case.gap(alone, again).disagreeing
     return probe, BatchCrosstalk().finding('proven' if repeatable else 'suspected', 'batch axis', experiment=experiment)
+
+
+def _probe(case: Case, name: str, summary: DetectionSummary, error: str | None) -> Probe:
+    verdict, reason = judge(summary, case.criteria)
+    return Probe(name=name, verdict='fail' if error else verdict, reason=error or reason, summary=summary)
 
 
 def _row(outputs: Sequence[np.ndarray], index: int) -> list[np.ndarray]:

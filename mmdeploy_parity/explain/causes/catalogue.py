@@ -13,7 +13,8 @@ from mmdeploy_parity.explain.rknn.causes import RKNN_CAUSES
 from mmdeploy_parity.registry import CAUSES
 
 # These serve users who have no mmengine too, so their own modules cannot register them.
-for _cause in (CheckpointMismatch, TracedShapeConstant, BatchCrosstalk, *RKNN_CAUSES):
+_PLAIN_CAUSES: list[type[Cause]] = [CheckpointMismatch, TracedShapeConstant, BatchCrosstalk, *RKNN_CAUSES]
+for _cause in _PLAIN_CAUSES:
     CAUSES.register_module(_cause.id, module=_cause)
 
 

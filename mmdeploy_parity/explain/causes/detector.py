@@ -248,7 +248,7 @@ def intercept(owner: Any, name: str, around: Callable[..., Any]) -> AbstractCont
 
     @functools.wraps(original)
     def routed(*args: Any, **kwargs: Any) -> Any:
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for key, value in signature.bind(*args, **kwargs).arguments.items():
             arguments.update(value if signature.parameters[key].kind is inspect.Parameter.VAR_KEYWORD else {key: value})
         return around(original, **arguments)

@@ -42,7 +42,8 @@ class Graph:
         self.outputs = [value.name for value in model.graph.output]
         self.nodes = list(model.graph.node)
         self.producers = {name: index for index, node in enumerate(self.nodes) for name in node.output}
-        self.data, self.reordered = set(self.inputs), set()
+        self.data = set(self.inputs)
+        self.reordered: set[str] = set()
         self.scopes: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in self.nodes:
             inputs = set(node_inputs(node))

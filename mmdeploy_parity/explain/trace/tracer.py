@@ -96,7 +96,7 @@ class Tracer:
 
         def visit(port: Port, tensor: torch.Tensor) -> torch.Tensor | None:
             layer = self.layers[self._by_port[port]] if port in self._by_port else None
-            if layer in layers:
+            if layer and layer in layers:
                 tensor = torch.tensor(layer.stretch.run(values)).to(tensor)
             if layer and layer.stretch.target in needed:
                 values.setdefault(layer.stretch.target, tensor.detach().cpu().numpy().copy())
@@ -130,7 +130,7 @@ def _error(expected: np.ndarray, found: np.ndarray | float, *, any_order: bool) 
             same = (expected == found) | (np.isnan(expected) & np.isnan(found))
             expected, found = np.where(same, 0, expected), np.where(same, 0, found)
             difference = np.linalg.norm(expected - found)
-        error = difference / max(np.linalg.norm(expected), _NOISE_FLOOR * math.sqrt(max(expected.size, 1)))
+        error = difference / max(float(np.linalg.norm(expected)), _NOISE_FLOOR * math.sqrt(max(expected.size, 1)))
     return float(error) if np.isfinite(error) else math.inf
 
 

@@ -14,6 +14,8 @@ from mmdeploy_parity.repair.faithful.extent import clip
 from mmdeploy_parity.repair.faithful.selection import Results, best_pairs, keep_if, rows, take
 
 Levels = Sequence[torch.Tensor]
+# Boxes (batch, n, 4), each with one score and one label.
+Candidates = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 def predict_dense(head: Any, outputs: Sequence[Levels], extent: torch.Tensor) -> Results:
@@ -26,13 +28,13 @@ def predict_dense(head: Any, outputs: Sequence[Levels], extent: torch.Tensor) ->
         cap = selection.result_cap(cfg, reads_max_per_img=False)
         return selection.nms_of_pairs(boxes, scores, labels, cfg.nms, cap)
     if kind == 'YOLOV3Head':
-        boxes, scores = _yolov3_candidates(head, *outputs)
+        boxes, scores, labels = _yolov3_candidates(head, *outputs)
     else:
-        boxes, scores = _anchor_candidates(head, *outputs)
+        boxes, scores, labels = _anchor_candidates(head, *outputs)
         boxes = clip(boxes, head.bbox_coder, extent)
     # mmdet measures a larger minimum in the original image's pixels, which the graph does not know.
     scores = selection.drop_small(boxes, scores, min(cfg.get('min_bbox_size', -1), 0))
-    return selection.nms_of_anchors(boxes, scores, cfg.nms, selection.result_cap(cfg))
+    return selection.nms_of_pairs(boxes, scores, labels, cfg.nms, selection.result_cap(cfg))
 
 
 def _priors(head: Any, levels: Levels, **options: Any) -> list[torch.Tensor]:
@@ -41,34 +43,28 @@ def _priors(head: Any, levels: Levels, **options: Any) -> list[torch.Tensor]:
     return [get_box_tensor(level) for level in priors]
 
 
-def _anchor_candidates(
-    head: Any, cls_scores: Levels, bbox_preds: Levels, score_factors: Levels | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _anchor_candidates(head: Any, cls_scores: Levels, bbox_preds: Levels, score_factors: Levels = ()) -> Candidates:
     cfg, is_gfl = head.test_cfg, head_kind(head) == 'GFLHead'
     chosen = []
-    for level, priors in enumerate(_priors(head, cls_scores)):
+    for level, all_priors in enumerate(_priors(head, cls_scores)):
         logits = rows(cls_scores[level], head.cls_out_channels)
         scores = logits.sigmoid() if head.use_sigmoid_cls else logits.softmax(2)[..., :-1]
-        scores, anchors = best_pairs(scores, cfg.get('score_thr', 0), cfg.get('nms_pre', -1))
-        deltas = rows(bbox_preds[level], 4 * (head.reg_max + 1) if is_gfl else head.bbox_coder.encode_size)
-        factors = rows(score_factors[level], 1) if score_factors else None
-        if anchors is None:
-            priors = priors.unsqueeze(0).expand(scores.shape[0], -1, -1)
-        else:
-            priors, deltas = priors[anchors], take(deltas, anchors)
-            factors = None if factors is None else take(factors, anchors)
+        scores, anchors, labels = best_pairs(scores, cfg.get('score_thr', 0), cfg.get('nms_pre', -1))
+        if score_factors:
+            scores = scores * take(rows(score_factors[level], 1), anchors).squeeze(2).sigmoid()
+        width = 4 * (head.reg_max + 1) if is_gfl else head.bbox_coder.encode_size
+        priors, deltas = all_priors[anchors], take(rows(bbox_preds[level], width), anchors)
         if is_gfl:
             bins = deltas.reshape(deltas.shape[0], -1, 4, head.reg_max + 1).softmax(3)
             deltas = (bins * head.integral.project).sum(3) * head.prior_generator.strides[level][0]
             priors = head.anchor_center(priors)
-        chosen.append((priors, deltas, scores if factors is None else scores * factors.sigmoid()))
-    priors, deltas, scores = (torch.cat(column, 1) for column in zip(*chosen))
-    return get_box_tensor(head.bbox_coder.decode(priors, deltas)), scores
+        chosen.append((priors, deltas, scores, labels))
+    priors, deltas, scores, labels = (torch.cat(column, 1) for column in zip(*chosen))
+    return get_box_tensor(head.bbox_coder.decode(priors, deltas)), scores, labels
 
 
 def _yolox_candidates(
-    head: Any, cls_scores: Levels, bbox_preds: Levels, objectnesses: Levels
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    head: Any, cls_scores: Levels, bbox_preds: Levels, objectnesses: Levels) -> Candidates:
     def joined(levels: Levels, width: int) -> torch.Tensor:
         return torch.cat([rows(level, width) for level in levels], 1)
 
@@ -78,7 +74,7 @@ def _yolox_candidates(
     return boxes, keep_if(scores >= head.test_cfg.score_thr, scores), labels
 
 
-def _yolov3_candidates(head: Any, pred_maps: Levels) -> tuple[torch.Tensor, torch.Tensor]:
+def _yolov3_candidates(head: Any, pred_maps: Levels) -> Candidates:
     cfg = head.test_cfg
     levels = [rows(level, head.num_attrib) for level in pred_maps]
     decoded = [
@@ -88,10 +84,8 @@ def _yolov3_candidates(head: Any, pred_maps: Levels) -> tuple[torch.Tensor, torc
     boxes, probabilities = torch.cat(decoded, 1), torch.cat(levels, 1)[..., 4:].sigmoid()
     objectness = probabilities[..., :1]
     scores = keep_if(objectness >= cfg.get('conf_thr', -1), probabilities[..., 1:])
-    scores, anchors = best_pairs(scores, cfg.get('score_thr', 0), cfg.get('nms_pre', -1))
-    if anchors is not None:
-        boxes, objectness = take(boxes, anchors), take(objectness, anchors)
-    return boxes, scores * objectness
+    scores, anchors, labels = best_pairs(scores, cfg.get('score_thr', 0), cfg.get('nms_pre', -1))
+    return take(boxes, anchors), scores * take(objectness, anchors).squeeze(2), labels
 
 
 def _proposals(head: Any, cls_scores: Levels, bbox_preds: Levels, *, extent: torch.Tensor) -> Results:
@@ -103,11 +97,11 @@ def _proposals(head: Any, cls_scores: Levels, bbox_preds: Levels, *, extent: tor
         scores = 1 / (1 + torch.exp(-logits[..., 0])) if head.use_sigmoid_cls else logits.softmax(2)[..., 0]
         scores, anchors = scores.topk(cfg.nms_pre if cfg.get('nms_pre', -1) > 0 else selection.NO_CAP, dim=1)
         deltas = take(rows(bbox_preds[level], head.bbox_coder.encode_size), anchors)
-        chosen.append((priors[anchors], deltas, scores.unsqueeze(2), torch.full_like(anchors, level)))
+        chosen.append((priors[anchors], deltas, scores, torch.full_like(anchors, level)))
     priors, deltas, scores, levels = (torch.cat(column, 1) for column in zip(*chosen))
     boxes = clip(get_box_tensor(head.bbox_coder.decode(priors, deltas)), head.bbox_coder, extent)
     scores = selection.drop_small(boxes, scores, cfg.get('min_bbox_size', -1))
     # Each level is a class of its own to NMS.
-    by_level = keep_if(levels.unsqueeze(2) == torch.arange(len(chosen), device=levels.device), scores)
+    by_level = keep_if(levels.unsqueeze(2) == torch.arange(len(chosen), device=levels.device), scores.unsqueeze(2))
     proposals, labels = selection.nms_of_anchors(boxes, by_level, cfg.nms, selection.result_cap(cfg))
     return proposals, torch.zeros_like(labels)

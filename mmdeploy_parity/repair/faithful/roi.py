@@ -22,7 +22,7 @@ def predict_rois(roi_head: Any, features: Any, proposals: torch.Tensor, extent: 
         return roi_head.predict_mask(features, metas, results)
     rois = _as_rois(results[0][..., :4])
     stages = [roi_head._mask_forward(stage, features, rois)['mask_preds'] for stage in range(roi_head.num_stages)]
-    mean = sum(logits.sigmoid() for logits in stages) / len(stages)
+    mean = torch.stack(stages).sigmoid().mean(0)
     # The mask head takes logits. The clamp keeps them finite.
     mean = mean.clamp(1e-7, 1 - 1e-7)
     masks = roi_head.mask_head[-1].predict_by_feat(torch.log(mean / (1 - mean)), results, metas, roi_head.test_cfg)

@@ -27,26 +27,24 @@ def keep_if(condition: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     return scores * condition.to(scores.dtype)
 
 
-def best_pairs(scores: torch.Tensor, threshold: float, count: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Keep the ``count`` best (anchor, class) pairs that score over ``threshold``.
+def best_pairs(scores: torch.Tensor, threshold: float, count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Keep the ``count`` best (anchor, class) pairs of (batch, anchors, classes) that score over ``threshold``.
 
     Returns:
-        The scores of the anchors that can hold such a pair, and those anchors' indices. Ranking the anchors first
-        spares ranking every pair.
+        The pairs' scores, anchors and labels, each (batch, count).
     """
-    anchors = None
-    if count > 0:
-        anchors = scores.amax(2).topk(count, dim=1)[1]
-        scores = take(scores, anchors)
-        lowest = scores.flatten(1).topk(count, dim=1, sorted=False)[0].amin(1)
-        scores = keep_if(scores >= lowest.view(-1, 1, 1), scores)
-    return keep_if(scores > threshold, scores), anchors
+    classes, count = int(scores.shape[2]), count if count > 0 else NO_CAP
+    # Only the best anchors can hold the best pairs, and ranking them first spares ranking every pair.
+    anchors = scores.amax(2).topk(count, dim=1, sorted=False)[1]
+    best, pairs = take(scores, anchors).flatten(1).topk(count, dim=1, sorted=False)
+    positions = torch.div(pairs, classes, rounding_mode='trunc')
+    return keep_if(best > threshold, best), anchors.gather(1, positions), pairs - positions * classes
 
 
 def drop_small(boxes: torch.Tensor, scores: torch.Tensor, size: float) -> torch.Tensor:
     if size < 0:
         return scores
-    return keep_if((boxes[..., 2:] - boxes[..., :2]).amin(2, keepdim=True) > size, scores)
+    return keep_if((boxes[..., 2:] - boxes[..., :2]).amin(2) > size, scores)
 
 
 def suppress(boxes: torch.Tensor, scores: torch.Tensor, nms: Mapping[str, Any], cap: int) -> torch.Tensor:

@@ -1,0 +1,209 @@
+"""``--fix`` on detectors: what it hands back matches PyTorch, on images that it never saw too."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+import torch
+from mmengine import Config
+
+from mmdeploy_parity.files import file_digest
+from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, IMAGES, ZOO, Case, scaled_pipeline
+
+EXPECTED = json.loads((ZOO / 'expected.json').read_text())
+IN_THE_GRAPH = [name for name, case in EXPECTED.items() if case['causes'] and name != 'centernet']
+NEW_IMAGES = [ZOO / 'calibration']
+
+pytestmark = pytest.mark.slow
+
+
+def repaired_case(case, outcome):
+    repair = outcome.report['repair']
+    return Case(Path(repair['deploy_cfg']), Path(repair['model_cfg']), case.checkpoint), repair['model_files']
+
+
+def interface(file):
+    graph = onnx.load(file).graph
+    return [(value.name, value.type.tensor_type.elem_type) for value in (*graph.input, *graph.output)]
+
+
+@pytest.mark.parametrize('name', IN_THE_GRAPH)
+def test_every_failing_case_passes_after_the_repair(name, tmp_path):
+    expected = EXPECTED[name]
+    case = Case.of(expected['model'], Path(expected['deploy']).stem).changed(tmp_path, model=expected.get('overrides'))
+    outcome = case.deploy(tmp_path / 'work', '--fix')
+    repair = outcome.report['repair']
+    assert (outcome.exit_code, outcome.report['verdict'], repair['verdict']) == (0, 'fail', 'pass')
+    assert (set(repair['applied']), repair['remaining']) == (set(expected['causes']), [])
+    assert repair['stages'][0]['summary']['reference_count'] == expected['reference_count']
+
+    fixed, files = repaired_case(case, outcome)
+    assert files == [str(tmp_path / 'work' / 'fixed' / 'end2end.onnx')]
+    assert interface(files[0]) == interface(tmp_path / 'work' / 'end2end.onnx')
+    assert {node.domain for node in onnx.load(files[0]).graph.node} == {''}
+    on_new_images = fixed.check(files, tmp_path / 'new', images=NEW_IMAGES)
+    assert on_new_images.exit_code == 0
+    assert on_new_images.stage['summary']['max_shift_px'] < 0.01
+
+
+TEST = 'model.test_cfg'
+SETTINGS = {
+    'ssd': {f'{TEST}.nms_pre': 3, f'{TEST}.nms.max_num': 4, f'{TEST}.nms.offset': 1},
+    'fcos': {f'{TEST}.nms_pre': 4, f'{TEST}.score_thr': 0.5},
+    'rtmdet': {f'{TEST}.nms_pre': 20, f'{TEST}.nms.class_agnostic': True},
+    'yolox': {},
+    'yolov3': {f'{TEST}.conf_thr': 0.5, f'{TEST}.nms_pre': 9},
+    'faster_rcnn_hrnet': {f'{TEST}.rpn.min_bbox_size': 12, f'{TEST}.rcnn.score_thr': 0.005},
+}
+
+
+@pytest.mark.parametrize('model', SETTINGS)
+def test_the_faithful_rewriters_work_without_fix_and_down_to_the_lowest_scores(model, tmp_path):
+    switch = {
+        'custom_imports': dict(imports=['mmdeploy_parity.repair.faithful']),
+        'codebase_config.faithful': True,
+        'onnx_config.opset_version': 16 if 'rcnn' in model else 11,
+        'parity_config': dict(score_threshold=0.012),
+    }
+    changes = {**SETTINGS[model], 'model.data_preprocessor.pad_value': -1e-12}
+    outcome = Case.of(model).changed(tmp_path, model=changes, deploy=switch).deploy(tmp_path / 'work', images=FEW_IMAGES)
+    assert outcome.exit_code == 0, outcome.stage['reason']
+    assert [probe['verdict'] for probe in outcome.stage['probes']] == ['pass']
+    assert outcome.report['notices'] == []
+
+
+def test_the_rewriters_leave_other_exports_alone(tmp_path):
+    import mmdeploy_parity.repair.faithful  # noqa: F401
+
+    assert Case.of('retinanet').deploy(tmp_path / 'work').causes() == {'clip_to_padded'}
+
+
+def test_caps_are_repaired_in_the_config_alone(tmp_path):
+    crowded = scaled_pipeline('yolox', (768, 768))
+    pipelines = {'test_pipeline': crowded, 'test_dataloader.dataset.pipeline': crowded}
+    case = Case.of('yolox').changed(tmp_path, model=pipelines, deploy={'codebase_config.post_processing.keep_top_k': 20})
+    before = [file_digest(file) for file in case.arguments]
+    outcome = case.deploy(tmp_path / 'work', '--fix', images=[ZOO / 'crowded'])
+    repair = outcome.report['repair']
+    assert (outcome.exit_code, repair['applied']) == (0, ['keep_top_k'])
+    assert [(change['key'], change['before'], change['after']) for change in repair['changes']] == [
+        ('codebase_config.post_processing.keep_top_k', '20', '-1')
+    ]
+    assert [file_digest(file) for file in case.arguments] == before
+
+
+def test_a_one_class_softmax_head_is_explained_and_then_exported(tmp_path):
+    case = Case.of('retinanet_softmax').changed(tmp_path, model={'model.bbox_head.num_classes': 1})
+    weights = torch.load(case.checkpoint)['state_dict']
+    for key in ('bbox_head.retina_cls.weight', 'bbox_head.retina_cls.bias'):
+        weights[key] = weights[key].unflatten(0, (-1, 4))[:, [0, 3]].flatten(0, 1)
+    case.checkpoint = tmp_path / 'one_class.pth'
+    torch.save(weights, case.checkpoint)
+    outcome = case.deploy(tmp_path / 'work', '--fix', images=FEW_IMAGES)
+    assert 'softmax_double_slice' in outcome.stage['error']
+    assert (outcome.exit_code, outcome.report['repair']['applied']) == (0, ['softmax_double_slice'])
+
+
+def test_soft_nms_is_explained_and_has_no_repair(tmp_path):
+    case = Case.of('retinanet').changed(tmp_path, model={f'{TEST}.nms.type': 'soft_nms'})
+    outcome = case.deploy(tmp_path / 'work', '--fix', images=FEW_IMAGES)
+    assert "cannot export soft_nms" in outcome.stage['error']
+    assert (outcome.exit_code, outcome.report['repair']['applied']) == (3, [])
+
+
+@pytest.mark.parametrize(
+    ('model', 'deploy', 'cause', 'reason'),
+    [
+        ('centernet', 'ort_dynamic', 'clamp_negative_coords', 'outside the model file'),
+        ('retinanet', 'ort_static_192', 'keep_ratio_dropped', 'cannot hold'),
+    ],
+)
+def test_what_cannot_be_repaired_remains_with_its_reason(model, deploy, cause, reason, tmp_path, capfd):
+    outcome = Case.of(model, deploy).deploy(tmp_path / 'work', '--fix')
+    repair = outcome.report['repair']
+    assert (outcome.exit_code, repair['remaining']) == (1, [cause])
+    assert reason in repair['reasons'][cause]
+    assert f'--accept {cause}' in ' '.join(capfd.readouterr().out.split())
+
+
+def test_a_black_border_is_not_taken_for_padding_when_the_mean_is_0(tmp_path):
+    case = Case.of('retinanet').changed(tmp_path, model={'model.data_preprocessor.mean': [0, 0, 0]})
+    for image in FEW_IMAGES:
+        pixels = cv2.imread(str(image))
+        pixels[-12:], pixels[:, -12:], pixels[:2], pixels[:, :2] = 0, 0, 0, 0
+        cv2.imwrite(str(tmp_path / f'{image.stem}.png'), pixels)
+    bordered = [tmp_path / '*.png']
+    outcome = case.deploy(tmp_path / 'work', '--fix', images=[IMAGES])
+    assert outcome.report['repair']['applied'] == ['clip_to_padded']
+    fixed, files = repaired_case(case, outcome)
+    assert fixed.check(files, tmp_path / 'marked', images=bordered).exit_code == 0
+    # Fed with the original padding, the file cannot find the edge, and clips no box that PyTorch does not.
+    assert case.check(files, tmp_path / 'plain', '--accept', 'clip_to_padded', images=bordered).exit_code == 0
+
+
+PLAIN_RUNTIME = """
+import sys
+import numpy as np
+import onnxruntime
+dets, labels = onnxruntime.InferenceSession(sys.argv[1]).run(None, {'input': np.load(sys.argv[2])})
+assert not [name for name in sys.modules if name.startswith(('mm', 'torch'))]
+np.savez(sys.argv[3], dets=dets[0], labels=labels[0])
+"""
+
+
+def test_the_repaired_file_runs_in_plain_onnx_runtime(tmp_path):
+    from mmdet.apis import init_detector
+    from mmengine.dataset import Compose, pseudo_collate
+
+    case = Case.of('faster_rcnn_hrnet')
+    Case.of('faster_rcnn_hrnet').deploy(tmp_path / 'work', '--no-explain', images=[EXPORT_IMAGE])
+    outcome = case.check([tmp_path / 'work' / 'end2end.onnx'], tmp_path / 'report', '--fix', images=FEW_IMAGES)
+    file = outcome.report['repair']['model_files'][0]
+    assert file == str(tmp_path / 'report' / 'fixed' / 'end2end.onnx')
+
+    model = init_detector(str(case.model_cfg), str(case.checkpoint), device='cpu', palette='random')
+    steps = [step for step in Config.fromfile(case.model_cfg).test_pipeline if step.type != 'LoadAnnotations']
+    data = model.data_preprocessor(pseudo_collate([Compose(steps)(dict(img_path=str(IMAGES / '09.jpg'), img_id=0))]))
+    with torch.no_grad():
+        expected = model.predict(data['inputs'], data['data_samples'], rescale=False)[0].pred_instances
+    np.save(tmp_path / 'input.npy', data['inputs'].numpy())
+    subprocess.run([sys.executable, '-c', PLAIN_RUNTIME, file, tmp_path / 'input.npy', tmp_path / 'out.npz'], check=True)
+    found = np.load(tmp_path / 'out.npz')
+    kept = found['dets'][:, 4] > 0
+    assert len(expected) > 2
+    np.testing.assert_allclose(found['dets'][kept, :4], expected.bboxes, atol=0.01)
+    np.testing.assert_allclose(found['dets'][kept, 4], expected.scores, atol=1e-4)
+    np.testing.assert_array_equal(found['labels'][kept], expected.labels)
+
+
+def test_a_budget_of_no_builds_converts_nothing(tmp_path):
+    outcome = Case.of('retinanet').deploy(tmp_path / 'work', '--fix', '--fix-builds', '0')
+    assert (outcome.exit_code, outcome.report['repair']['remaining']) == (1, ['clip_to_padded'])
+    assert not (tmp_path / 'work' / 'fixed').exists()
+
+
+def test_a_folder_of_someone_elses_is_not_written_to(tmp_path):
+    (tmp_path / 'work' / 'fixed').mkdir(parents=True)
+    (tmp_path / 'work' / 'fixed' / 'end2end.onnx').write_text('mine')
+    assert Case.of('retinanet').deploy(tmp_path / 'work', '--fix').exit_code == 2
+    assert (tmp_path / 'work' / 'fixed' / 'end2end.onnx').read_text() == 'mine'
+
+
+def test_rtmdet_int8_is_letterboxed_and_calibrated_through_its_own_pipeline(tmp_path):
+    flags = ['--fix', '--quant-image-dir', ZOO / 'calibration']
+    outcome = Case.of('rtmdet', 'rknn_int8_rtmdet').deploy(tmp_path / 'work', *flags)
+    repair = outcome.report['repair']
+    assert (outcome.exit_code, repair['applied']) == (0, ['keep_ratio_dropped'])
+    assert repair['model_files'][0] == str(tmp_path / 'work' / 'fixed' / 'model.rknn')
+    assert [(stage['precision'], stage['causes']) for stage in repair['stages']] == [('fp32', []), ('int8', [])]
+
+
+def test_stock_int8_calibration_gets_the_right_channel_order(tmp_path):
+    outcome = Case.of('rtmdet', 'rknn_int8_rtmdet').deploy(tmp_path / 'work', '--fix')
+    assert outcome.exit_code == 0
+    assert {'keep_ratio_dropped', 'calibration_channel_order'} <= set(outcome.report['repair']['applied'])
