@@ -12,6 +12,7 @@ from mmdeploy.apis.utils import to_backend
 from mmdeploy.backend.base import get_backend_manager
 
 from mmdeploy_parity.errors import ConversionError, InputError, ToolkitError
+from mmdeploy_parity.explain.causes.crashes import foretell_crash
 from mmdeploy_parity.runners.rknn.client import Worker
 from mmdeploy_parity.runners.rknn.simulator import RUNTIME
 from mmdeploy_parity.settings import Step
@@ -54,9 +55,7 @@ def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions) -> 
         stack.enter_context(work_dir.claim())
         unexported = ConvertedModel(ONNX_RUNTIME, 'fp32', [])
         with recording_a_crash(plan, ['torch2onnx'], unexported), terminal.step('Exporting the model'):
-            if options.dump_info:
-                export.dump_info(deployment, work_dir.path)
-            ir_files = export.export_ir(deployment, image, work_dir.path)
+            ir_files = _export(job, image, work_dir, options)
         if 'torch2onnx' in plan.steps:
             plan.run_after(['torch2onnx'], export.onnx_model(ir_files))
         if worker:
@@ -65,6 +64,18 @@ def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions) -> 
                 deploy_to_rknn(plan, worker, onnx_file, onnx_file.with_suffix('.rknn'), calibration)
         else:
             _deploy_to_backend(plan, ir_files, work_dir, options)
+
+
+def _export(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions) -> list[Path]:
+    try:
+        if options.dump_info:
+            export.dump_info(job.deployment, work_dir.path)
+        return export.export_ir(job.deployment, image, work_dir.path)
+    except ConversionError as error:
+        crash = foretell_crash(job.export) if job.deployment.is_detector else None
+        if crash is None:
+            raise
+        raise ConversionError(crash.message) from error
 
 
 @contextmanager

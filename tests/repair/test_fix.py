@@ -71,7 +71,9 @@ def test_the_faithful_rewriters_work_without_fix_and_down_to_the_lowest_scores(m
         'parity_config': dict(score_threshold=0.012),
     }
     changes = {**SETTINGS[model], 'model.data_preprocessor.pad_value': -1e-12}
-    outcome = Case.of(model).changed(tmp_path, model=changes, deploy=switch).deploy(tmp_path / 'work', images=FEW_IMAGES)
+    outcome = (
+        Case.of(model).changed(tmp_path, model=changes, deploy=switch).deploy(tmp_path / 'work', images=FEW_IMAGES)
+    )
     assert outcome.exit_code == 0, outcome.stage['reason']
     assert [probe['verdict'] for probe in outcome.stage['probes']] == ['pass']
     assert outcome.report['notices'] == []
@@ -86,7 +88,9 @@ def test_the_rewriters_leave_other_exports_alone(tmp_path):
 def test_caps_are_repaired_in_the_config_alone(tmp_path):
     crowded = scaled_pipeline('yolox', (768, 768))
     pipelines = {'test_pipeline': crowded, 'test_dataloader.dataset.pipeline': crowded}
-    case = Case.of('yolox').changed(tmp_path, model=pipelines, deploy={'codebase_config.post_processing.keep_top_k': 20})
+    case = Case.of('yolox').changed(
+        tmp_path, model=pipelines, deploy={'codebase_config.post_processing.keep_top_k': 20}
+    )
     before = [file_digest(file) for file in case.arguments]
     outcome = case.deploy(tmp_path / 'work', '--fix', images=[ZOO / 'crowded'])
     repair = outcome.report['repair']
@@ -112,7 +116,7 @@ def test_a_one_class_softmax_head_is_explained_and_then_exported(tmp_path):
 def test_soft_nms_is_explained_and_has_no_repair(tmp_path):
     case = Case.of('retinanet').changed(tmp_path, model={f'{TEST}.nms.type': 'soft_nms'})
     outcome = case.deploy(tmp_path / 'work', '--fix', images=FEW_IMAGES)
-    assert "cannot export soft_nms" in outcome.stage['error']
+    assert 'cannot export soft_nms' in outcome.stage['error']
     assert (outcome.exit_code, outcome.report['repair']['applied']) == (3, [])
 
 
@@ -172,7 +176,9 @@ def test_the_repaired_file_runs_in_plain_onnx_runtime(tmp_path):
     with torch.no_grad():
         expected = model.predict(data['inputs'], data['data_samples'], rescale=False)[0].pred_instances
     np.save(tmp_path / 'input.npy', data['inputs'].numpy())
-    subprocess.run([sys.executable, '-c', PLAIN_RUNTIME, file, tmp_path / 'input.npy', tmp_path / 'out.npz'], check=True)
+    subprocess.run(
+        [sys.executable, '-c', PLAIN_RUNTIME, file, tmp_path / 'input.npy', tmp_path / 'out.npz'], check=True
+    )
     found = np.load(tmp_path / 'out.npz')
     kept = found['dets'][:, 4] > 0
     assert len(expected) > 2

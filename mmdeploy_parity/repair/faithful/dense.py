@@ -63,8 +63,7 @@ def _anchor_candidates(head: Any, cls_scores: Levels, bbox_preds: Levels, score_
     return get_box_tensor(head.bbox_coder.decode(priors, deltas)), scores, labels
 
 
-def _yolox_candidates(
-    head: Any, cls_scores: Levels, bbox_preds: Levels, objectnesses: Levels) -> Candidates:
+def _yolox_candidates(head: Any, cls_scores: Levels, bbox_preds: Levels, objectnesses: Levels) -> Candidates:
     def joined(levels: Levels, width: int) -> torch.Tensor:
         return torch.cat([rows(level, width) for level in levels], 1)
 
