@@ -2,6 +2,9 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+# What `tensors` needs besides the toolkit. From 4.12, OpenCV would bring NumPy 2, which the toolkit refuses.
+TENSORS = ['onnx', 'onnxruntime', 'opencv-python<4.12']
+
 setup(
     name='mmdeploy_parity',
     version='0.1.0',
@@ -15,19 +18,23 @@ setup(
         'mmdeploy_parity.configs._base_',
     ],
     package_dir={'mmdeploy_parity': 'mmdeploy_parity', 'mmdeploy_parity.configs': 'configs'},
-    package_data={'mmdeploy_parity': ['py.typed', 'report/templates/*']},
+    package_data={'mmdeploy_parity': ['py.typed', 'report/templates/*', '*.json']},
     # torch, mmcv, mmdet and mmdeploy are left out on purpose: their pins conflict with the RKNN toolkit's,
     # and pip must not replace the builds that work on the user's machine.
     install_requires=[
         'filelock',
         'jinja2>=3',
         'numpy',
+        'packaging',
         'pillow>=9.2',
         'pydantic>=2',
         'pyyaml',
         'rich>=13',
         'scipy>=1.4',
     ],
-    extras_require={'rknn': ['onnx', 'onnxruntime', 'opencv-python', 'rknn-toolkit2>=2.3']},
+    extras_require={
+        'tensors': TENSORS,
+        'rknn': [*TENSORS, 'rknn-toolkit2>=2.3'],
+    },
     entry_points={'console_scripts': ['mmdeploy-parity = mmdeploy_parity.cli.main:run_program']},
 )

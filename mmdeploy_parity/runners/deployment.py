@@ -17,6 +17,7 @@ from mmdeploy_parity.files import require_file
 from mmdeploy_parity.settings import Precision
 from mmdeploy_parity.upstream import mmdet_fixes
 from mmdeploy_parity.upstream.mmdeploy_fixes import let_rewriters_exit, private_copy, supply_test_pipeline
+from mmdeploy_parity.upstream.mmengine_fixes import load_config
 
 _ORDER = 'The order is: deploy config, model config, checkpoint.'
 _DETECTION_CODEBASES = ('mmdet', 'mmyolo')
@@ -32,8 +33,8 @@ def read_config(source: str | Path | Config, role: str) -> Config:
     if path.suffix not in ('.py', '.json', '.yaml', '.yml'):
         raise InputError(f'The {role} must be a .py, .json or .yaml file, not {source}. {_ORDER}')
     try:
-        return Config.fromfile(str(path))
-    except Exception as error:  # A config is code, and can raise anything.
+        return load_config(path)
+    except (Exception, SystemExit) as error:  # A config is code, and can raise anything.
         raise InputError(f'Cannot load the {role} {source}: {describe(error)}') from error
 
 

@@ -1,0 +1,27 @@
+"""Ways around mmengine's assumptions about the files that it reads."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+from typing import IO, Any
+
+from mmengine.config import config as mmengine_config
+
+from mmdeploy_parity.files import read_text
+from mmdeploy_parity.upstream.patching import replaced
+
+
+def load_config(path: str | Path, **options: Any) -> mmengine_config.Config:
+    """Do ``Config.fromfile``, but read the file and its bases as editors save them.
+
+    mmengine takes only UTF-8 with no byte order mark, which is not what Notepad or a Chinese Windows writes.
+    """
+    with replaced(mmengine_config, 'open', _open_any_encoding):
+        return mmengine_config.Config.fromfile(str(path), **options)
+
+
+def _open_any_encoding(file: str, mode: str = 'r', **options: Any) -> IO:
+    if mode == 'r':
+        return io.StringIO(read_text(Path(file)), newline=None)
+    return open(file, mode, **options)
