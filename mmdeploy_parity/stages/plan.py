@@ -12,7 +12,7 @@ from mmdeploy_parity.registry import STAGES
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.settings import StageSettings, Step
-from mmdeploy_parity.stages import detection  # noqa: F401 - registers its stage
+from mmdeploy_parity.stages import detection, tensor_parity  # noqa: F401 - they register their stages
 from mmdeploy_parity.stages.base import ONNX_RUNTIME, ConvertedModel, Stage
 from mmdeploy_parity.stages.job import Job
 
@@ -39,8 +39,9 @@ class Plan:
         """Take the stages from ``parity_config``, or else one after each of ``steps``."""
         self.job = job
         deployment = job.deployment
+        kind = 'DetectionParity' if deployment.is_detector else 'TensorParity'
         entries = job.settings.stages or [
-            StageSettings(type='DetectionParity', after=step) for step in steps or _default_steps(deployment)
+            StageSettings(type=kind, after=step) for step in steps or _default_steps(deployment)
         ]
         self.stages = []
         for stage in map(_build_stage, entries):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 from mmdeploy_parity.compare.tensors import judge_tensors, summarise_tensors, worst_error
 from mmdeploy_parity.explain.rknn.case import Case, Judgement, RknnExplanation
 from mmdeploy_parity.explain.rknn.feed import output_order_remedy
-from mmdeploy_parity.explain.rknn.search import explain_case
+from mmdeploy_parity.explain.rknn.search import explain_case, overflow_warning
 from mmdeploy_parity.files import replacing
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Experiment, LadderStep, Status
@@ -61,15 +62,20 @@ class TensorJudge:
     overrides: Tolerance | None = None
     left_out: Collection[int] = ()
 
+    @property
+    def explains(self) -> bool:
+        """Whether causes are sought. An accepted one has to be found before it can be set aside."""
+        return self.settings.explain or bool(self.settings.accept)
+
     def stage(self, after: Step, runtime: str, precision: Precision, outputs: Outputs) -> StageResult:
         """Judge a runner. Of the causes, it needs no model to see whether the outputs are in another order."""
         result = self._result(after, runtime, precision, outputs)
-        if result.verdict != 'fail' or not (self.settings.explain or self.settings.accept):
+        if result.verdict != 'fail' or not self.explains:
             return result
         remedy = output_order_remedy(self.reference, outputs, self.output_names)
         if remedy and remedy.cause:
             ordered = [[row[position] for position in remedy.output_order] for row in outputs]
-            judgement = self._judge(self.reference, precision)(self._judged(ordered))
+            judgement = self.against(self.reference, precision)(self._judged(ordered))
             experiment = Experiment(method=remedy.method, gap_with=result.summary, gap_without=judgement.summary)
             accepted = remedy.id in self.settings.accept
             status: Status = 'accepted' if accepted else 'proven'
@@ -82,22 +88,32 @@ class TensorJudge:
                 result.notes.append(_ACCEPTED)
         return result
 
-    def for_build(self, rknn: RknnRun) -> TensorJudge:
-        """Return a judge that leaves out the samples which calibrated this build."""
-        return replace(self, left_out=rknn.model.calibrated_on(rknn.inputs))
+    def in_order_of(self, outputs: Outputs) -> TensorJudge:
+        """Return a judge whose reference has its outputs in the order of these."""
+        remedy = output_order_remedy(self.reference, outputs, self.output_names)
+        order = np.argsort(remedy.output_order) if remedy else range(len(self.output_names))
+        return replace(self, reference=[[row[position] for position in order] for row in self.reference])
+
+    def for_build(self, rknn: RknnRun, also: Collection[int] = ()) -> TensorJudge:
+        """Return a judge that leaves out the samples which calibrated this build, and ``also`` those."""
+        return replace(self, left_out={*rknn.model.calibrated_on(rknn.inputs), *also})
 
     def rknn_stage(self, after: Step, rknn: RknnRun) -> tuple[StageResult, RknnExplanation | None]:
         """Judge the simulator, and explain where it departs from the ONNX model."""
         precision = rknn.model.build.precision
         result = self._result(after, RUNTIME, precision, rknn.outputs)
-        judge = self._judge(rknn.onnx_outputs, precision)
+        judge = self.against(rknn.onnx_outputs, precision)
         versus_onnx = judge(self._judged(rknn.outputs))
         if rknn.onnx_outputs is not self.reference:
             result.versus_onnx = versus_onnx.summary
-        if result.verdict != 'fail' or not (self.settings.explain or self.settings.accept):
+        if result.verdict == 'pass' and precision == 'fp16' and self.settings.explain:
+            with suppress(Exception):  # A scan that cannot be run must not cost the verdict.
+                result.notes += filter(None, [overflow_warning(rknn.model, rknn.inputs)])
+        if result.verdict != 'fail' or not self.explains:
             return result, None
         if versus_onnx.passes:
             result.notes.append('The simulator agrees with the ONNX model, so the gap starts before this step.')
+            result.unexplained = not self._inherit(result)
             return result, None
         if not all(np.isfinite(array).all() for row in rknn.onnx_outputs for array in row):
             result.notes.append('No cause was sought, since the ONNX model itself gives NaN or infinity.')
@@ -105,11 +121,11 @@ class TensorJudge:
         inputs, fed = self._judged(rknn.inputs), self._judged(rknn.fed)
         case = Case(rknn.model, rknn.simulator, inputs, fed, judge, rknn.takes_bgr, rknn.modules)
         explanation = seek_causes(self.run, self.settings, case)
-        result.causes, result.layers = explanation.findings, explanation.layers
+        result.causes, result.layers = list(explanation.findings), explanation.layers
         result.attachments += explanation.attachments
         result.notes += explanation.notes
-        export = self._judge(self.reference, precision)(self._judged(rknn.onnx_outputs))
-        result.unexplained = explanation.unexplained or not export.passes
+        export = self.against(self.reference, precision)(self._judged(rknn.onnx_outputs))
+        result.unexplained = not (export.passes or self._inherit(result)) or explanation.unexplained
         if explanation.accepted_outputs:
             self._give_verdict(result, explanation.accepted_outputs)
             result.notes.append(_ACCEPTED)
@@ -118,10 +134,10 @@ class TensorJudge:
     def recorded_stage(self, recorded: Outputs, rknn: RknnRun, simulated: StageResult) -> StageResult:
         """Judge what a board recorded, against the reference and against the simulator."""
         result = self.stage('to_backend', board.RUNTIME, simulated.precision, recorded)
-        versus = self._judge(rknn.outputs, simulated.precision)(self._judged(recorded))
+        versus = self.against(rknn.outputs, simulated.precision)(self._judged(recorded))
         result.ladder = [LadderStep(step='simulator to board', differs=not versus.passes, gap=versus.summary)]
         if rknn.onnx_outputs is not self.reference:
-            result.versus_onnx = self._judge(rknn.onnx_outputs, simulated.precision)(self._judged(recorded)).summary
+            result.versus_onnx = self.against(rknn.onnx_outputs, simulated.precision)(self._judged(recorded)).summary
         if not versus.passes:
             result.notes.append("The recorded outputs differ from the simulator's.")
         elif result.verdict == 'fail' and not result.causes:
@@ -132,10 +148,19 @@ class TensorJudge:
                 result.reason = 'The outputs agree with the simulator, whose gap has only accepted causes.'
         return result
 
+    def _inherit(self, result: StageResult) -> bool:
+        """Add the causes of the export's own gap, and tell whether they explain that gap."""
+        for stage in self.run.report.stages:
+            if (stage.after, stage.verdict, stage.summary.kind) == ('torch2onnx', 'fail', 'tensors'):
+                result.causes += stage.causes
+                return not stage.unexplained
+        return False
+
     def _judged(self, rows: Sequence) -> list:
         return [row for index, row in enumerate(rows) if index not in self.left_out] or list(rows)
 
-    def _judge(self, reference: Outputs, precision: Precision) -> Callable[[Outputs], Judgement]:
+    def against(self, reference: Outputs, precision: Precision) -> Callable[[Outputs], Judgement]:
+        """Return a function that compares outputs with any reference. It takes the samples that are not left out."""
         tolerance = Tolerance.for_precision(precision, self.overrides)
 
         def judge(outputs: Outputs) -> Judgement:

@@ -136,9 +136,9 @@ RKNN_CAUSES: tuple[type[Cause], ...] = (
 )
 
 
-def check_ids(ids: Iterable[str]) -> None:
-    """Refuse an accepted id that is none of these causes."""
-    known = [cause.id for cause in RKNN_CAUSES]
+def check_ids(ids: Iterable[str], *, also: Iterable[str] = ()) -> None:
+    """Refuse an accepted id that is none of these causes, nor one of ``also``."""
+    known = [*(cause.id for cause in RKNN_CAUSES), *also]
     for cause_id in ids:
         if cause_id not in known:
             raise InputError(f'accept: there is no cause {cause_id!r} for tensors. {suggest(cause_id, known)}')

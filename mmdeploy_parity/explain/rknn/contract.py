@@ -49,5 +49,5 @@ def _expression(port: Port, dtype: str) -> str:
 
 def _numbers(values: np.ndarray) -> str:
     if len(np.unique(values)) == 1:
-        return f'{values.flat[0]:.8g}'
-    return f'[{", ".join(f"{value:.8g}" for value in values.flat)}]'
+        return f'{values.flat[0]:.7g}'
+    return f'[{", ".join(f"{value:.7g}" for value in values.flat)}]'

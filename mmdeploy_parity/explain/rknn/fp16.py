@@ -129,7 +129,10 @@ class _Scan:
 
     def _cancellation(self, key: str, node: onnx.NodeProto) -> Iterator[Site]:
         if self._cancels(key):
-            nodes = self._upstream(key, self._graph.is_float, depth=3) | self._downstream(key)
+            # The terms must be exact all the way from where they grew so much larger than the result.
+            size = 4 * float(np.abs(self._values[key]).mean())
+            nodes = self._upstream(key, lambda name: self._peak.get(name, 0) > size, depth=10)
+            nodes |= self._upstream(key, self._graph.is_float, depth=3) | self._downstream(key)
             terms = np.broadcast_to(np.abs(self._values[node.input[0]]), self._values[key].shape)
             result = np.abs(self._values[key])
             worst = np.argmax(_ROUNDING * terms - result)
@@ -159,6 +162,20 @@ class _Scan:
             nodes |= front
             front = {one for one in front if not self._is_learnt(one)}
         return nodes
+
+
+def first_overflow(graph: Graph, samples: Iterable[Arrays]) -> str | None:
+    """Return the first tensor that a computation takes beyond fp16's range."""
+    for sample in samples:
+        values = graph.values(sample)
+        for name, key in graph.producer.items():
+            # A huge constant is a mask, which infinity serves as well.
+            if graph.is_float(name) and np.abs(values[name]).max(initial=0) > LARGEST:
+                constants = [graph.constants[one] for one in graph.nodes[key].input if one in graph.constants]
+                if all(np.abs(constant).max(initial=0) <= LARGEST for constant in constants):
+                    return name
+                break
+    return None
 
 
 def rounded_constants(graph: Graph, keys: Collection[str]) -> Values:

@@ -12,6 +12,7 @@ from mmdeploy_parity.explain.rknn.trace import trace_layers
 
 # A remedy that only seems called for is kept for the next step if it leaves no more of the gap than this.
 _HELPS = 0.9
+_STRONG_SIGNS = ('calibration_range_mismatch', 'shared_quant_scale')
 
 
 def search_int8(lab: Lab, base: Sequence[Remedy]) -> tuple[list[Remedy], list[Remedy]]:
@@ -40,9 +41,11 @@ def search_int8(lab: Lab, base: Sequence[Remedy]) -> tuple[list[Remedy], list[Re
         return [*chosen, *more_data], []
     if lab.judge([*base, *chosen, *more_data]).gap < _HELPS * lab.judge([*base, *chosen]).gap:
         chosen = [*chosen, *more_data]
+    # A sensitive layer can drown what the other remedies gain. Only the sign of wrong colours is often mere chance.
+    likely = [remedy for remedy in suspects if remedy in chosen or remedy.id in _STRONG_SIGNS]
     with lab.attempt('The search for sensitive layers'):
-        traced = [remedy for remedy in (*base, *chosen) if not remedy.adds_calibration]
+        traced = [remedy for remedy in (*base, *likely) if not remedy.adds_calibration]
         for remedy in sensitive_layer_remedies(lab, trace_layers(lab, traced)):
-            if passes([*chosen, remedy]):
-                return [*chosen, remedy], []
+            if passes([*likely, remedy]):
+                return [*likely, remedy], []
     return chosen, []

@@ -51,5 +51,5 @@ class Names:
             return tensor
         node, module = self._graph.nodes[self._graph.producer[tensor]], self.module(tensor)
         maker = node.name if node.op_type in node.name else f'{node.op_type} {node.name}'.strip()
-        exact = tensor if tensor.startswith(maker) else f'{tensor} of {maker}'
+        exact = tensor if tensor.startswith(maker) else f'{maker}, which makes {tensor}'
         return f'{module} ({exact})' if module else exact

@@ -90,7 +90,8 @@ def sensitive_layer_remedies(lab: Lab, trace: Trace) -> Iterator[Remedy]:
         kept += [name for name in _fused_after(graph, kept, trace) if name not in kept]
         method = f'Kept {plural(len(kept), "tensor")} in fp16, and the rest in int8.'
         cause = causes.QuantSensitiveLayer()
-        yield Remedy(cause, lab.names.place(first), evidence, method, fp16_tensors=kept, tensor=first)
+        where = ' to '.join(map(lab.names.place, [*[*_fused_into(graph, [first], trace)][-1:], first]))
+        yield Remedy(cause, where, evidence, method, fp16_tensors=kept, tensor=first)
 
 
 def _fused_into(graph: Graph, tensors: Sequence[str], trace: Trace) -> Iterator[str]:

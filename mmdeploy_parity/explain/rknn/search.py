@@ -11,11 +11,17 @@ from mmdeploy_parity.explain.rknn.case import Case, Remedy, RknnExplanation
 from mmdeploy_parity.explain.rknn.causes import CalibrationTooSmall
 from mmdeploy_parity.explain.rknn.feed import feed_remedies, output_order_remedy
 from mmdeploy_parity.explain.rknn.float_search import FloatSearch
+from mmdeploy_parity.explain.rknn.fp16 import first_overflow
 from mmdeploy_parity.explain.rknn.int8_search import search_int8
 from mmdeploy_parity.explain.rknn.lab import IN_FP16, NOT_RUN, Lab
+from mmdeploy_parity.explain.rknn.names import Names
 from mmdeploy_parity.explain.rknn.proof import needed, prove
 from mmdeploy_parity.explain.rknn.trace import layer_errors, trace_layers
 from mmdeploy_parity.report.wording import describe_gap
+from mmdeploy_parity.runners.graph import Graph
+from mmdeploy_parity.runners.rknn.model import Arrays, RknnModel
+
+_SAMPLES_TO_SCAN = 4
 
 
 def explain_case(
@@ -31,6 +37,15 @@ def explain_case(
         search.run()
         search.result.notes += lab.notes
         return search.result
+
+
+def overflow_warning(model: RknnModel, inputs: Sequence[Arrays]) -> str | None:
+    """Return a note for an fp16 build that passes although a tensor of its graph is too large for fp16."""
+    graph = Graph(model.onnx, inputs[0])
+    tensor = first_overflow(graph, inputs[:_SAMPLES_TO_SCAN])
+    return tensor and (
+        f'{Names(graph).place(tensor)} exceeds 65504 in fp32. That did no harm in the simulator, but may on a board.'
+    )
 
 
 class _Search:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import onnx
 
+from mmdeploy_parity.errors import ToolkitError
 from mmdeploy_parity.runners.graph import Graph, Values, needed_nodes, node_inputs
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.rknn.build import RknnBuild
@@ -38,13 +40,17 @@ class SimulatedPart:
         like: RknnBuild,
         calibration: Iterable[Sequence[np.ndarray]] = (),
     ):
-        read = {
-            name for node in needed_nodes(list(graph.nodes.values()), outputs, inputs) for name in node_inputs(node)
-        }
+        nodes = needed_nodes(list(graph.nodes.values()), outputs, inputs)
+        read = {name for node in nodes for name in node_inputs(node)}
         self.inputs, self.outputs = [name for name in inputs if name in read], list(outputs)
+        # The toolkit silently loses an output that it can fold into the one node that reads it. A second reader
+        # prevents that, if it is not one that can be dropped too.
+        self._negated = {name: f'{name}_negated' for name in outputs if name in read and graph.is_float(name)}
+        nodes += [onnx.helper.make_node('Neg', [name], [alias]) for name, alias in self._negated.items()]
+        exposed = {self._negated.get(name, name): name for name in outputs}
         folder = worker.folder / 'part'
         folder.mkdir(exist_ok=True)
-        onnx.save(graph.part(self.inputs, outputs), folder / 'part.onnx')
+        onnx.save(graph.assemble(nodes, self.inputs, list(exposed), like=exposed), folder / 'part.onnx')
         rows = []
         for number, sample in enumerate(calibration if like.quantises else ()):
             values = dict(zip(graph.inputs, sample)) if set(self.inputs) <= set(graph.inputs) else graph.values(sample)
@@ -57,7 +63,11 @@ class SimulatedPart:
 
     def __call__(self, values: Values) -> Values:
         results = self._simulator.infer([values[name] for name in self.inputs], data_format=['nchw'] * len(self.inputs))
-        return {name: self._graph.conform(name, array) for name, array in zip(self.outputs, results)}
+        sizes = [math.prod(self._graph.shape(name)) for name in self.outputs]
+        if [array.size for array in results] != sizes:
+            raise ToolkitError('The toolkit returned other outputs than a part of the model has.')
+        found = zip(self.outputs, results)
+        return {name: self._graph.conform(name, -array if name in self._negated else array) for name, array in found}
 
 
 class SplitModel:

@@ -1,0 +1,73 @@
+"""The Python call, for any PyTorch module. Needs no OpenMMLab package."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
+from mmdeploy_parity.explain.rknn.causes import check_ids
+from mmdeploy_parity.files import absolute, require_file
+from mmdeploy_parity.report.terminal import Terminal
+from mmdeploy_parity.results.report import Report
+from mmdeploy_parity.settings import ParitySettings, parse_settings
+from mmdeploy_parity.stages.module import ModuleCheck
+from mmdeploy_parity.stages.run import open_run
+from mmdeploy_parity.stages.tensors import Board
+
+__all__ = ['check_module']
+
+
+def check_module(
+    module: torch.nn.Module,
+    samples: Iterable[Any],
+    *,
+    rknn: str | Path | Mapping[str, Any] | None = None,
+    onnx_file: str | Path | None = None,
+    fed: Iterable[Any] | None = None,
+    report_dir: str | Path = 'parity',
+    accept: Iterable[str] = (),
+    explain: bool = True,
+    bundle: str | Path | None = None,
+    recorded: str | Path | None = None,
+    rknn_python: str | Path | None = None,
+) -> Report:
+    """Compare a module with its ONNX export and its RKNN build, print the summary, and write the report.
+
+    Args:
+        module: It runs in evaluation mode, and is left as it was.
+        samples: For each sample, the arguments of ``forward``: a tensor or an array, a tuple of them, or a dict by
+            input name.
+        rknn: The toolkit's settings, as a file or as a mapping of the same form. Without them only ONNX is checked.
+        onnx_file: Your own export. By default the module is exported at the first sample's shapes.
+        fed: For each sample, what your application passes to ``inference``. By default the right feed is derived.
+        accept: The ids of causes that you can live with.
+        explain: Whether to seek the causes of a failure.
+        bundle: A folder in which to write what it takes to run the check on a board.
+        recorded: The folder with the outputs that a board recorded.
+        rknn_python: An interpreter that has rknn-toolkit2.
+
+    Returns:
+        The content of ``report.json``. A model that differs raises nothing: read ``verdict``.
+
+    Raises:
+        InputError: If an argument cannot be used.
+        ParityError: If the export fails, or ONNX Runtime cannot run it.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f'module must be a torch.nn.Module, not {type(module).__name__}.')
+    if not rknn and (rknn is not None or fed is not None or bundle or recorded):
+        raise InputError("Give the toolkit's settings as rknn, such as dict(config=dict(target_platform='rk3588')).")
+    options = dict(accept=accept if isinstance(accept, str) else list(accept), explain=explain, rknn_python=rknn_python)
+    settings = parse_settings(ParitySettings, options, 'check_module')
+    check_ids(settings.accept, also=[CheckpointMismatch.id])
+    file = require_file(onnx_file, 'ONNX model') if onnx_file else None
+    hardware = Board(absolute(bundle) if bundle else None, absolute(recorded) if recorded else None)
+    with open_run(Path(report_dir)) as run:
+        ModuleCheck(module, samples, file, rknn, fed, hardware).run(run, settings)
+    Terminal().summary(run.report, run.folder.page)
+    return run.report

@@ -1,0 +1,90 @@
+"""Run and export a plain ``torch.nn.Module``. Needs no OpenMMLab package."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmdeploy_parity.errors import ConversionError, InputError, describe
+
+_OPSET = 17
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Return a copy of a tensor's or an array's values."""
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in 'biuf':
+        raise InputError(f'A sample holds tensors or arrays of numbers, not {type(value).__name__}.')
+    return value.copy()
+
+
+def argument_names(module: torch.nn.Module) -> list[str]:
+    """Return the names of the arguments that ``forward`` takes by position."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+
+
+@contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Run as a deployed model does, and leave each submodule in the mode that it was in."""
+    modes = [(part, part.training) for part in module.modules()]
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32
+    cudnn.allow_tf32 = matmul.allow_tf32 = False
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32 = before
+        for part, training in modes:
+            part.training = training
+
+
+def run_module(module: torch.nn.Module, inputs: Sequence[np.ndarray], **options: Any) -> list[np.ndarray]:
+    """Return the module's tensors, flattened in the exporter's order."""
+    return [as_array(tensor) for tensor in _flatten(module(*_tensors(module, inputs), **options))]
+
+
+def export_module(
+    module: torch.nn.Module, inputs: Sequence[np.ndarray], names: Sequence[str], outputs: int, file: Path
+) -> None:
+    """Export with plain ``torch.onnx.export``, at the shapes of ``inputs``."""
+    output_names = ['output'] if outputs == 1 else [f'output_{index}' for index in range(outputs)]
+    # The tracing exporter is the one that names nodes after modules.
+    options = {'dynamo': False} if 'dynamo' in inspect.signature(torch.onnx.export).parameters else {}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        torch.onnx.export(
+            module,
+            _tensors(module, inputs),
+            str(file),
+            input_names=list(names),
+            output_names=output_names,
+            opset_version=_OPSET,
+            **options,
+        )
+    except Exception as error:
+        raise ConversionError(f'torch.onnx.export failed: {describe(error)}') from error
+
+
+def _tensors(module: torch.nn.Module, inputs: Sequence[np.ndarray]) -> tuple[torch.Tensor, ...]:
+    device = next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
+    return tuple(torch.tensor(array, device=device) for array in inputs)
+
+
+def _flatten(outputs: Any) -> list[torch.Tensor]:
+    if isinstance(outputs, torch.Tensor):
+        return [outputs]
+    if isinstance(outputs, (Mapping, list, tuple)):
+        parts = outputs.values() if isinstance(outputs, Mapping) else outputs
+        return [tensor for part in parts if part is not None for tensor in _flatten(part)]
+    raise InputError(f'The module must return tensors, or lists or dicts of them, not {type(outputs).__name__}.')
