@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmdeploy_parity.results.explanation import LayerError
+from mmdeploy_parity.results.explanation import Finding, LayerError
 
 WIDTH, HEIGHT = 600, 160
 
@@ -39,3 +39,18 @@ def layer_points(layers: Sequence[LayerError], column: str) -> list[tuple[float,
             x = round(WIDTH * (index + 0.5) / len(layers), 1)
             points.append((x, ERROR_AXIS.y(math.inf if error is None else error), layer))
     return points
+
+
+def cause_bars(findings: Sequence[Finding]) -> list[tuple[str, int, float]]:
+    """Return ``(label, differing boxes, share of the longest bar)`` for each cause, and for none of them."""
+    rows, remaining = [], []
+    for finding in findings:
+        experiment = finding.experiment
+        if experiment and experiment.gap_with.kind == 'detections' and experiment.gap_without.kind == 'detections':
+            rows.append((finding.id, experiment.gap_with.disagreeing))
+            remaining.append(experiment.gap_without.disagreeing)
+    if not rows:
+        return []
+    rows = [*sorted(rows, key=lambda row: -row[1]), ('none of them', min(remaining))]
+    longest = max(1, *(count for _, count in rows))
+    return [(label, count, count / longest) for label, count in rows]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import base64
 import shlex
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import jinja2
 
-from mmdeploy_parity.report import charts, wording
+from mmdeploy_parity.report import charts, distribution, wording
+from mmdeploy_parity.report.text import printable
 from mmdeploy_parity.results.detections import BoxResult, SampleResult
 from mmdeploy_parity.results.report import Report
 
@@ -26,7 +27,11 @@ def render_html(report: Report, folder: Path) -> str:
     def class_name(label: int) -> str:
         return report.class_names[label] if 0 <= label < len(report.class_names) else f'class {label}'
 
-    return _environment().get_template('report.html').render(report=report, embed=embed, class_name=class_name)
+    plots = partial(distribution.histograms, folder=folder)
+    page = _environment().get_template('report.html')
+    return page.render(
+        report=report, embed=embed, class_name=class_name, histograms=plots, max_plotted=distribution.MAX_IMAGES
+    )
 
 
 def differences(sample: SampleResult) -> list[BoxResult]:
@@ -58,6 +63,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader('mmdeploy_parity.report'),
         autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

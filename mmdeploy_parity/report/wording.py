@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from types import ModuleType
 
 from mmdeploy_parity.report import detection_wording, tensor_wording
 from mmdeploy_parity.results.explanation import Experiment, Summary
-from mmdeploy_parity.results.report import RepairResult, StageResult
+from mmdeploy_parity.results.report import RepairResult, Report, StageResult
 
 
 def _wording(summary: Summary) -> ModuleType:
@@ -59,6 +60,16 @@ def next_step(stage: StageResult) -> str | None:
     if stage.unexplained:
         return f'{"Part of the" if proven else "The"} gap is unexplained.'
     return f'Add --fix to repair the conversion or, to live with it: --accept {" ".join(proven)}' if proven else None
+
+
+def next_command(report: Report) -> list[str] | None:
+    """Return the command that repairs what this run has proven, if the run came from one of our commands."""
+    command = report.provenance.command
+    is_ours = any(re.search(r'(mmdeploy[-_]parity|deploy_parity\.py|__main__\.py)$', part) for part in command[:2])
+    proven = any(
+        cause.status == 'proven' for stage in report.stages if stage.verdict == 'fail' for cause in stage.causes
+    )
+    return [*command, '--fix'] if is_ours and proven and not report.repair and 'judge' not in command[:3] else None
 
 
 def repair_facts(repair: RepairResult) -> list[tuple[str, str]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.report.html import render_html
 from mmdeploy_parity.report.junit import render_junit
+from mmdeploy_parity.report.markdown import render_markdown
 from mmdeploy_parity.results.report import Report
 
 
@@ -23,4 +24,5 @@ def render_json(report: Report) -> str:
 def write_report(report: Report, folder: Path) -> None:
     write_text(folder / 'report.json', render_json(report))
     write_text(folder / 'junit.xml', render_junit(report))
+    write_text(folder / 'summary.md', render_markdown(report))
     write_text(folder / 'report.html', render_html(report, folder))

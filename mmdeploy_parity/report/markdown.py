@@ -1,0 +1,41 @@
+"""A short summary to paste into a pull request."""
+
+from __future__ import annotations
+
+import re
+
+from mmdeploy_parity.report.text import printable
+from mmdeploy_parity.report.wording import blame, repair_facts, stage_facts, stage_title
+from mmdeploy_parity.results.base import Verdict
+from mmdeploy_parity.results.report import Report
+
+_MARKUP = re.compile(r'[\\`*_\[\]<>|~&#!$]')
+# Forges make a link of an address and a mention of @name, whatever is escaped.
+_AUTOLINK = re.compile(r'(@|:(?=//)|www(?=\.))')
+
+
+def render_markdown(report: Report) -> str:
+    blocks = [f'## Conversion parity: {report.verdict}']
+    if report.error:
+        blocks.append(_text(report.error))
+    for stage in report.stages:
+        rows = [('Result', stage.reason), *stage_facts(stage), *(('Step', step) for step in blame(stage))]
+        rows += [(cause.status.capitalize(), f'{cause.id} at {cause.where}') for cause in stage.causes]
+        if stage.unexplained:
+            rows.append(('Unexplained', 'Some of the gap has no proven cause.'))
+        blocks.append(_section(stage.verdict, stage_title(stage), rows))
+    if report.repair:
+        blocks.append(_section(report.repair.verdict, 'the repaired model', repair_facts(report.repair)))
+    if report.pending:
+        blocks.append(_text(f'Not run: the stages after {", ".join(report.pending)}.'))
+    return '\n\n'.join(blocks) + '\n'
+
+
+def _section(verdict: Verdict, title: str, rows: list[tuple[str, str]]) -> str:
+    lines = [f'- **{_text(label)}:** {_text(text)}' for label, text in rows]
+    return '\n'.join([f'### {verdict.upper()}: {_text(title)}', '', *lines])
+
+
+def _text(text: str) -> str:
+    escaped = _MARKUP.sub(r'\\\g<0>', ' '.join(printable(text).split()))
+    return _AUTOLINK.sub('\\g<0>\u200b', escaped)

@@ -1,0 +1,124 @@
+"""The registry of causes, its page in the manual, and what every imitation must keep to."""
+
+import re
+import sys
+import types
+
+import pytest
+from mmdeploy.core import FUNCTION_REWRITER
+
+from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.explain.causes.catalogue import all_causes, applicable_causes, check_ids
+from mmdeploy_parity.explain.causes.detector import DetectorCause, Export
+from mmdeploy_parity.registry import CAUSES
+from mmdeploy_parity.runners.checkpoint import load_model
+from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
+from mmdeploy_parity.runners.reference import ReferenceDetector
+from mmdeploy_parity.samples.images import ImageSample
+from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, ROOT, Case
+
+PAGE = ROOT / 'docs' / 'causes.md'
+
+
+def catalogue():
+    groups = {}
+    for cause in all_causes():
+        title = f'Detectors: {cause.step}' if isinstance(cause, DetectorCause) else 'Any model'
+        groups.setdefault(title, []).append(f'| `{cause.id}` | {cause.description} | {cause.advice} |')
+    header = '| Id | What happens | What to do |\n|---|---|---|'
+    return '\n\n'.join(
+        f'### {title}\n\n' + '\n'.join([header, *sorted(groups[title])]) for title in sorted(groups)[::-1]
+    )
+
+
+def test_the_page_lists_the_registry():
+    assert (
+        PAGE.read_text(encoding='utf-8').split('<!-- catalogue -->')[1].split('<!-- end -->')[0].strip() == catalogue()
+    )
+
+
+def test_each_cause_is_registered_under_its_id():
+    assert [cause.id for cause in all_causes()] == list(CAUSES.module_dict)
+
+
+def test_an_unknown_id_gets_the_nearest():
+    with pytest.raises(InputError, match="Did you mean 'clip_to_padded'"):
+        check_ids(['clip_to_padding'])
+
+
+def load(case):
+    deployment = Deployment.load(*case.arguments)
+    model = load_model(deployment).module
+    return Export(deployment, model), ReferenceDetector(model, reference_steps(deployment), Pipelines())
+
+
+def state(model):
+    return [
+        (
+            sorted(vars(module)),
+            len(module._forward_hooks),
+            len(module._forward_pre_hooks),
+            repr(vars(module).get('test_cfg')),
+        )
+        for module in model.modules()
+    ]
+
+
+@pytest.mark.parametrize('model', ['cascade_mask_rcnn', 'centernet', 'rtmdet', 'ssd', 'yolov3', 'yolox'])
+def test_imitations_leave_no_patch_behind(model):
+    export, reference = load(Case.of(model, 'ort_masks' if 'mask' in model else 'ort_dynamic'))
+    sample = ImageSample(EXPORT_IMAGE, 'image')
+    before, found = state(export.model), reference.run(sample)
+    imitations = [cause.imitate(export) for cause in applicable_causes(export)]
+    assert imitations
+    reference.run(sample, imitations)
+    with export.model.backbone.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        reference.run(sample, imitations)
+    assert state(export.model) == before
+    assert (reference.run(sample).boxes == found.boxes).all()
+
+
+def test_the_configs_alone_foretell_ignored_settings_and_caps(tmp_path):
+    model = {'model.test_cfg.nms.class_agnostic': True, 'model.test_cfg.max_per_img': 300}
+    export, _ = load(Case.of('retinanet', 'ort_static_192').changed(tmp_path, model=model))
+    foretold = {cause.id for cause in applicable_causes(export) if cause.foretell(export)}
+    assert foretold == {'class_agnostic_ignored', 'keep_ratio_dropped', 'per_class_cap'}
+
+
+@pytest.mark.slow
+def test_the_backbone_runs_once_an_image_for_all_experiments(tmp_path, monkeypatch):
+    from mmdet.models import ResNet
+
+    from mmdeploy_parity.explain import detector
+
+    calls, counts, forward, search = [], [], ResNet.forward, detector.search
+
+    def counted_search(*arguments):
+        calls.clear()
+        answer = search(*arguments)
+        counts.append(len(calls))
+        return answer
+
+    monkeypatch.setattr(ResNet, 'forward', lambda self, x: calls.append(1) or forward(self, x))
+    monkeypatch.setattr(detector, 'search', counted_search)
+    assert len(Case.of('mask_rcnn', 'ort_masks').deploy(tmp_path / 'work', images=FEW_IMAGES).causes()) > 1
+    assert counts == [len(FEW_IMAGES)]
+
+
+def offset_decode(self, priors, predictions):
+    return FUNCTION_REWRITER.get_context().origin_func(self, priors, predictions) + 3
+
+
+@pytest.mark.slow
+def test_the_example_of_a_new_cause_is_proven(tmp_path, monkeypatch):
+    module = types.ModuleType('own_causes')
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    FUNCTION_REWRITER.register_rewriter('mmdet.models.dense_heads.yolox_head.YOLOXHead._bbox_decode')(offset_decode)
+    try:
+        exec(re.search(r'```python\n(.*?)```', PAGE.read_text(encoding='utf-8'), re.DOTALL)[1], vars(module))
+        outcome = Case.of('yolox').deploy(tmp_path / 'work', images=FEW_IMAGES)
+    finally:
+        FUNCTION_REWRITER._registry.remove_record(offset_decode)
+        CAUSES.module_dict.pop('boxes_offset', None)
+    assert (outcome.causes(), outcome.stage['unexplained']) == ({'boxes_offset'}, False)
