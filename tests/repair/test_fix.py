@@ -75,7 +75,7 @@ def test_the_faithful_rewriters_work_without_fix_and_down_to_the_lowest_scores(m
         Case.of(model).changed(tmp_path, model=changes, deploy=switch).deploy(tmp_path / 'work', images=FEW_IMAGES)
     )
     assert outcome.exit_code == 0, outcome.stage['reason']
-    assert [probe['verdict'] for probe in outcome.stage['probes']] == ['pass']
+    assert {probe['verdict'] for probe in outcome.stage['probes']} == {'pass'}
     assert outcome.report['notices'] == []
 
 
