@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from mmdeploy_parity.compare.verdict import judge
+from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain import file_faults
 from mmdeploy_parity.explain.case import Case, Outputs, differs
 from mmdeploy_parity.explain.causes.catalogue import applicable_causes
-from mmdeploy_parity.explain.causes.graph import TracedShapeConstant
+from mmdeploy_parity.explain.causes.graph import SigmoidTail, TracedShapeConstant
 from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
 from mmdeploy_parity.explain.file_faults import Graft
 from mmdeploy_parity.explain.ladder import Ladder
@@ -17,6 +19,7 @@ from mmdeploy_parity.explain.rewriters import blame_rewriters
 from mmdeploy_parity.explain.rknn.causes import OutputOrder
 from mmdeploy_parity.explain.search import Answer, search
 from mmdeploy_parity.explain.trace.layers import Layer
+from mmdeploy_parity.explain.trace_size import prove_size_dependence
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Experiment, Finding, LadderStep, LayerError, Status
 from mmdeploy_parity.samples.images import ImageSample
@@ -88,13 +91,15 @@ class Investigation:
             return True
         if case.onnx_file is None:
             return False
+        if self._prove_sigmoid_tail(ladder, case.onnx_file):
+            return True
         with case.terminal.step('Tracing the layers'):
-            tracer = file_faults.trace(case, ladder, case.onnx_file)
+            tracer = file_faults.trace(case, ladder, case.onnx_file, ladder.samples)
         explanation.layers, self._departures = tracer.errors(), tracer.departures()
         if not any(layer.port for layer in tracer.layers):
             explanation.notes.append("The file's nodes do not carry their modules' names, so no layer can be named.")
 
-        by_size = file_faults.prove_size_dependence(case, ladder, list(self._converted))
+        by_size = prove_size_dependence(case, ladder, case.onnx_file, self._departures, list(self._converted))
         grafts = file_faults.grafts(ladder.rewritten.model, tracer)
         if by_size:
             grafts = [replace(graft, cause=TracedShapeConstant()) for graft in grafts]
@@ -129,6 +134,32 @@ class Investigation:
         )
         where = case.export.heads[-1].path if case.export.heads else 'bbox_head'
         self.explanation.findings.append(OutputOrder().finding('proven', where, experiment=experiment))
+        return True
+
+    def _prove_sigmoid_tail(self, ladder: Ladder, onnx_file: Path) -> bool:
+        """Undo it in the file. The error depends on a logit's last bit, so PyTorch cannot imitate it."""
+        case = self._case
+        exact = file_faults.with_exact_sigmoid(case, onnx_file)
+        if exact is None:
+            return False
+        try:
+            undone = {sample: case.detector.run(sample, exact) for sample in ladder.samples}
+            if not differs(case.gap(undone, self._converted)):
+                return False
+            undone = {sample: case.detector.run(sample, exact) for sample in self._converted}
+        except RunnerError:
+            return False
+        experiments, answer = self._search(undone)
+        if not answer.closes:
+            return False
+        self._conclude(experiments, answer)
+        imitated = {sample: experiments.output(sample, answer.needed) for sample in undone}
+        experiment = Experiment(
+            method="PyTorch imitated the other causes, and the file's Sigmoid was replaced by 1 / (1 + exp(-x)).",
+            gap_with=case.gap(imitated, self._converted),
+            gap_without=case.gap(imitated, undone),
+        )
+        self.explanation.findings.append(SigmoidTail().finding('proven', 'rpn_head', experiment=experiment))
         return True
 
     def _conclude(self, experiments: Experiments, answer: Answer, grafts: Sequence[Graft] = ()) -> None:

@@ -9,28 +9,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
+from onnx import helper, numpy_helper
 from scipy.optimize import linear_sum_assignment
 
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.case import Case, differs
+from mmdeploy_parity.explain.case import Case
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.detector import intercept
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
 from mmdeploy_parity.explain.causes.proposals import RoiAlignMinSize
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.rknn.causes import OperatorMismatch
+from mmdeploy_parity.explain.trace.graph import Graph
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
 from mmdeploy_parity.explain.trace.tracer import Tracer
-from mmdeploy_parity.results.explanation import Experiment
-from mmdeploy_parity.runners.onnx import load_graph
+from mmdeploy_parity.runners.engine import Engine
+from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
 from mmdeploy_parity.runners.reference import Imitation
-from mmdeploy_parity.samples.images import ImageSample, write_image
+from mmdeploy_parity.samples.images import ImageSample
 
 # More layers than this are grafted together: the whole file is then another model, not one with a fault.
 _MAX_SEPARATE_GRAFTS = 6
-_MAX_SIZES_TRIED = 6
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class Graft:
     imitation: Imitation
 
 
-def trace(case: Case, ladder: Ladder, onnx_file: Path) -> Tracer:
-    """Compare the rewritten model with the file, layer by layer, on the ladder's samples."""
-    prepared = [ladder.prepared(sample) for sample in ladder.samples]
+def trace(case: Case, ladder: Ladder, onnx_file: Path, samples: Sequence[ImageSample]) -> Tracer:
+    """Compare the rewritten model with the file, layer by layer."""
+    prepared = [ladder.prepared(sample) for sample in samples]
     runs = [(partial(ladder.rewritten.forward, data_samples=metadata), inputs) for inputs, metadata in prepared]
     # RoiAlign's known difference shows on every empty row of proposals, and would hide the layer that is at fault.
     known = RoiAlignMinSize()
@@ -103,28 +103,28 @@ def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
     return 2 if ours.ndim == theirs.ndim and ours.dtype.kind == theirs.dtype.kind else 3
 
 
-def prove_size_dependence(case: Case, ladder: Ladder, others: Sequence[ImageSample]) -> Experiment | None:
-    """Resize an image on which the file is wrong to another sample's size, and see whether it is right there."""
-    sample = next(
-        s for s in ladder.samples if not case.compare(ladder.rewritten_outputs[s], ladder.converted[s]).agrees
-    )
-    own_shape, pixels = case.detector.feed(sample).shape, sample.read()
-    resized: dict[tuple[int, ...], ImageSample] = {}
-    for other in [case.export_image] if case.export_image else others[: 4 * _MAX_SIZES_TRIED]:
-        shape = case.detector.feed(other).shape
-        if shape != own_shape and shape not in resized and len(resized) < _MAX_SIZES_TRIED:
-            at_other_size = cv2.resize(pixels, other.read().shape[1::-1])
-            resized[shape] = write_image(case.scratch / f'resized_{len(resized)}.png', at_other_size)
-    expected = ladder.run_rewritten(list(resized.values())) if resized else {}
-    for shape, image in resized.items():
-        try:
-            gap = case.gap(expected, {image: case.detector.run(image, case.engine)}, [image])
-        except RunnerError:
-            continue
-        if gap.matched and not differs(gap):
-            return Experiment(
-                method=f'{sample.name} was run at the input shape {list(own_shape)}, then at {list(shape)}.',
-                gap_with=case.gap(ladder.rewritten_outputs, ladder.converted, [sample]),
-                gap_without=gap,
-            )
-    return None
+def with_exact_sigmoid(case: Case, onnx_file: Path) -> Engine | None:
+    """Return the file with the proposals' Sigmoid computed as 1 / (1 + exp(-x)), if it has such a node."""
+    if case.export.head('RPNHead') is None:
+        return None
+    model = load_graph(onnx_file)
+    graph = Graph(model)
+    nodes = []
+    for node in graph.nodes:
+        # The proposals are scored outside any module, and before anything has been selected.
+        if node.op_type == 'Sigmoid' and node.name.count('/') < 2 and node.input[0] not in graph.reordered:
+            one, negated, power, total = (f'{node.output[0]}/{step}' for step in ('one', 'negated', 'power', 'total'))
+            nodes += [
+                helper.make_node('Constant', [], [one], value=numpy_helper.from_array(np.ones((), np.float32))),
+                helper.make_node('Neg', node.input, [negated]),
+                helper.make_node('Exp', [negated], [power]),
+                helper.make_node('Add', [one, power], [total]),
+                helper.make_node('Div', [one, total], node.output),
+            ]
+        else:
+            nodes.append(node)
+    if len(nodes) == len(graph.nodes):
+        return None
+    whole = model.graph
+    whole.CopyFrom(helper.make_graph(nodes, whole.name, whole.input, whole.output, whole.initializer))
+    return OnnxEngine(model, case.detector.host.onnx_output_names)

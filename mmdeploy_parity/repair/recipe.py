@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from mmengine import Config
 
-from mmdeploy_parity.explain.causes.detector import DetectorCause, Export, NoRepair, Repair
+from mmdeploy_parity.explain.causes.detector import DetectorCause, Export, NoRepair, Repair, faithful_repair
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.results.report import ConfigChange
@@ -102,6 +102,8 @@ def _repair_of(cause_id: str, export: Export) -> Repair | NoRepair:
         return cause.repair(export)
     if cause_id in _MENDED_BY_EXPORTING:
         return Repair()
+    if cause_id == 'sigmoid_tail':
+        return faithful_repair(export, export.head('RPNHead'))
     if cause_id == 'batch_crosstalk' and isinstance(export.deployment.ir_config.get('dynamic_axes'), Mapping):
         axes = export.deployment.ir_config['dynamic_axes']
         single = {name: {axis: label for axis, label in named.items() if axis} for name, named in axes.items()}

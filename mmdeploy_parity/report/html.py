@@ -42,7 +42,7 @@ def differences(sample: SampleResult) -> list[BoxResult]:
 
 def zoom_window(sample: SampleResult) -> tuple[float, float, float] | None:
     """Return ``(x, y, side)`` of a square in which the worst difference shows, however large its box is."""
-    worst = next(iter(differences(sample)), None)
+    worst = max(differences(sample), key=lambda box: (box.outcome == 'shifted') * (box.shift_px or 0), default=None)
     if worst is None:
         return None
     if worst.reference and worst.converted:

@@ -7,10 +7,13 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from mmdeploy.apis import torch2onnx
+from mmdeploy.apis.core.pipeline_manager import no_mp
 from mmdeploy.core import FUNCTION_REWRITER, RewriterContext, patch_model
 from mmdeploy.utils import IR
 
@@ -93,6 +96,18 @@ class RewrittenModel:
             finally:
                 sys.setprofile(profiler)
         return list(called)
+
+
+def export_with(deployment: Deployment, image: Path, folder: Path) -> Path:
+    """Export to ONNX for an experiment, traced with ``image``."""
+    deploy_cfg, model_cfg = private_copy(deployment.deploy_cfg), private_copy(deployment.model_cfg)
+    for sets_hooks_off in ('parity_config', 'custom_imports'):
+        deploy_cfg.pop(sets_hooks_off, None)
+    with no_mp():
+        torch2onnx(
+            str(image), str(folder), 'traced.onnx', deploy_cfg, model_cfg, deployment.checkpoint, deployment.device
+        )
+    return folder / 'traced.onnx'
 
 
 def _flatten(outputs: Any) -> list[torch.Tensor]:

@@ -10,9 +10,11 @@ from mmdeploy.utils import is_dynamic_batch, is_dynamic_shape
 
 from mmdeploy_parity.compare.verdict import judge
 from mmdeploy_parity.explain.case import Case, Outputs
+from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
 from mmdeploy_parity.explain.detector import Explanation, Investigation
 from mmdeploy_parity.explain.probes import probe_batch, probe_sizes
+from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.results.explanation import Finding, LadderStep
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.runners.onnx import OnnxEngine
@@ -31,7 +33,7 @@ def explain_stage(measurement: Measurement, result: StageResult) -> None:
             reference, converted = _probe_sizes(measurement, result, reference, converted)
 
     # A cause that only an experiment finds cannot be accepted without running it.
-    awaited = set(job.settings.accept) - {cause.id for cause in case.accepted}
+    awaited = [name for name in job.settings.accept if not issubclass(CAUSES.module_dict[name], DetectorCause)]
     result.unexplained = result.verdict == 'fail'
     if result.verdict == 'fail' and (job.settings.explain or awaited):
         with _guarded(measurement, result, 'The search for causes'):

@@ -192,3 +192,27 @@ def test_an_error_while_explaining_keeps_the_verdict(tmp_path, monkeypatch):
     outcome = Case.of('retinanet').deploy(tmp_path / 'work')
     assert (outcome.exit_code, outcome.stage['unexplained'], outcome.stage['error']) == (1, True, None)
     assert any('ZeroDivisionError' in note for note in outcome.stage['notes'])
+
+
+@MODELS.register_module(force=True)
+class WidthShiftedHead(MODELS.get('YOLOV3Head')):
+    def predict_by_feat(self, pred_maps, **options):
+        shift = int(pred_maps[0].shape[3])
+        results = super().predict_by_feat(pred_maps, **options)
+        if isinstance(results, tuple):
+            return results[0] + results[0].new_tensor([shift, 0, shift, 0, 0]), results[1]
+        for found, meta in zip(results, options['batch_img_metas']):
+            found.bboxes[:, ::2] += shift / meta['scale_factor'][0]
+        return results
+
+
+def test_a_size_traced_into_post_processing_is_proven_by_exporting_again(tmp_path):
+    case = Case.of('yolov3').changed(tmp_path, model={'model.bbox_head.type': 'WidthShiftedHead'})
+    assert places(case.deploy(tmp_path / 'work', images=FEW_IMAGES)) == {'traced_shape_constant': 'bbox_head'}
+
+
+def test_the_inexact_sigmoid_is_proven_and_is_not_taken_for_a_traced_size(tmp_path):
+    case = Case.of('faster_rcnn_hrnet').changed(tmp_path, deploy={'codebase_config.post_processing.score_threshold': 0})
+    outcome = case.deploy(tmp_path / 'work')
+    known = {'clip_to_padded', 'min_bbox_size_ignored', 'roi_align_min_size', 'rpn_nms_across_levels'}
+    assert (outcome.causes() - known, outcome.stage['unexplained']) == ({'sigmoid_tail'}, False)

@@ -8,12 +8,12 @@ from mmdeploy_parity.errors import InputError, suggest
 from mmdeploy_parity.explain.causes import candidates, clipping, masks, nms, preprocessing, proposals  # noqa: F401
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.detector import DetectorCause, Export
-from mmdeploy_parity.explain.causes.graph import BatchCrosstalk, CheckpointMismatch, TracedShapeConstant
+from mmdeploy_parity.explain.causes.graph import BatchCrosstalk, CheckpointMismatch, SigmoidTail, TracedShapeConstant
 from mmdeploy_parity.explain.rknn.causes import RKNN_CAUSES
 from mmdeploy_parity.registry import CAUSES
 
 # These serve users who have no mmengine too, so their own modules cannot register them.
-_PLAIN_CAUSES: list[type[Cause]] = [CheckpointMismatch, TracedShapeConstant, BatchCrosstalk, *RKNN_CAUSES]
+_PLAIN_CAUSES: list[type[Cause]] = [CheckpointMismatch, TracedShapeConstant, BatchCrosstalk, SigmoidTail, *RKNN_CAUSES]
 for _cause in _PLAIN_CAUSES:
     CAUSES.register_module(_cause.id, module=_cause)
 

@@ -30,3 +30,13 @@ class BatchCrosstalk(Cause):
     description = 'The model has a batch axis, but an image gets other results in a batch than it gets alone.'
     source = 'the trace that torch.onnx.export takes'
     advice = 'Run one image at a time, and take axis 0 out of dynamic_axes so that nobody does otherwise.'
+
+
+class SigmoidTail(Cause):
+    id = 'sigmoid_tail'
+    description = (
+        "ONNX Runtime's Sigmoid is inexact near 0, so a two-stage detector's weakest proposals come in another order, "
+        'and NMS keeps other ones.'
+    )
+    source = "ONNX Runtime's Sigmoid operator"
+    advice = 'Run with --fix, which computes the scores exactly.'

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-import onnx.parser
 import torch
 
 from mmdeploy_parity.explain.causes.detector import (
@@ -22,7 +21,6 @@ from mmdeploy_parity.explain.causes.detector import (
 )
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms
 from mmdeploy_parity.registry import CAUSES
-from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.reference import Imitation
 
 
@@ -91,43 +89,6 @@ class RpnDummyProposal(_ProposalCause):
             return type(proposals)(**padded)
 
         return after_nms(head, append_zeros)
-
-
-@CAUSES.register_module('sigmoid_tail')
-class SigmoidTail(_ProposalCause):
-    id = 'sigmoid_tail'
-    description = (
-        "ONNX Runtime's Sigmoid is inexact near 0, so the weakest proposals come in another order, and NMS keeps "
-        'other ones.'
-    )
-    source = "ONNX Runtime's Sigmoid operator"
-    step = 'exporter or runtime'
-
-    def find_head(self, export: Export) -> Head | None:
-        head = super().find_head(export)
-        return head if head and head.module.use_sigmoid_cls and export.deployment.backend != 'torchscript' else None
-
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
-        def around(predict: Callable, cls_score_list: list[torch.Tensor], **others: Any) -> Instances:
-            return predict(cls_score_list=[_as_onnx_runtime_ranks(logits) for logits in cls_score_list], **others)
-
-        return intercept(head.module, '_predict_by_feat_single', around)
-
-
-@lru_cache(maxsize=1)
-def _onnx_sigmoid() -> OnnxEngine:
-    text = '<ir_version: 7, opset_import: ["": 11]> tail (float[N] x) => (float[N] y) { y = Sigmoid(x) }'
-    return OnnxEngine(onnx.parser.parse_model(text))
-
-
-def _as_onnx_runtime_ranks(logits: torch.Tensor) -> torch.Tensor:
-    """Return logits whose exact sigmoid is ONNX Runtime's. Its ties go to the earlier anchor, as in its TopK."""
-    anchors_last = logits.permute(1, 2, 0)
-    scores = torch.from_numpy(_onnx_sigmoid()([anchors_last.flatten().cpu().numpy()])[0]).double()
-    # Under half of the step between two of its smallest scores.
-    scores = scores + torch.linspace(2e-8, 1e-9, len(scores), dtype=torch.float64)
-    tail = scores.clamp(1e-30, 0.5).logit().to(logits).view_as(anchors_last)
-    return torch.where(anchors_last < -5, tail, anchors_last).permute(2, 0, 1)
 
 
 @CAUSES.register_module('argmax_class_box')

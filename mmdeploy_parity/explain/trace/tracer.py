@@ -54,6 +54,8 @@ class Tracer:
                 _error(expected, accumulated, any_order=stretch.target in self._graph.reordered),
                 _error(expected, own, any_order=stretch.selects),
             ]
+            if stretch.selects and self.layers[index].port and self._graph.reordered & set(stretch.sources):
+                errors[1] = math.nan  # It would join rows in PyTorch's order with rows in its own.
             self._errors[index] = np.fmax(self._errors[index], errors)
             if self._last_reader.get(stretch.target, -1) > index and stretch.target not in ours:
                 ours[stretch.target] = expected.copy()  # The next module may work in place.
