@@ -39,15 +39,15 @@ def pair_layers(model: torch.nn.Module, calls: Sequence[Call], graph: Graph) -> 
     cuts = dict.fromkeys(graph.inputs, '')
     for port, (tensor, module, norm) in pairs.items():
         stretch = graph.stretch(tensor, cuts)
-        layers.append(Layer(module or _owner(port.module, stretch, cuts), port, stretch, norm))
+        layers.append(Layer(module or _owner(model, port.module, stretch, cuts), port, stretch, norm))
         cuts.setdefault(tensor, module or port.module)
     for output in graph.outputs:
         stretch = graph.stretch(output, cuts)
-        layers.append(Layer(_owner(None, stretch, cuts), None, stretch))
+        layers.append(Layer(_owner(model, None, stretch, cuts), None, stretch))
     return layers
 
 
-def _owner(reader: str | None, stretch: Stretch, cuts: dict[str, str]) -> str:
+def _owner(model: torch.nn.Module, reader: str | None, stretch: Stretch, cuts: dict[str, str]) -> str:
     """Name the module whose own code lies between other modules: the innermost that holds them all."""
     around = [cuts[source] for source in stretch.sources if cuts[source]]
     if reader:
@@ -57,7 +57,14 @@ def _owner(reader: str | None, stretch: Stretch, cuts: dict[str, str]) -> str:
         last = max(around, key=list(cuts.values()).index)
         around = [path for path in around if path.split('.')[0] == last.split('.')[0]]
     shared = takewhile(lambda names: len(set(names)) == 1, zip(*(path.split('.') for path in around)))
-    return '.'.join(names[0] for names in shared) or '(the model itself)'
+    parts = [names[0] for names in shared]
+    while parts and not _runs_other_modules(model.get_submodule('.'.join(parts))):
+        parts.pop()
+    return '.'.join(parts) or '(the model itself)'
+
+
+def _runs_other_modules(module: torch.nn.Module) -> bool:
+    return any(True for _ in module.children()) and not isinstance(module, (torch.nn.ModuleList, torch.nn.ModuleDict))
 
 
 def _pair_tensors(
