@@ -71,11 +71,15 @@ class Tolerance(Settings):
     @classmethod
     def for_precision(cls, precision: Precision, overrides: Optional[Tolerance] = None) -> Tolerance:
         """Return the defaults of a precision, with the fields that ``overrides`` was given."""
+        return _DEFAULT_TOLERANCES[precision].changed(overrides)
+
+    def changed(self, overrides: Optional[Tolerance]) -> Tolerance:
+        """Return a copy with the fields that ``overrides`` was given."""
         changes = overrides.model_dump(exclude_unset=True) if overrides else {}
         if changes.keys() & {'max_shift_px', 'min_iou'}:
             # Whoever asks for an IoU does not expect the default shift to apply as well.
             changes = {'max_shift_px': None, 'min_iou': None, **changes}
-        return _DEFAULT_TOLERANCES[precision].model_copy(update=changes)
+        return self.model_copy(update=changes)
 
 
 _DEFAULT_TOLERANCES = {
@@ -103,6 +107,12 @@ class ParitySettings(Settings):
     """``parity_config`` in a deploy config."""
 
     images: Annotated[list[Path], OneOrMany] = []
+    test_dataloader: bool = False
+    image_root: Optional[Path] = None
+    subset: Optional[Annotated[int, Field(ge=1)]] = None
+    seed: int = 0
+    max_map_drop: Optional[Fraction] = None
+    cache: bool = True
     accept: Annotated[list[str], OneOrMany] = []
     stages: Optional[Annotated[list[StageSettings], Field(min_length=1)]] = None
     score_threshold: Fraction = 0.3

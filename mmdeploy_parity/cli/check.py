@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from mmdeploy_parity.cli.common import execute
 from mmdeploy_parity.cli.configs import add_config_arguments, choose_report_dir, open_job, repairing
+from mmdeploy_parity.cli.launcher import launch
 from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
@@ -38,4 +38,4 @@ def run(options: argparse.Namespace) -> int:
         with repairing(options, job, run.folder.path):
             check(job, files)
 
-    return execute(lambda: choose_report_dir(options, model_dir), work)
+    return launch(options, lambda: choose_report_dir(options, model_dir), work)

@@ -31,6 +31,9 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         '--no-explain', dest='explain', action='store_const', const=False, help='give the verdict, but seek no cause'
     )
+    group.add_argument(
+        '--no-cache', dest='cache', action='store_const', const=False, help='neither read nor write cached outputs'
+    )
     group.add_argument('--fix', action='store_true', help='repair the proven causes, convert again and check again')
     group.add_argument(
         '--fix-builds', type=int, default=20, metavar='N', help='the most builds for --fix (default: 20)'
@@ -45,16 +48,18 @@ def given_settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     """Return the settings that the command line gives a value."""
     if options.fix and options.explain is False:
         raise InputError('--fix repairs the causes that it finds, so it cannot go with --no-explain.')
-    names = ('report_dir', 'accept', 'explain', 'rknn_python', *names)
+    names = ('report_dir', 'accept', 'explain', 'cache', 'rknn_python', *names)
     given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     return {**given, 'explain': True} if options.fix else given
 
 
-def execute(find_report_dir: Callable[[], Path], work: Callable[[Run], None]) -> int:
+def execute(
+    find_report_dir: Callable[[], Path], work: Callable[[Run], None], interruption: str = 'Interrupted.'
+) -> int:
     """Do ``work`` within a run, tell the user how it ended, and return the exit code."""
     from mmdeploy_parity.report.terminal import Terminal
     from mmdeploy_parity.results.base import EXIT_BAD_INPUT, EXIT_CODES
-    from mmdeploy_parity.stages.run import open_run
+    from mmdeploy_parity.stages.run import AbortedRun, open_run
 
     if not faulthandler.is_enabled():
         faulthandler.enable(2)  # A crash in native code then leaves its stack in the log.
@@ -66,9 +71,9 @@ def execute(find_report_dir: Callable[[], Path], work: Callable[[Run], None]) ->
         terminal.error(describe(error))
         return EXIT_BAD_INPUT
     except KeyboardInterrupt:
-        terminal.error('Interrupted. The report holds the stages that had finished.')
+        terminal.error(f'{interruption} The report holds the stages that had finished. Run the same command to resume.')
         return _INTERRUPTED
-    except Exception as error:
+    except (Exception, AbortedRun) as error:
         if run is None:
             terminal.error(describe(error))
             return EXIT_CODES['inconclusive']

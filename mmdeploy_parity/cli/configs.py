@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from mmdeploy_parity.stages.job import Job
     from mmdeploy_parity.stages.run import Run
 
+_SETTINGS = ('images', 'test_dataloader', 'image_root', 'subset', 'seed', 'max_map_drop', 'quant_image_dir')
+
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('deploy_cfg', help='the deploy config')
@@ -29,10 +31,25 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         nargs='+',
         action='extend',
         metavar='IMAGES',
-        help='files, folders or glob patterns to compare on (default: images in parity_config, or the export image)',
+        help='image files, folders, glob patterns, list files (.txt) or a COCO annotation file (.json) to compare on '
+        '(default: images in parity_config, or the export image)',
     )
     parser.add_argument('--quant-image-dir', type=Path, metavar='DIR', help='calibration images for an int8 RKNN build')
     parser.add_argument('--device', default='cpu', help='the device of the PyTorch model (default: cpu)')
+    group = parser.add_argument_group('datasets')
+    group.add_argument(
+        '--test-dataloader', action='store_const', const=True, help="compare on the model config's test set"
+    )
+    group.add_argument('--image-root', type=Path, metavar='DIR', help='where the paths in a list or COCO file start')
+    group.add_argument('--subset', type=int, metavar='N', help='compare on N images drawn at random')
+    group.add_argument('--seed', type=int, metavar='N', help='of that draw (default: 0)')
+    group.add_argument('--max-map-drop', type=float, metavar='DROP', help='fail if mAP falls by more, such as 0.01')
+    group.add_argument(
+        '--launcher',
+        choices=('none', 'pytorch', 'slurm'),
+        default='none',
+        help="share the images among a launcher's ranks",
+    )
     add_common_arguments(parser)
 
 
@@ -43,17 +60,18 @@ def choose_report_dir(options: argparse.Namespace, model_dir: Path) -> Path:
     if options.report_dir:
         return options.report_dir
     try:
-        from mmengine import Config
+        from mmdeploy_parity.upstream.mmengine_fixes import load_config
 
-        configured = configured_report_dir(Config.fromfile(absolute(options.deploy_cfg), import_custom_modules=False))
-    except Exception:  # `open_job` loads the config again, and then says what is wrong with it.
+        configured = configured_report_dir(load_config(absolute(options.deploy_cfg), import_custom_modules=False))
+    except (Exception, SystemExit):  # `open_job` loads the config again, and then says what is wrong with it.
         configured = None
     return configured or default_report_dir(model_dir)
 
 
 def open_job(options: argparse.Namespace, run: Run, export_image: str | None = None) -> Job:
     """Check what is cheap to check, and only then import the OpenMMLab packages."""
-    from mmdeploy_parity.samples.images import ImageSample, find_images
+    from mmdeploy_parity.samples.datasets import check_sources
+    from mmdeploy_parity.samples.images import ImageSample
 
     require_file(options.deploy_cfg, 'deploy config')
     require_file(options.model_cfg, 'model config')
@@ -63,7 +81,7 @@ def open_job(options: argparse.Namespace, run: Run, export_image: str | None = N
     if export_image is not None:
         image = ImageSample(require_file(export_image, 'export image'), Path(export_image).name)
         image.read()
-    find_images(options.images or ())
+    check_sources(options.images or ())
     if importlib.util.find_spec('mmdeploy') is None:
         raise InputError(
             'This command needs mmdeploy and the codebase of your model. docs/installation.md has the steps.'
@@ -73,8 +91,10 @@ def open_job(options: argparse.Namespace, run: Run, export_image: str | None = N
     from mmdeploy_parity.stages.job import Job, read_settings
 
     deployment = Deployment.load(options.deploy_cfg, options.model_cfg, options.checkpoint, options.device)
-    settings = read_settings(deployment.deploy_cfg, given_settings(options, 'images', 'quant_image_dir'))
-    return Job(deployment, settings, run, image)
+    settings = read_settings(deployment.deploy_cfg, given_settings(options, *_SETTINGS))
+    job = Job(deployment, settings, run, image)
+    job.ranks = getattr(options, 'ranks', None)
+    return job
 
 
 @contextmanager

@@ -7,8 +7,8 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmdeploy_parity.cli.common import execute
 from mmdeploy_parity.cli.configs import add_config_arguments, choose_report_dir, open_job, repairing
+from mmdeploy_parity.cli.launcher import launch
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute
 
@@ -59,4 +59,4 @@ def run(options: argparse.Namespace) -> int:
 
             webbrowser.open(run.folder.page.as_uri())
 
-    return execute(find_report_dir, work)
+    return launch(options, find_report_dir, work, options.img)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from mmdeploy_parity import __version__
-from mmdeploy_parity.cli import check, deploy, tensors
+from mmdeploy_parity.cli import check, deploy, doctor, judge, tensors
 
 _EXIT_CODES = 'Exit codes: 0 pass, 1 fail, 2 bad input, 3 inconclusive.'
 
@@ -21,7 +21,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument('--version', action='version', version=f'%(prog)s {__version__}')
     commands = parser.add_subparsers(title='commands', required=True, metavar='COMMAND')
-    for command in (deploy, check, tensors):
+    for command in (deploy, check, tensors, judge, doctor):
         summary = str(command.__doc__)
         subparser = commands.add_parser(
             command.__name__.rpartition('.')[2], help=summary, description=summary, epilog=_EXIT_CODES

@@ -7,11 +7,19 @@ from scipy.optimize import linear_sum_assignment
 
 from mmdeploy_parity.compare.boxes import SAME_PLACE_PX, box_iou, boxes_agree, corner_shift
 from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.settings import Tolerance
 
 MIN_PAIR_IOU = 0.5
 SCORE_WEIGHT = 0.3
 UNPAIRED = -1
+# Pairing holds matrices of every box against every other.
+MAX_BOXES = 20_000
+
+
+def require_pairable(detections: Detections) -> None:
+    if len(detections) > MAX_BOXES:
+        raise InputError(f'An image has more than {MAX_BOXES:,} detections. Lower max_per_img and keep_top_k.')
 
 
 def canonical(detections: Detections) -> Detections:
@@ -28,6 +36,8 @@ def pair_detections(reference: Detections, converted: Detections, threshold: flo
     the place of a real partner. What is left of them pairs across labels, and then with a weak box in the very same
     place: that is one box whose score has changed. Last, the weak boxes pair among themselves.
     """
+    require_pairable(reference)
+    require_pairable(converted)
     partners = np.full(len(reference), UNPAIRED)
     if not len(reference) or not len(converted):
         return partners

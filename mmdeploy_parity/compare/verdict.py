@@ -3,34 +3,42 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
-from mmdeploy_parity.compare.matching import Criteria, ImageComparison, Match
+import numpy as np
+
+from mmdeploy_parity.compare.matching import Criteria, ImageComparison, compare_image
+from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.results.base import Verdict
 from mmdeploy_parity.results.detections import DetectionSummary
+
+Key = TypeVar('Key')
 
 
 def summarise(comparisons: Iterable[ImageComparison], criteria: Criteria) -> DetectionSummary:
     """Count the outcomes, and find the extremes among the pairs."""
     threshold, tolerance = criteria.score_threshold, criteria.tolerance
     counts: Counter[str] = Counter()
-    pairs: list[Match] = []
+    figures = [array('d') for _ in range(4)]
     for image in comparisons:
         counts.update(match.outcome for match in image.matches)
-        counts.update(
-            samples=1,
-            reference_count=int((image.reference.scores >= threshold).sum()),
-            converted_count=int((image.converted.scores >= threshold).sum()),
-            non_finite_samples=int(not image.finite),
-            differences_below_threshold=image.differences_below_threshold,
-        )
-        pairs += [match for match in image.matches if match.outcome in ('matched', 'shifted', 'rescored')]
+        counts['samples'] += 1
+        counts['reference_count'] += np.count_nonzero(image.reference.scores >= threshold)
+        counts['converted_count'] += np.count_nonzero(image.converted.scores >= threshold)
+        counts['non_finite_samples'] += not image.finite
+        counts['differences_below_threshold'] += image.differences_below_threshold
+        for pair in image.matches:
+            if pair.outcome in ('matched', 'shifted', 'rescored'):
+                for values, value in zip(figures, (pair.iou, pair.shift_px, pair.score_delta, pair.mask_iou)):
+                    if value is not None:
+                        values.append(value)
     summary = DetectionSummary.model_validate(dict(counts))
-    summary.min_iou = min(_known(pair.iou for pair in pairs), default=None)
-    summary.max_shift_px = max(_known(pair.shift_px for pair in pairs), default=None)
-    summary.max_score_delta = max(_known(pair.score_delta for pair in pairs), default=None)
-    summary.min_mask_iou = min(_known(pair.mask_iou for pair in pairs), default=None)
+    ious, shifts, score_deltas, mask_ious = figures
+    summary.min_iou, summary.min_mask_iou = min(ious, default=None), min(mask_ious, default=None)
+    summary.max_shift_px, summary.max_score_delta = max(shifts, default=None), max(score_deltas, default=None)
     judged = summary.matched + summary.disagreeing
     if judged:
         summary.share = summary.matched / judged
@@ -39,8 +47,18 @@ def summarise(comparisons: Iterable[ImageComparison], criteria: Criteria) -> Det
     return summary
 
 
-def _known(values: Iterable[float | None]) -> Iterable[float]:
-    return (value for value in values if value is not None)
+def summarise_and_rank(
+    samples: Iterable[Key], reference: Mapping[Key, Detections], converted: Mapping[Key, Detections], criteria: Criteria
+) -> tuple[DetectionSummary, list[Key]]:
+    """Return the summary, and the samples with the worst last. Only one image's comparison is held at a time."""
+    severities = {}
+
+    def compare(sample: Key) -> ImageComparison:
+        comparison = compare_image(reference[sample], converted[sample], criteria)
+        severities[sample] = comparison.severity
+        return comparison
+
+    return summarise(map(compare, samples), criteria), sorted(severities, key=severities.__getitem__)
 
 
 def wilson_interval(successes: int, trials: int, z: float = 1.96) -> tuple[float, float]:

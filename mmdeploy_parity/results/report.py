@@ -6,12 +6,14 @@ from typing import Literal, Optional
 
 from pydantic import computed_field
 
+from mmdeploy_parity.results.accuracy import Accuracy
 from mmdeploy_parity.results.base import EXIT_CODES, Result, Verdict, worst_verdict
 from mmdeploy_parity.results.detections import DetectionSummary, SampleResult, SelectionRules
 from mmdeploy_parity.results.explanation import Attachment, Finding, LadderStep, LayerError, Probe, Summary
 from mmdeploy_parity.settings import Precision, Step, Tolerance
 
 SCHEMA_VERSION = 1
+SAMPLES_FILE = 'run/samples.json'
 
 
 class StoredOutputs(Result):
@@ -19,6 +21,14 @@ class StoredOutputs(Result):
 
     reference: str
     converted: str
+    samples: str = SAMPLES_FILE
+
+
+class Limit(Result):
+    """The best verdict that a stage can have under any tolerance, and why."""
+
+    verdict: Verdict
+    reason: str
 
 
 class StageResult(Result):
@@ -31,6 +41,8 @@ class StageResult(Result):
         unexplained: Whether a failed stage has a gap that the proven and accepted causes do not account for.
         rebuilt: Whether a rebuild from the ONNX file was judged in place of the saved ``.rknn`` file.
         left_out: The samples that took no part in the verdict because they calibrated the model.
+        limits: What was found apart from the stored outputs, such as a failed probe. ``judge`` keeps to them.
+        baseline: The stored run whose converted model took the place of PyTorch, when ``judge`` compares two runs.
     """
 
     type: str
@@ -57,6 +69,10 @@ class StageResult(Result):
     left_out: list[str] = []
     worst_samples: list[SampleResult] = []
     outputs: Optional[StoredOutputs] = None
+    accuracy: list[Accuracy] = []
+    max_map_drop: Optional[float] = None
+    limits: list[Limit] = []
+    baseline: Optional[str] = None
 
 
 class ConfigChange(Result):
@@ -152,6 +168,10 @@ class Report(Result):
         if self.pending or self.error:
             verdicts.append('inconclusive')
         return worst_verdict(verdicts)
+
+    @property
+    def crashed(self) -> bool:
+        return bool(self.error) or any(stage.error for stage in self.stages)
 
     @property
     def exit_code(self) -> int:

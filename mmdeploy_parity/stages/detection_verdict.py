@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import hashlib
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from mmdeploy_parity.compare.verdict import judge, summarise
-from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import InputError, RunnerError, ToolkitError
+from mmdeploy_parity.compare.verdict import judge, summarise_and_rank
+from mmdeploy_parity.errors import InputError, RunnerError
 from mmdeploy_parity.explain.case import Case, Outputs
 from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
+from mmdeploy_parity.report.accuracy_wording import summary_notes
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.detections import DetectionSummary, SampleResult
-from mmdeploy_parity.results.report import StageResult, StoredOutputs
+from mmdeploy_parity.results.report import Limit, StageResult, StoredOutputs
 from mmdeploy_parity.runners.host import DeployedDetector, MalformedOutputError
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.rounding import rounding_variants
-from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError
+from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.stages.base import ConvertedModel
 from mmdeploy_parity.stages.calibration import calibrating_samples
+from mmdeploy_parity.stages.inference import CONVERTED, PYTORCH, REFERENCE, infer
 from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.store.folder import WORST_SAMPLES, thumbnail_key
 
-WORST_SAMPLES = 8
-REFERENCE = 'reference'
 ONNX = 'torch2onnx'
+_ALL_CALIBRATED = 'Every test image also calibrated the model, so agreement proves nothing. Test on others.'
 
 
 class Measurement:
@@ -52,19 +52,27 @@ class Measurement:
 
     def take(self) -> None:
         job, case = self.job, self.case
-        imitations = case.accepted_imitations
+        wanted = [REFERENCE, PYTORCH] if job.annotations and case.accepted else [REFERENCE]
+        sides = [side for side in wanted if any(sample.name not in job.outputs(side) for sample in job.samples)]
+        sides.append(CONVERTED)
+        if job.ranks:
+            inferred = job.ranks.infer(job, self.model, case, sides)
+        else:
+            inferred = infer(job, self.model, case, job.samples, sides)
+        job.skip_all(inferred.unreadable)
+        job.outputs(self.rung).clear()
+        for side in sides:
+            outputs = job.outputs(self.rung if side == CONVERTED else side)
+            for sample in job.samples:
+                outputs.setdefault(sample.name, inferred.outputs[side][sample.name])
         reference, converted = job.outputs(REFERENCE), job.outputs(self.rung)
-        converted.clear()
-        for sample in job.run.terminal.track(job.samples, f'Comparing PyTorch with {self.model.runtime}'):
-            try:
-                if sample.name not in reference:
-                    reference[sample.name] = job.reference.run(sample, imitations)
-                converted[sample.name] = self._run_converted(sample)
-            except UnreadableImageError as error:
-                job.skip(sample, error)
-                continue
-            if reference[sample.name].masks and len(converted[sample.name]) and not converted[sample.name].masks:
-                job.run.notice('The model predicts masks, but the export has none, so only boxes are compared.')
+        if job.annotations and not job.outputs(PYTORCH):
+            job.outputs(PYTORCH).update(reference)
+        print(f'Results taken from the cache: {inferred.reused}', flush=True)
+        if any(reference[name].masks and len(found) and not found.masks for name, found in converted.items()):
+            job.run.notice('The model predicts masks, but the export has none, so only boxes are compared.')
+        errors = (inferred.errors[sample.name] for sample in job.samples if sample.name in inferred.errors)
+        self._errors = [(MalformedOutputError if malformed else RunnerError)(text) for text, malformed in errors]
         if len(self._errors) == len(job.samples) and not self._runs_at_all():
             raise self._errors[0]
         simulator = self.model.simulator
@@ -88,16 +96,6 @@ class Measurement:
             self._settled += settled is not reference[sample]
             self.job.outputs(REFERENCE)[sample.name] = settled
 
-    def _run_converted(self, sample: ImageSample) -> Detections:
-        try:
-            return self.case.detector.run(sample, self.case.engine)
-        except ToolkitError:
-            raise
-        except RunnerError as error:
-            # A model that runs on some inputs and not on others is wrong, which is more than a crash would say.
-            self._errors.append(error)
-            return Detections()
-
     def _runs_at_all(self) -> bool:
         if isinstance(self._errors[0], MalformedOutputError):
             return True
@@ -114,6 +112,10 @@ class Measurement:
         if self._errors:
             result.verdict = 'fail'
             result.reason = f'No result for {len(self._errors)} of {len(job.samples)} images. {self._errors[0]}'
+            result.limits.append(Limit(verdict='fail', reason=result.reason))
+        if self._all_calibrated:
+            result.limits.append(Limit(verdict='inconclusive', reason=_ALL_CALIBRATED))
+        job.store_samples()
         result.causes = [cause.finding('accepted', str(cause.locate(case.export))) for cause in case.accepted]
         result.tolerance = case.criteria.tolerance
         result.score_threshold = case.criteria.score_threshold
@@ -124,15 +126,16 @@ class Measurement:
 
     def rejudge(self, result: StageResult, reference: Outputs, converted: Outputs) -> None:
         """Base the verdict on these outputs."""
-        comparisons = {sample: self.case.compare(reference[sample], converted[sample]) for sample in self.samples}
-        result.summary = summary = summarise(comparisons.values(), self.case.criteria)
+        summary, ranked = summarise_and_rank(self.samples, reference, converted, self.case.criteria)
+        result.summary = summary
         result.verdict, result.reason = judge(summary, self.case.criteria)
         if result.verdict == 'pass' and self._all_calibrated:
             result.verdict = 'inconclusive'
-            result.reason = 'Every test image also calibrated the model, so agreement proves nothing. Test on others.'
-        result.left_out = [sample.name for sample in self.job.samples if sample not in comparisons]
+            result.reason = _ALL_CALIBRATED
+        judged = set(self.samples)
+        result.left_out = [sample.name for sample in self.job.samples if sample not in judged]
         result.notes = self._notes(summary, len(result.left_out))
-        self.show_worst(result, reference, converted, sorted(comparisons, key=lambda s: comparisons[s].severity))
+        self.show_worst(result, reference, converted, ranked)
 
     def store_reconciled(self, result: StageResult, reference: Outputs, converted: Outputs) -> None:
         """Store the outputs that the verdict now rests on, beside those that were measured first."""
@@ -148,13 +151,12 @@ class Measurement:
         result.worst_samples = []
         for sample in ranked[::-1][:WORST_SAMPLES]:
             pixels = sample.read()
-            key = hashlib.sha256(sample.name.encode()).hexdigest()[:16]
             result.worst_samples.append(
                 SampleResult(
                     name=sample.name,
                     width=pixels.shape[1],
                     height=pixels.shape[0],
-                    thumbnail=self.job.run.folder.save_thumbnail(key, pixels),
+                    thumbnail=self.job.run.folder.save_thumbnail(thumbnail_key(sample.name), pixels),
                     boxes=self.case.compare(reference[sample], converted[sample]).box_results(),
                 )
             )
@@ -179,17 +181,8 @@ class Measurement:
         return replace(self.case, detector=detector, engine=engine, onnx_file=onnx_file)
 
     def _notes(self, summary: DetectionSummary, left_out: int) -> list[str]:
-        notes = []
-        if summary.too_close_to_call:
-            notes.append('The share is too close to call: its 95% interval includes the limit. Test on more images.')
+        notes = summary_notes(summary, self.case.criteria.score_threshold, left_out)
         if self._settled:
             images = plural(self._settled, 'image')
             notes.append(f'Proposals tie in {images}. PyTorch was run with each tie decided as in the converted model.')
-        if left_out:
-            notes.append(f'Left out, since the model was calibrated on them: {plural(left_out, "image")}.')
-        if summary.differences_below_threshold:
-            notes.append(
-                f'Differences below score {self.case.criteria.score_threshold:g}: '
-                f'{summary.differences_below_threshold}. They take no part in the verdict, but can move mAP.'
-            )
         return notes

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import os
 import platform
 import sys
 import traceback
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib import metadata
@@ -25,13 +26,23 @@ from mmdeploy_parity.store.folder import ReportFolder, default_report_dir
 _PACKAGES = ('torch', 'mmcv', 'mmengine', 'mmengine-lite', 'mmdet', 'mmdeploy', 'onnx', 'onnxruntime', 'rknn-toolkit2')
 
 
+class AbortedRun(BaseException):
+    """Ends a run from within a stage, which would turn an `Exception` into a verdict and let the run go on."""
+
+
 class Run:
-    """The report under construction, its folder, and the way to the user."""
+    """The report under construction, its folder, and the way to the user.
+
+    Attributes:
+        when_finished: Called if the run comes to its end with no crash, so that there is nothing to resume.
+    """
 
     def __init__(self, folder: ReportFolder, terminal: Terminal, report: Report):
         self.folder = folder
         self.terminal = terminal
         self.report = report
+        self.when_finished: list[Callable[[], None]] = []
+        self._digests: dict[tuple[Path, int, int, int], str] = {}
 
     def notice(self, text: str) -> None:
         """Warn the user, now and in the report."""
@@ -51,10 +62,18 @@ class Run:
             self.report.skipped_samples.append(skipped)
             self.terminal.notice(f'Skipped {name}: {reason}.')
 
+    def digest(self, path: Path) -> str:
+        """Return a file's SHA-256, and read a large model only once."""
+        status = path.stat()
+        key = path, status.st_size, status.st_mtime_ns, status.st_ino
+        if key not in self._digests:
+            self._digests[key] = file_digest(path)
+        return self._digests[key]
+
     def depend_on(self, role: str, path: str | Path | None) -> None:
         """Record a file's hash, so that the report says exactly what it is about."""
         if path and os.path.isfile(path):
-            file = InputFile(role=role, path=str(absolute(path)), sha256=file_digest(Path(path)))
+            file = InputFile(role=role, path=str(absolute(path)), sha256=self.digest(Path(path)))
             if file not in self.report.provenance.files:
                 self.report.provenance.files.append(file)
 
@@ -73,18 +92,20 @@ class Run:
     def explain_error(self, error: BaseException) -> str:
         """Log the traceback, and return a short message that says where to find it."""
         traceback.print_exception(type(error), error, error.__traceback__)
-        return f'{describe(error).rstrip(".")}. The log is {self.folder.log}'
+        message = str(error) if isinstance(error, AbortedRun) else describe(error)
+        return f'{message.rstrip(".")}. The log is {self.folder.log}'
 
     def save(self) -> None:
         write_report(self.report, self.folder.path)
 
 
 @contextmanager
-def open_run(report_dir: Path, *, resume: str | None = None) -> Iterator[Run]:
+def open_run(report_dir: Path, *, resume: str | None = None, quiet: bool = False) -> Iterator[Run]:
     """Take a report folder and send all noise to its log. An error that ends the block goes into the report.
 
     Args:
         resume: The id of a run to go on with. mmdeploy runs the steps of one conversion in separate processes.
+        quiet: Whether progress and warnings are dropped too.
     """
     folder = ReportFolder(absolute(report_dir))
     with folder.claim():
@@ -93,7 +114,7 @@ def open_run(report_dir: Path, *, resume: str | None = None) -> Iterator[Run]:
             folder.retire()
             report = Report(provenance=_provenance())
         with output_to_log(folder.log) as terminal:
-            run = Run(folder, terminal, report)
+            run = Run(folder, Terminal(io.StringIO(), io.StringIO()) if quiet else terminal, report)
             run.save()
             try:
                 yield run
@@ -105,6 +126,9 @@ def open_run(report_dir: Path, *, resume: str | None = None) -> Iterator[Run]:
                     run.save()
                 raise
             run.save()
+            if not report.crashed:
+                for tidy in run.when_finished:
+                    tidy()
 
 
 def _resumable(folder: ReportFolder, run_id: str | None) -> Report | None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,20 @@ from mmdeploy_parity.files import replacing
 
 def save_detections(path: Path, detections: Mapping[str, Detections]) -> None:
     """Store detections by sample name."""
+    with replacing(path) as partial:
+        np.savez(partial, **pack_detections(detections))
+
+
+def load_detections(path: Path) -> dict[str, Detections]:
+    """Read what `save_detections` stored."""
+    with np.load(path, allow_pickle=False) as archive:
+        return unpack_detections(dict(archive))
+
+
+def pack_detections(detections: Mapping[str, Detections]) -> dict[str, np.ndarray]:
     rows = list(detections.values())
     masks = [mask.edges for row in rows for mask in row.masks or ()]
-    arrays = {
+    return {
         'names': np.array(list(detections), str),
         'finite': np.array([row.finite for row in rows], bool),
         'has_masks': np.array([row.masks is not None for row in rows], bool),
@@ -25,24 +36,21 @@ def save_detections(path: Path, detections: Mapping[str, Detections]) -> None:
         **_pack('', rows),
         **_pack('suppressed_', [row.suppressed or Detections() for row in rows]),
     }
-    with replacing(path) as partial:
-        np.savez(partial, **arrays)
 
 
-def load_detections(path: Path) -> dict[str, Detections]:
-    """Read what `save_detections` stored."""
-    with np.load(path, allow_pickle=False) as archive:
-        arrays = dict(archive)
+def unpack_detections(arrays: Mapping[str, np.ndarray]) -> dict[str, Detections]:
     masks = map(Mask, _split(arrays['mask_edges'], arrays['mask_lengths']))
     columns = (_unpack('', arrays), _unpack('suppressed_', arrays), arrays['has_masks'], arrays['finite'].tolist())
     return {
-        name: replace(
-            row,
-            masks=tuple(next(masks) for _ in range(len(row))) if has_masks else None,
-            suppressed=suppressed or None,
+        name: Detections(
+            boxes,
+            scores,
+            labels,
+            masks=tuple(next(masks) for _ in range(len(scores))) if has_masks else None,
+            suppressed=Detections(*suppressed) if len(suppressed[0]) else None,
             finite=finite,
         )
-        for name, row, suppressed, has_masks, finite in zip(arrays['names'].tolist(), *columns)
+        for name, (boxes, scores, labels), suppressed, has_masks, finite in zip(arrays['names'].tolist(), *columns)
     }
 
 
@@ -54,10 +62,10 @@ def _pack(prefix: str, rows: Sequence[Detections]) -> dict[str, np.ndarray]:
     return {f'{prefix}counts': np.array([len(row) for row in rows], np.int64), **arrays}
 
 
-def _unpack(prefix: str, arrays: Mapping[str, np.ndarray]) -> list[Detections]:
-    boxes, scores, labels = (_split(arrays[prefix + key], arrays[f'{prefix}counts']) for key in _COLUMNS)
-    return list(map(Detections, boxes, scores, labels))
+def _unpack(prefix: str, arrays: Mapping[str, np.ndarray]) -> Iterator[tuple[Any, ...]]:
+    return zip(*(_split(arrays[prefix + key], arrays[f'{prefix}counts']) for key in _COLUMNS))
 
 
 def _split(array: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
-    return np.split(array, np.cumsum(lengths))[:-1]
+    ends = np.cumsum(lengths).tolist()
+    return [array[start:end] for start, end in zip([0, *ends], ends)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ from mmdeploy_parity.files import absolute, replacing
 from mmdeploy_parity.results.report import SCHEMA_VERSION, Report
 
 THUMBNAIL_SIDE = 960
+WORST_SAMPLES = 8
 _MARKER = '.mmdeploy_parity'
 # The verdict's files come first, so that a kill part-way through never leaves an earlier pass in place.
 _ENTRIES = ('report.json', 'junit.xml', 'report.html', 'summary.md', 'parity.log', 'run')
@@ -38,6 +40,10 @@ def configured_report_dir(deploy_cfg: Mapping[str, Any]) -> Path | None:
     settings = deploy_cfg.get('parity_config')
     folder = settings.get('report_dir') if isinstance(settings, Mapping) else None
     return absolute(folder) if folder and isinstance(folder, (str, Path)) else None
+
+
+def thumbnail_key(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
 def can_write(folder: Path) -> bool:

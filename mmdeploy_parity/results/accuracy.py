@@ -1,0 +1,36 @@
+"""COCO's mAP of each model, and how sure the difference is. Figures run from 0 to 1, as mmdet's do."""
+
+from __future__ import annotations
+
+from typing import Literal, Optional
+
+from mmdeploy_parity.results.base import Result
+
+Metric = Literal['bbox', 'segm']
+
+
+class Scores(Result):
+    """One model's average precision. A figure is None where the annotations hold no such object."""
+
+    model: str
+    map: float
+    map_50: Optional[float] = None
+    map_75: Optional[float] = None
+    by_size: dict[str, Optional[float]] = {}
+    by_class: dict[str, Optional[float]] = {}
+
+
+class Accuracy(Result):
+    """The mAP of every rung on the annotated images.
+
+    Attributes:
+        models: PyTorch as it is, with no imitation, comes first, and the stage's converted model last.
+        drop: The first model's mAP less the last one's.
+        drop_interval: The 95% interval of the drop, from a paired bootstrap over the images.
+    """
+
+    metric: Metric
+    images: int
+    models: list[Scores]
+    drop: float
+    drop_interval: Optional[tuple[float, float]] = None

@@ -1,0 +1,157 @@
+"""mAP of stored detections, through mmdet's own ``CocoMetric``."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from mmdet.evaluation.metrics import coco_metric
+from pycocotools import mask as mask_util
+
+from mmdeploy_parity.compare.bootstrap import ClassMatches
+from mmdeploy_parity.detections import Detections, Mask
+from mmdeploy_parity.errors import InputError, describe
+from mmdeploy_parity.files import read_text
+from mmdeploy_parity.results.accuracy import Metric, Scores
+from mmdeploy_parity.samples.datasets import Annotations
+from mmdeploy_parity.upstream.patching import replaced
+
+# COCO's headline figure takes this many detections of a class from each image.
+_MAX_DETECTIONS = 100
+
+
+class Evaluation(NamedTuple):
+    scores: Scores
+    matches: list[ClassMatches]
+
+
+class Evaluator:
+    """Scores any model's detections against one annotation file.
+
+    Args:
+        class_names: The model's classes, by label. Empty if they are not known.
+
+    Attributes:
+        notice: What the user should know about how labels were tied to categories.
+    """
+
+    def __init__(self, annotations: Annotations, class_names: Sequence[str]):
+        try:
+            self._metric = _load_metric(annotations)
+            self._truth = self._metric._coco_api
+            categories = {category['id']: str(category['name']) for category in self._truth.dataset['categories']}
+            objects = list(self._truth.anns.values())
+            for key in ('bbox', 'area', 'category_id'):
+                if not all(key in row for row in objects):
+                    raise ValueError(f'an annotation has no "{key}"')
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"mmdet's evaluator cannot use {annotations.file} ({describe(error)}).") from error
+        self.has_masks = any(row.get('segmentation') for row in objects) and all(
+            'segmentation' in row for row in objects
+        )
+        self.notice: str | None = None
+        self._names = categories
+        self._category_of = self._tie_labels(list(annotations.classes or class_names), annotations.file)
+        self._metric.cat_ids = list(dict.fromkeys(self._category_of.values()))
+
+    def _tie_labels(self, classes: Sequence[str], file: Path) -> dict[int, Any]:
+        by_name = {name: category for category, name in self._names.items()}
+        unknown = [name for name in classes if name not in by_name]
+        if not unknown:
+            # As in mmdet's training, labels follow the file's order, whatever the order of the names.
+            return dict(enumerate(key for key, name in self._names.items() if name in classes or not classes))
+        if len(unknown) < len(classes):
+            self.notice = (
+                f"{file.name} lacks {len(unknown)} of the model's classes, such as {unknown[0]!r}. mAP leaves them out."
+            )
+            return {label: by_name[name] for label, name in enumerate(classes) if name in by_name}
+        self.notice = (
+            f"No category of {file.name} has the name of one of the model's classes, so mAP pairs them in order."
+        )
+        return dict(enumerate(self._names))
+
+    def evaluate(self, name: str, detections: Mapping[Any, Detections], metric: Metric) -> Evaluation | None:
+        """Score detections that are keyed by image id. None if those images hold no objects of the model's classes."""
+        predictions = [self._prediction(image, found, metric) for image, found in detections.items()]
+        if not any(len(row['scores']) for row in predictions):
+            # The evaluator gives no figures for no detections. One that can match nothing gives the true 0.
+            nothing = Detections(np.zeros((1, 4)), np.zeros(1), np.array([next(iter(self._category_of))]))
+            predictions[0] = self._prediction(predictions[0]['img_id'], nothing, metric)
+        made = []
+
+        def keep(*arguments: Any) -> Any:
+            made.append(stock(*arguments))
+            return made[-1]
+
+        # CocoMetric rounds its figures to three places, and drops the matches that the bootstrap needs.
+        stock = coco_metric.COCOeval
+        self._metric.metrics, self._metric.img_ids = [metric], list(detections)
+        with replaced(coco_metric, 'COCOeval', keep):
+            self._metric.compute_metrics([({}, row) for row in predictions])
+        evaluation = made.pop()
+        overall, at_50, at_75, *sizes = (None if value < 0 else float(value) for value in evaluation.stats[:6])
+        if overall is None:
+            return None
+        curves = np.moveaxis(evaluation.eval['precision'][..., 0, -1], 2, 0)
+        by_class = {
+            self._names[category]: float(curve.mean()) if curve.min() >= 0 else None
+            for category, curve in zip(evaluation.params.catIds, curves)
+        }
+        by_size = dict(zip(('small', 'medium', 'large'), sizes))
+        scores = Scores(model=name, map=overall, map_50=at_50, map_75=at_75, by_size=by_size, by_class=by_class)
+        return Evaluation(scores, _class_matches(evaluation))
+
+    def _prediction(self, image: Any, found: Detections, metric: Metric) -> dict[str, Any]:
+        finite = np.isfinite(found.scores) & np.isfinite(found.boxes).all(axis=1)
+        found = found.take(np.flatnonzero(finite & np.isin(found.labels, list(self._category_of))))
+        labels = [self._metric.cat_ids.index(self._category_of[label]) for label in found.labels.tolist()]
+        prediction = dict(img_id=image, bboxes=found.boxes, scores=found.scores, labels=labels)
+        if metric == 'segm':
+            size = self._truth.imgs[image]['height'], self._truth.imgs[image]['width']
+            masks = found.masks or [Mask(np.zeros(0, np.int64))] * len(found)
+            prediction['masks'] = [_run_lengths(mask, *size) for mask in masks]
+        return prediction
+
+
+def _load_metric(annotations: Annotations) -> Any:
+    content = json.loads(read_text(annotations.file))
+    # Labelling tools leave out keys that pycocotools reads, and save in encodings that it does not.
+    content.setdefault('info', {})
+    for row in content['annotations']:
+        row.setdefault('iscrowd', 0)
+    with tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as folder:
+        copy = Path(folder, 'annotations.json')
+        copy.write_text(json.dumps(content))
+        del content
+        return coco_metric.CocoMetric(str(copy), **annotations.metric_options)
+
+
+def _run_lengths(mask: Mask, height: int, width: int) -> dict[str, Any]:
+    counts = np.diff(np.concatenate([[0], mask.edges, [height * width]]))
+    if counts[-1] < 0:
+        raise ValueError(f'a mask is larger than the {width}x{height} that the annotations give its image')
+    return mask_util.frPyObjects(dict(counts=counts.tolist(), size=[height, width]), height, width)
+
+
+def _class_matches(evaluation: Any) -> list[ClassMatches]:
+    images, thresholds = len(evaluation.params.imgIds), len(evaluation.params.iouThrs)
+    classes = []
+    # evalImgs runs over classes, then ranges of area (the first is "all"), then images.
+    for start in range(0, len(evaluation.evalImgs), images * len(evaluation.params.areaRng)):
+        rows = {index: row for index, row in enumerate(evaluation.evalImgs[start : start + images]) if row}
+        objects = np.zeros(images, np.int32)
+        objects[list(rows)] = [np.count_nonzero(row['gtIgnore'] == 0) for row in rows.values()]
+        if not objects.any():
+            continue
+        scores = [row['dtScores'][:_MAX_DETECTIONS] for row in rows.values()]
+        order = np.argsort(-np.concatenate(scores), kind='stable')
+        hits, ignored = (
+            np.hstack([row[key].reshape(thresholds, -1)[:, :_MAX_DETECTIONS] != 0 for row in rows.values()])[:, order]
+            for key in ('dtMatches', 'dtIgnore')
+        )
+        classes.append(ClassMatches(np.repeat(list(rows), list(map(len, scores)))[order], hits, ignored, objects))
+    return classes
