@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import re
 from collections.abc import Iterable
 
@@ -43,6 +44,8 @@ def describe(error: BaseException) -> str:
     text = ' '.join(_COLOUR_CODE.sub('', str(error)).split())
     if isinstance(error, ParityError):
         return text
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f'The disk is full{f" (writing {error.filename})" if error.filename else ""}. Free some space and run again.'
     if len(text) > 400:
         text = f'{text[:400]}...'
     return f'{type(error).__name__}: {text}' if text else type(error).__name__

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import difflib
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mmdeploy_parity.errors import InputError
@@ -20,6 +21,10 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield partial
         os.replace(partial, path)
+    except OSError as error:
+        if error.errno and not error.filename:  # "No space left on device" does not say where.
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -32,7 +37,10 @@ def write_text(path: Path, text: str) -> None:
 
 def read_text(path: Path) -> str:
     """Read text as editors save it: UTF-8 or UTF-16 with a BOM, UTF-8 without one, or GBK."""
-    data = path.read_bytes()
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f'Cannot read {path}: {error.strerror}.') from None
     has_utf16_mark = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     for encoding in ['utf-16'] if has_utf16_mark else ['utf-8-sig', 'gb18030']:
         try:
@@ -48,15 +56,38 @@ def require_file(path: str | Path, role: str) -> Path:
     if file.is_dir():
         raise InputError(f'The {role} must be a file, but {path} is a folder.')
     if not file.exists():
-        raise InputError(f'The {role} does not exist: {path}')
+        raise InputError(f'The {role} does not exist: {path}{similar_name(file)}')
+    if not os.access(file, os.R_OK):
+        raise InputError(f'You have no permission to read the {role} {path}')
     if file.stat().st_size == 0:
         raise InputError(f'The {role} is empty: {path}')
     return file
 
 
+def similar_name(missing: Path) -> str:
+    """Return words that name the neighbour of a missing file that was probably meant, if there is one."""
+    with suppress(OSError):
+        for name in difflib.get_close_matches(missing.name, set(os.listdir(missing.parent)) - {missing.name}, 1, 0.85):
+            return f' (did you mean {name}?)'
+    return ''
+
+
 def absolute(path: str | Path) -> Path:
-    """Make a path absolute without following links, so that it still reads as the user wrote it."""
-    return Path(os.path.abspath(os.path.expanduser(path)))
+    """Make a path absolute without following links, so that it still reads as the user wrote it.
+
+    Backslashes, as in a config from Windows, count as separators where only that names something that exists.
+    """
+    written, forward = (os.path.abspath(os.path.expanduser(text)) for text in (str(path), str(path).replace('\\', '/')))
+    return Path(forward if forward != written and os.path.exists(forward) and not os.path.lexists(written) else written)
+
+
+def readable_name(name: str) -> str:
+    """Return a file's name as text that can be saved. An archive from a Chinese Windows unpacks to names in GBK."""
+    data = os.fsencode(name)
+    for encoding in ('utf-8', 'gb18030'):
+        with suppress(UnicodeDecodeError):
+            return data.decode(encoding)
+    return data.decode('utf-8', 'backslashreplace')
 
 
 def file_digest(path: Path) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import pickle
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,9 @@ from mmengine.runner import checkpoint as mmengine_checkpoint
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.upstream.patching import replaced
+
+# What torch.load says of a file that is cut short depends on its format and on where it ends.
+_SIGNS_OF_DAMAGE = ('PytorchStreamReader', 'unexpected EOF', 'Invalid argument')
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,11 @@ class LoadedModel:
 
 
 def load_model(deployment: Deployment) -> LoadedModel:
-    """Build the model. A checkpoint that is plainly for another model is refused."""
+    """Build the model. A checkpoint that is plainly for another model is refused.
+
+    The weights are those under ``state_dict``, as in mmdet's tests and in the export. ``EMAHook`` saves the averaged
+    ones there, and despite its name ``ema_state_dict`` holds the raw ones, which only a resumed training reads.
+    """
     found: dict[str, Any] = {}
     stock_load = mmengine_checkpoint.load_checkpoint
 
@@ -53,9 +62,9 @@ def load_model(deployment: Deployment) -> LoadedModel:
             try:
                 content = stock_load(model, *args, **kwargs)
             except Exception as error:
-                raise InputError(f'Cannot load the checkpoint {deployment.checkpoint}: {describe(error)}') from error
+                raise InputError(_why_unloadable(deployment.checkpoint, error)) from error
         _refuse_other_model(model, content.get('state_dict', content), found['missing'], deployment.checkpoint)
-        found['meta'] = content.get('meta') or {}
+        found['meta'] = content['meta'] if isinstance(content.get('meta'), dict) else {}
         return content
 
     try:
@@ -69,6 +78,34 @@ def load_model(deployment: Deployment) -> LoadedModel:
     return LoadedModel(module, _class_names(deployment, found.get('meta', {})), missing, unused)
 
 
+def _why_unloadable(checkpoint: str, error: Exception) -> str:
+    text, advice = str(error), ''
+    if 'weights_only' in text:
+        advice = 'torch 2.6 and later refuse its metadata. If you trust it, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1.'
+    elif 'No state_dict found' in text:
+        advice = 'It holds no dict of weights. Save it with torch.save(dict(state_dict=model.state_dict()), path).'
+    elif isinstance(error, pickle.UnpicklingError):
+        advice = 'It is no PyTorch file. The order is: deploy config, model config, checkpoint, image.'
+    elif isinstance(error, EOFError) or any(sign in text for sign in _SIGNS_OF_DAMAGE):
+        advice = 'It is damaged or cut short. Copy or download it again.'
+    return f'Cannot load the checkpoint {checkpoint}. {advice or describe(error)}'
+
+
+def _misplaced(weights: dict, needed: Collection[str]) -> str | None:
+    """Say where the right weights are, if they are in the file but not where mmengine looks."""
+    for name, value in weights.items():
+        if (
+            isinstance(value, dict)
+            and sum(str(key).removeprefix('module.') in needed for key in value) > len(needed) / 2
+        ):
+            return f'under {name!r}, where mmdeploy does not look. Save them under "state_dict"'
+    first = next(iter(needed))
+    for prefix in (key.removesuffix(first) for key in weights if key.endswith(f'.{first}')):
+        if sum(prefix + key in weights for key in needed) > len(needed) / 2:
+            return f'with the prefix {prefix!r}, which mmdeploy does not strip. Save them without it'
+    return None
+
+
 def _significant(keys: list[str]) -> list[str]:
     """Leave out what training keeps beside the weights."""
     return [key for key in keys if not key.endswith('num_batches_tracked') and not key.startswith('ema_')]
@@ -78,6 +115,8 @@ def _refuse_other_model(model: torch.nn.Module, weights: dict, missing: list[str
     needed = model.state_dict()
     advice = f'The checkpoint {checkpoint} is for another model than the model config describes'
     if len(_significant(missing)) > len(_significant(list(needed))) / 2:
+        if where := _misplaced(weights, needed):
+            raise InputError(f'The checkpoint {checkpoint} holds the weights {where}.')
         raise InputError(f'{advice}: it lacks {len(missing)} of {len(needed)} tensors, such as {missing[0]}.')
     for key, tensor in weights.items():
         wanted = needed.get(key.removeprefix('module.'))

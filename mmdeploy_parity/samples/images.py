@@ -6,6 +6,7 @@ import glob
 import hashlib
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +16,9 @@ import numpy as np
 from PIL import Image
 
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.files import absolute
+from mmdeploy_parity.files import absolute, readable_name, similar_name
 
-IMAGE_SUFFIXES = frozenset({'.bmp', '.jpeg', '.jpg', '.pgm', '.png', '.ppm', '.tif', '.tiff', '.webp'})
+IMAGE_SUFFIXES = frozenset({'.bmp', '.jfif', '.jpeg', '.jpg', '.pgm', '.png', '.ppm', '.tif', '.tiff', '.webp'})
 MAX_PIXELS = 150_000_000
 
 
@@ -46,8 +47,8 @@ class ImageSample:
         except Image.DecompressionBombError:
             too_large = True
         except (OSError, ValueError) as error:
-            # OpenCV, which does the decoding, knows formats that Pillow does not.
-            if not (self.path.is_file() and cv2.haveImageReader(str(self.path))):
+            # OpenCV, which does the decoding, knows formats that Pillow does not. It crashes on a name not in UTF-8.
+            if not (self.path.is_file() and str(self.path).isprintable() and cv2.haveImageReader(str(self.path))):
                 raise UnreadableImageError(self.path, getattr(error, 'strerror', None) or 'not an image') from None
             too_large = False
         if too_large:
@@ -56,9 +57,12 @@ class ImageSample:
     def read(self) -> np.ndarray:
         """Return the pixels as 8-bit BGR, turned as the EXIF tag says."""
         self.check()
-        pixels = cv2.imdecode(np.fromfile(self.path, np.uint8), cv2.IMREAD_COLOR)
+        try:
+            pixels = cv2.imdecode(np.fromfile(self.path, np.uint8), cv2.IMREAD_COLOR)
+        except (OSError, cv2.error):
+            pixels = None
         if pixels is None:
-            raise UnreadableImageError(self.path, 'damaged or cut short')
+            raise UnreadableImageError(self.path, 'damaged, cut short or in a format that OpenCV lacks')
         return pixels
 
 
@@ -93,14 +97,21 @@ def _expand(source: str | Path) -> list[Path]:
     for match in sorted(map(absolute, glob.glob(os.path.expanduser(source), recursive=True))):
         found += _images_under(match) if match.is_dir() else [match] if _is_image(match) else []
     if not found:
-        raise InputError(f'No image file or folder matches {source}')
+        raise InputError(f'No image file or folder matches {source}{similar_name(path)}')
     return found
 
 
 def _images_under(folder: Path) -> list[Path]:
     found: list[Path] = []
-    for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if not name.startswith('.')]
+    visited = set()
+    # Datasets are often put together from links, and a link can lead back up.
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith('.'))
         found += filter(_is_image, (Path(parent, name) for name in names))
     return sorted(found)
 
@@ -116,5 +127,10 @@ def _short_names(paths: Sequence[Path]) -> list[str]:
         names = [path.relative_to(root).as_posix() for path in paths]
     except ValueError:  # No paths, or paths on several drives.
         names = [path.as_posix() for path in paths]
-    # A name in another encoding than the system's cannot be written as JSON.
-    return [os.fsencode(name).decode('utf-8', 'backslashreplace') for name in names]
+    # Results are kept by name, and two files can read the same in two encodings.
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in map(readable_name, names):
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f'{name} ({seen[name]})')
+    return unique
