@@ -45,7 +45,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, ParityError):
         return text
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f'The disk is full{f" (writing {error.filename})" if error.filename else ""}. Free some space and run again.'
+        where = f' (writing {error.filename})' if error.filename else ''
+        return f'The disk is full{where}. Free some space and run again.'
     if len(text) > 400:
         text = f'{text[:400]}...'
     return f'{type(error).__name__}: {text}' if text else type(error).__name__

@@ -6,6 +6,7 @@ import codecs
 import difflib
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,6 +28,20 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder whose files move into ``folder`` once the block has finished."""
+    partial = folder / '.partial-files'
+    shutil.rmtree(partial, ignore_errors=True)  # What a killed run left.
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for file in list(partial.iterdir()):
+            os.replace(file, folder / file.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

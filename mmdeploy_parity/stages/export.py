@@ -13,6 +13,7 @@ from mmdeploy.utils import get_calib_filename, get_partition_config
 from mmengine import Config
 
 from mmdeploy_parity.errors import ConversionError, ParityError, describe
+from mmdeploy_parity.files import staging
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.onnx import graph_precision, load_graph
 from mmdeploy_parity.stages.base import ONNX_RUNTIME, ConvertedModel
@@ -55,9 +56,10 @@ def export_ir(deployment: Deployment, image: Path, work_dir: Path) -> list[Path]
     export = apis.torch2onnx if is_onnx else apis.torch2torchscript
     save_file = deployment.ir_config['save_file']
     reset_marks()
-    with converting(export.__name__):
+    # A full disk or a kill must not put half a model in place of the last whole one.
+    with staging(work_dir) as folder, converting(export.__name__):
         deploy_cfg, model_cfg = stock_deploy_cfg(deployment), private_copy(deployment.model_cfg)
-        export(str(image), str(work_dir), save_file, deploy_cfg, model_cfg, deployment.checkpoint, deployment.device)
+        export(str(image), str(folder), save_file, deploy_cfg, model_cfg, deployment.checkpoint, deployment.device)
     return partition(deployment, exported_file(work_dir, save_file, '.onnx' if is_onnx else '.pt'), work_dir)
 
 

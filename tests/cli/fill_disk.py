@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.zoo import FEW_IMAGES, Case
 
-KILOBYTES = (0, 4, 16, 32, 64, 96, 128, 192, 256, 384, 2048)
+KILOBYTES = (0, 4, 16, 32, 64, 96, 512, 4096)
 
 
 def main(disk, results):
@@ -25,6 +25,7 @@ def main(disk, results):
     assert earlier.exit_code == 0
     folder, saved, rows = earlier.report_dir, results.with_name('earlier'), []
     shutil.copytree(folder, saved)
+    size = (disk / 'out/end2end.onnx').stat().st_size
     for room in KILOBYTES:
         shutil.rmtree(folder)
         (disk / 'filler').unlink(missing_ok=True)
@@ -33,7 +34,9 @@ def main(disk, results):
         with contextlib.suppress(OSError):
             (disk / 'filler').write_bytes(bytes(max(0, shutil.disk_usage(disk).free - room * 1024)))
         print(f'ROOM {room}', file=sys.stderr, flush=True)
-        rows.append(dict(room=room, exit_code=convert().exit_code, before=before, after=texts()))
+        exit_code = convert().exit_code
+        model_is_whole = (disk / 'out/end2end.onnx').stat().st_size == size
+        rows.append(dict(exit_code=exit_code, before=before, after=texts(), model_is_whole=model_is_whole))
     results.write_text(json.dumps(rows))
 
 
