@@ -12,6 +12,7 @@ from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
 from mmdeploy_parity.explain.rknn.causes import check_ids
 from mmdeploy_parity.files import absolute, require_file
+from mmdeploy_parity.repair.rknn.budget import Budget
 from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.results.report import Report
 from mmdeploy_parity.settings import ParitySettings, parse_settings
@@ -32,6 +33,9 @@ def check_module(
     report_dir: str | Path = 'parity',
     accept: Iterable[str] = (),
     explain: bool = True,
+    fix: bool = False,
+    fix_builds: int = 20,
+    fix_seconds: float = 1800,
     bundle: str | Path | None = None,
     recorded: str | Path | None = None,
     rknn_python: str | Path | None = None,
@@ -47,6 +51,9 @@ def check_module(
         fed: For each sample, what your application passes to ``inference``. By default the right feed is derived.
         accept: The ids of causes that you can live with.
         explain: Whether to seek the causes of a failure.
+        fix: Whether to repair the proven causes, into ``fixed/`` under ``report_dir``.
+        fix_builds: The most builds that the repair may start.
+        fix_seconds: The time after which it starts none.
         bundle: A folder in which to write what it takes to run the check on a board.
         recorded: The folder with the outputs that a board recorded.
         rknn_python: An interpreter that has rknn-toolkit2.
@@ -62,12 +69,15 @@ def check_module(
         raise InputError(f'module must be a torch.nn.Module, not {type(module).__name__}.')
     if not rknn and (rknn is not None or fed is not None or bundle or recorded):
         raise InputError("Give the toolkit's settings as rknn, such as dict(config=dict(target_platform='rk3588')).")
+    if fix and not explain:
+        raise InputError('fix=True repairs the causes that it finds, so it cannot go with explain=False.')
     options = dict(accept=accept if isinstance(accept, str) else list(accept), explain=explain, rknn_python=rknn_python)
     settings = parse_settings(ParitySettings, options, 'check_module')
     check_ids(settings.accept, also=[CheckpointMismatch.id])
     file = require_file(onnx_file, 'ONNX model') if onnx_file else None
     hardware = Board(absolute(bundle) if bundle else None, absolute(recorded) if recorded else None)
+    budget = Budget(fix_builds, fix_seconds) if fix else None
     with open_run(Path(report_dir)) as run:
-        ModuleCheck(module, samples, file, rknn, fed, hardware).run(run, settings)
+        ModuleCheck(module, samples, file, rknn, fed, hardware, budget).run(run, settings)
     Terminal().summary(run.report, run.folder.page)
     return run.report

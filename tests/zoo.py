@@ -72,7 +72,8 @@ class Case:
         return Outcome(code, work_dir.with_name(f'{work_dir.name}_parity'))
 
     def check(self, files, report_dir, *flags, images=(IMAGES,)):
-        arguments = ['--model', *files, '--report-dir', report_dir, '--test-img', *images, *flags]
+        test_images = ['--test-img', *images] if images else []
+        arguments = ['--model', *files, '--report-dir', report_dir, *test_images, *flags]
         return Outcome(run('check', *self.arguments, *arguments), report_dir)
 
 

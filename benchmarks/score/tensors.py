@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from examples.similarity import convolution, pictures
-from tests.tensor_cases import CeilPool, Net, TensorCase, each, nhwc, op
 from torch import nn
 
 from benchmarks.score.trial import Trial
+from examples.similarity import convolution, pictures
+from tests.tensor_cases import CeilPool, Net, TensorCase, each, nhwc, op
 from tests.zoo import Outcome
 
 _WIDTH = 8

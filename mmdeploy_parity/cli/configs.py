@@ -107,9 +107,11 @@ def repairing(
         return
     from mmdeploy_parity.repair.rknn.budget import Budget
     from mmdeploy_parity.stages.deploy import DeployOptions
-    from mmdeploy_parity.stages.fix import fix, fixed_dir
+    from mmdeploy_parity.stages.fix import fix
+    from mmdeploy_parity.stages.recheck import fixed_dir
 
-    folder, budget = fixed_dir(parent), Budget(options.fix_builds, options.fix_seconds)
+    originals = [options.deploy_cfg, options.model_cfg, *getattr(options, 'model', ())]
+    folder, budget = fixed_dir(parent, originals), Budget(options.fix_builds, options.fix_seconds)
     try:
         yield
     except ConversionError as error:

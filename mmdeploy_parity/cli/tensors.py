@@ -57,14 +57,22 @@ def run(options: argparse.Namespace) -> int:
 
     def work(run: Run) -> None:
         from mmdeploy_parity.explain.rknn.causes import check_ids
+        from mmdeploy_parity.repair.rknn.budget import Budget
         from mmdeploy_parity.settings import ParitySettings, parse_settings
+        from mmdeploy_parity.stages.recheck import begin_repair, fixed_dir
         from mmdeploy_parity.stages.tensors import Board, check_rknn, load_model, load_samples
 
         run.mention_fallback(model_dir)
+        folder = fixed_dir(run.folder.path, [options.model, options.rknn]) if options.fix else None
+        budget = Budget(options.fix_builds, options.fix_seconds)
         settings = parse_settings(ParitySettings, given_settings(options), 'options')
         check_ids(settings.accept)
         model = load_model(run, require_file(options.model, 'ONNX model'), options.rknn)
         samples = load_samples(run, model, options.inputs, options.fed)
-        check_rknn(run, settings, model, samples, Board(options.bundle, options.recorded))
+        checked = check_rknn(run, settings, model, samples, Board(options.bundle, options.recorded))
+        if folder and checked and (result := begin_repair(run)):
+            from mmdeploy_parity.stages.tensor_fix import fix_rknn
+
+            fix_rknn(result, *checked, run.report.stages, folder, budget)
 
     return execute(find_report_dir, work)

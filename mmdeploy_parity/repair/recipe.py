@@ -32,14 +32,14 @@ class Recipe:
         causes: The causes that it is meant to be rid of.
         reasons: Why it cannot be rid of others, by id.
         calibration: ``stock`` leaves int8 calibration alone. ``own pipeline`` passes its images through the model's
-            pipeline, and ``with samples`` adds some of the test images.
+            pipeline, and ``with samples`` adds some of the test images. ``saved`` data is in place already.
     """
 
     deploy_cfg: dict[str, Any] = field(default_factory=dict)
     model_cfg: dict[str, Any] = field(default_factory=dict)
     causes: list[str] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)
-    calibration: Literal['stock', 'own pipeline', 'with samples'] = 'stock'
+    calibration: Literal['stock', 'own pipeline', 'with samples', 'saved'] = 'stock'
 
     def add(self, cause_id: str, repair: Repair | NoRepair) -> bool:
         """Take a repair on, and return whether that is news."""

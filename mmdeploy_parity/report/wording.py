@@ -6,6 +6,7 @@ import re
 from types import ModuleType
 
 from mmdeploy_parity.report import detection_wording, tensor_wording
+from mmdeploy_parity.report.accuracy_wording import accuracy_facts
 from mmdeploy_parity.results.explanation import Experiment, Summary
 from mmdeploy_parity.results.report import RepairResult, Report, StageResult
 
@@ -34,7 +35,7 @@ def stage_facts(stage: StageResult) -> list[tuple[str, str]]:
     if stage.tolerance:
         facts.append(('Tolerance', _wording(stage.summary).describe_tolerance(stage.tolerance, stage.summary)))
     facts += [('Probe', f'{probe.name}: {probe.verdict}. {probe.reason}') for probe in stage.probes]
-    return facts
+    return facts + accuracy_facts(stage)
 
 
 def blame(stage: StageResult) -> list[str]:
@@ -91,5 +92,9 @@ def repair_facts(repair: RepairResult) -> list[tuple[str, str]]:
 
 
 def repair_files(repair: RepairResult) -> list[tuple[str, str]]:
-    configs = [('Deploy config', repair.deploy_cfg), ('Model config', repair.model_cfg)]
+    configs = [
+        ('Deploy config', repair.deploy_cfg),
+        ('Model config', repair.model_cfg),
+        ('Settings', repair.rknn_settings),
+    ]
     return [('Model', file) for file in repair.model_files] + [(label, file) for label, file in configs if file]

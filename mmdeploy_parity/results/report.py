@@ -110,6 +110,7 @@ class RepairResult(Result):
     model_files: list[str] = []
     deploy_cfg: Optional[str] = None
     model_cfg: Optional[str] = None
+    rknn_settings: Optional[str] = None
     changes: list[ConfigChange] = []
     price: Price = Price()
     attachments: list[Attachment] = []

@@ -112,11 +112,12 @@ def _is_installed(path: str) -> bool:
 
 def _locations(package: str) -> list[str]:
     attributes = getattr(sys.modules.get(package), '__dict__', None)
+    found: Iterable[str | None]
     if attributes is not None:
         found = list(attributes.get('__path__') or [attributes.get('__file__')])
     else:
         spec = importlib.util.find_spec(package)
-        found = list(spec.submodule_search_locations or [spec.origin]) if spec else []
+        found = (spec.submodule_search_locations or [spec.origin]) if spec else []
     return [path for path in found if path and os.path.exists(path)]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 
 from mmdeploy_parity.errors import ConversionError, InputError, describe
@@ -55,10 +56,26 @@ def run_module(module: torch.nn.Module, inputs: Sequence[np.ndarray], **options:
 
 
 def export_module(
-    module: torch.nn.Module, inputs: Sequence[np.ndarray], names: Sequence[str], outputs: int, file: Path
+    module: torch.nn.Module,
+    inputs: Sequence[np.ndarray],
+    names: Sequence[str],
+    outputs: int,
+    file: Path,
+    like: onnx.ModelProto | None = None,
 ) -> None:
-    """Export with plain ``torch.onnx.export``, at the shapes of ``inputs``."""
+    """Export with plain ``torch.onnx.export``, at the shapes of ``inputs``.
+
+    Args:
+        like: An earlier export, whose output names, dynamic axes and opset this one gets.
+    """
     output_names = ['output'] if outputs == 1 else [f'output_{index}' for index in range(outputs)]
+    axes, opset = {}, _OPSET
+    if like and len(like.graph.output) == outputs:
+        output_names = [value.name for value in like.graph.output]
+        for value in (*like.graph.input, *like.graph.output):
+            dims = enumerate(value.type.tensor_type.shape.dim)
+            axes[value.name] = {axis: dim.dim_param for axis, dim in dims if dim.dim_param}
+        opset = min(opset, *(entry.version for entry in like.opset_import if entry.domain in ('', 'ai.onnx')))
     # The tracing exporter is the one that names nodes after modules.
     options = {'dynamo': False} if 'dynamo' in inspect.signature(torch.onnx.export).parameters else {}
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +86,8 @@ def export_module(
             str(file),
             input_names=list(names),
             output_names=output_names,
-            opset_version=_OPSET,
+            dynamic_axes={name: named for name, named in axes.items() if named},
+            opset_version=opset,
             **options,
         )
     except Exception as error:

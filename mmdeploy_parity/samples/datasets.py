@@ -42,11 +42,11 @@ class Dataset:
     samples: list[ImageSample]
     annotations: Annotations | None = None
 
-    def subset(self, count: int, seed: int) -> Dataset:
-        """Draw ``count`` images. A larger draw holds every smaller one, so their cached outputs still serve."""
-        ranked = sorted(self.samples, key=lambda sample: hashlib.sha256(f'{seed}/{sample.name}'.encode()).digest())
-        drawn = set(ranked[:count])
-        return Dataset([sample for sample in self.samples if sample in drawn], self.annotations)
+
+def seeded_subset(samples: Sequence[ImageSample], count: int, seed: int = 0) -> list[ImageSample]:
+    """Draw at most ``count`` images. A larger draw holds every smaller one, so their cached outputs still serve."""
+    drawn = set(sorted(samples, key=lambda sample: hashlib.sha256(f'{seed}/{sample.name}'.encode()).digest())[:count])
+    return [sample for sample in samples if sample in drawn]
 
 
 def find_dataset(sources: Iterable[str | Path], image_root: Path | None = None) -> Dataset:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from mmdeploy.backend.base import get_backend_manager
 
 from mmdeploy_parity.errors import ConversionError, InputError, ToolkitError
 from mmdeploy_parity.explain.causes.crashes import foretell_crash
+from mmdeploy_parity.files import replacing
 from mmdeploy_parity.runners.rknn.client import Worker
 from mmdeploy_parity.runners.rknn.simulator import RUNTIME
 from mmdeploy_parity.settings import Step
@@ -34,8 +36,12 @@ class DeployOptions:
     uri: str | None = None
 
 
-def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions) -> None:
-    """Convert and check. The results are in the job's report, those of a step that crashed too."""
+def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions, *, graph: Path | None = None) -> None:
+    """Convert and check. The results are in the job's report, those of a step that crashed too.
+
+    Args:
+        graph: An edited copy of the ONNX file that the export gives, to go on with in its place.
+    """
     deployment, terminal = job.deployment, job.run.terminal
     if deployment.backend == 'vacc' or (deployment.backend == 'ncnn' and options.quant):
         raise InputError(
@@ -56,6 +62,9 @@ def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions) -> 
         unexported = ConvertedModel(ONNX_RUNTIME, 'fp32', [])
         with recording_a_crash(plan, ['torch2onnx'], unexported), terminal.step('Exporting the model'):
             ir_files = _export(job, image, work_dir, options)
+        if graph:
+            with replacing(ir_files[0]) as partial:
+                shutil.copyfile(graph, partial)
         if 'torch2onnx' in plan.steps:
             plan.run_after(['torch2onnx'], export.onnx_model(ir_files))
         if worker:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from mmdeploy_parity.compare.limits import hold_down
@@ -20,6 +21,7 @@ from mmdeploy_parity.stages.detection_causes import explain_stage
 from mmdeploy_parity.stages.detection_limits import add_accuracy, further_limits
 from mmdeploy_parity.stages.detection_verdict import Measurement
 from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.stages.rknn_causes import rknn_case
 
 
 @STAGES.register_module()
@@ -76,6 +78,8 @@ class DetectionParity(Stage):
             result.max_map_drop = job.settings.max_map_drop if self.max_map_drop is None else self.max_map_drop
             add_accuracy(measurement, result)
             hold_down(result)
+            if model.simulator and measurement.onnx_case:
+                job.rknn_case = partial(rknn_case, measurement)
             return result
 
     def case(self, job: Job, model: ConvertedModel, scratch: Path) -> Case:

@@ -20,7 +20,7 @@ from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.stages.detection_verdict import ONNX, REFERENCE, Measurement
-from mmdeploy_parity.stages.rknn_causes import explain_rknn_stage
+from mmdeploy_parity.stages.rknn_causes import explain_rknn
 
 
 def explain_stage(measurement: Measurement, result: StageResult) -> None:
@@ -149,24 +149,9 @@ def _explain_backend(measurement: Measurement, onnx_case: Case, result: StageRes
         _explain_export(measurement, onnx_case, result)
     result.ladder.append(LadderStep(step=measurement.model.runtime, differs=backend_fails, gap=backend_gap))
     if backend_fails and measurement.model.simulator:
-        _explain_rknn(measurement, result, export_passes=not export_fails)
+        explain_rknn(measurement, result, export_passes=not export_fails)
     elif backend_fails or not any(finding.status == 'proven' for finding in result.causes):
         result.unexplained = True
-
-
-def _explain_rknn(measurement: Measurement, result: StageResult, *, export_passes: bool) -> None:
-    job, case, samples = measurement.job, measurement.case, measurement.samples
-    export_unexplained, result.unexplained = result.unexplained, True  # It stays so if the search breaks off.
-    found = explain_rknn_stage(job, measurement.model, case.detector, case.criteria, samples, rung=measurement.rung)
-    result.causes += found.findings
-    result.layers = found.layers
-    result.attachments += found.attachments
-    result.unexplained = export_unexplained or found.unexplained
-    if found.accepted_outputs and export_passes and all(finding.status == 'accepted' for finding in found.findings):
-        undone = {sample: case.decode(sample, outputs) for sample, outputs in zip(samples, found.accepted_outputs)}
-        measurement.rejudge(result, measurement.outputs(REFERENCE), undone)
-        measurement.store_reconciled(result, measurement.outputs(REFERENCE), undone)
-    result.notes += found.notes
 
 
 def _explain_export(measurement: Measurement, onnx_case: Case, result: StageResult) -> None:

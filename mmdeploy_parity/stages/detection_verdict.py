@@ -120,7 +120,9 @@ class Measurement:
         result.tolerance = case.criteria.tolerance
         result.score_threshold = case.criteria.score_threshold
         result.selection_rules = case.criteria.rules
-        result.outputs = StoredOutputs(reference=job.store(REFERENCE), converted=job.store(self.rung))
+        result.outputs = StoredOutputs(
+            reference=job.store(REFERENCE), converted=job.store(self.rung), samples=job.samples_file
+        )
         if self.onnx_case:
             result.versus_onnx = case.gap(self.outputs(ONNX), self.outputs(self.rung))
 
@@ -142,7 +144,8 @@ class Measurement:
         rungs = f'{self.rung}_accepted_reference', f'{self.rung}_accepted'
         for rung, outputs in zip(rungs, (reference, converted)):
             self.job.outputs(rung).update({sample.name: outputs[sample] for sample in self.samples})
-        result.outputs = StoredOutputs(reference=self.job.store(rungs[0]), converted=self.job.store(rungs[1]))
+        files = list(map(self.job.store, rungs))
+        result.outputs = StoredOutputs(reference=files[0], converted=files[1], samples=self.job.samples_file)
 
     def show_worst(
         self, result: StageResult, reference: Outputs, converted: Outputs, ranked: list[ImageSample]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,14 +13,14 @@ from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import check_ids
 from mmdeploy_parity.explain.causes.detector import Export
+from mmdeploy_parity.explain.rknn.case import Case as RknnCase
 from mmdeploy_parity.files import file_digest
-from mmdeploy_parity.results.report import SAMPLES_FILE
 from mmdeploy_parity.runners.checkpoint import LoadedModel, load_model
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
 from mmdeploy_parity.runners.reference import ReferenceDetector
 from mmdeploy_parity.samples.dataloader import dataloader_dataset
-from mmdeploy_parity.samples.datasets import Dataset, find_dataset
+from mmdeploy_parity.samples.datasets import Dataset, find_dataset, seeded_subset
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, find_images
 from mmdeploy_parity.settings import ParitySettings, parse_settings
 from mmdeploy_parity.stages.cache_keys import CacheKeys
@@ -63,7 +63,9 @@ def _choose_dataset(deployment: Deployment, settings: ParitySettings, export_ima
         raise InputError(
             'There are no images to compare on. Give --test-img, --test-dataloader, or images in parity_config.'
         )
-    return dataset.subset(settings.subset, settings.seed) if settings.subset else dataset
+    if settings.subset:
+        return Dataset(seeded_subset(dataset.samples, settings.subset, settings.seed), dataset.annotations)
+    return dataset
 
 
 class Job:
@@ -73,6 +75,7 @@ class Job:
         export_image: The image that the model was traced with, where it is known.
         annotations: The ground truth of the samples, if they have any.
         ranks: The processes that share the samples, under a launcher.
+        rknn_case: Set by a stage that has run the simulator: its build on some samples, for a repair to work on.
     """
 
     def __init__(self, deployment: Deployment, settings: ParitySettings, run: Run, export_image: ImageSample | None):
@@ -83,9 +86,9 @@ class Job:
         self.pipelines = Pipelines()
         self.keys = CacheKeys(self)
         self.ranks: Ranks | None = None
+        self.rknn_case: Callable[[Sequence[ImageSample]], RknnCase] | None = None
         self._digests: dict[Path, str] = {}
         self._reference_steps_of = deployment
-        self._stored_prefix = ''
         self._outputs: dict[str, dict[str, Detections]] = {}
         dataset = _choose_dataset(deployment, settings, export_image)
         self.samples, self.annotations = dataset.samples, dataset.annotations
@@ -110,8 +113,8 @@ class Job:
         )
         repaired = Job(deployment, settings, run, self.export_image or self.samples[0])
         repaired.samples, repaired.annotations, repaired._digests = self.samples, self.annotations, self._digests
-        repaired._reference_steps_of, repaired._stored_prefix = self.deployment, 'repaired_'
-        for stale in run.folder.path.glob('run/repaired_*.npz'):
+        repaired._reference_steps_of = self.deployment
+        for stale in run.folder.path.glob(f'run/{run.prefix}*.npz'):
             stale.unlink()
         repaired.outputs('pytorch').update(self.outputs('pytorch'))
         # A repair can take an accepted cause away with it, and the reference then stops imitating that one.
@@ -187,10 +190,14 @@ class Job:
         save_detections(self.run.folder.path / self._stored_name(rung), self.outputs(rung))
         return self._stored_name(rung)
 
+    @property
+    def samples_file(self) -> str:
+        return f'run/{self.run.prefix}samples.json'
+
     def store_samples(self) -> None:
         """Save which files the samples' names stand for."""
         samples = {sample.name: StoredSample(str(sample.path), self.digest(sample)) for sample in self.samples}
-        save_samples(self.run.folder.path / SAMPLES_FILE, samples)
+        save_samples(self.run.folder.path / self.samples_file, samples)
 
     def _stored_name(self, rung: str) -> str:
-        return f'run/{self._stored_prefix}{rung}.npz'
+        return f'run/{self.run.prefix}{rung}.npz'

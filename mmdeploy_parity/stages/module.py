@@ -5,23 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional
 
 import numpy as np
 import torch
 
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.explain.tensor_export import TracedModel
+from mmdeploy_parity.repair.rknn.budget import Budget
+from mmdeploy_parity.results.report import RepairResult
 from mmdeploy_parity.runners.module import argument_names, as_array, evaluating, export_module, run_module
 from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, load_graph
 from mmdeploy_parity.runners.rknn.model import Arrays
 from mmdeploy_parity.samples.arrays import in_order
 from mmdeploy_parity.settings import ParitySettings
+from mmdeploy_parity.stages.recheck import NOTHING_TRIED, Recheck, begin_repair, fixed_dir, found_causes
 from mmdeploy_parity.stages.run import Run
 from mmdeploy_parity.stages.tensor_export import export_stage
-from mmdeploy_parity.stages.tensor_judge import TensorJudge
+from mmdeploy_parity.stages.tensor_fix import fix_rknn
+from mmdeploy_parity.stages.tensor_judge import RknnRun, TensorJudge
 from mmdeploy_parity.stages.tensor_samples import check_inputs
 from mmdeploy_parity.stages.tensors import Board, TensorSamples, check_rknn, load_model
+from mmdeploy_parity.store.work_dir import WorkDir
+
+_Checked = Optional[tuple[TensorJudge, RknnRun]]
 
 
 @dataclass(frozen=True)
@@ -34,12 +41,48 @@ class ModuleCheck:
     rknn: str | Path | Mapping[str, Any] | None
     fed: Any
     hardware: Board
+    budget: Budget | None = None
 
     def run(self, run: Run, settings: ParitySettings) -> None:
+        """Check, and repair if there is a budget for that."""
+        folder = fixed_dir(run.folder.path, filter(None, [self.onnx_file])) if self.budget else None
         with evaluating(self.module):
-            self._run(run, settings)
+            checked = self._check(run, settings)
+            if self.budget and folder and (result := begin_repair(run)):
+                self._fix(result, run, settings, checked, folder, self.budget)
 
-    def _run(self, run: Run, settings: ParitySettings) -> None:
+    def _fix(
+        self,
+        result: RepairResult,
+        run: Run,
+        settings: ParitySettings,
+        checked: _Checked,
+        folder: WorkDir,
+        budget: Budget,
+    ) -> None:
+        report, exported = run.report, found_causes(run.report.stages[:1])
+        result.reason = NOTHING_TRIED
+        if exported and self.onnx_file and not budget.exhausted:
+            recheck = Recheck(run)
+            folder.private.mkdir(parents=True, exist_ok=True)
+            with budget.spending():
+                checked = replace(self, hardware=Board())._check(recheck, settings, folder.path / self.onnx_file.name)
+            report, result.stages = recheck.report, list(recheck.report.stages)
+            result.reason = next((s for s in report.stages if s.verdict != 'pass'), report.stages[-1]).reason
+            result.model_files = [file for stage in report.stages[::-1] for file in stage.model_files]
+        result.verdict, result.remaining = report.verdict, found_causes(report.stages, 'suspected')
+        if checked and report.verdict != 'pass' and report.stages[0].verdict == 'pass':
+            result.stages = result.stages[:1]
+            fix_rknn(result, *checked, report.stages[1:], folder, budget)
+        if report is not run.report and report.stages[0].verdict == 'pass':
+            result.applied = [*exported, *result.applied]
+        for cause in result.remaining:
+            result.reasons.setdefault(
+                cause, 'A fresh export has it too.' if cause in exported else 'It was not repaired.'
+            )
+
+    def _check(self, run: Run, settings: ParitySettings, fresh: Path | None = None) -> _Checked:
+        """Check the user's export or else ours. With ``fresh``, export there in the form of the user's."""
         run.expect(['torch2onnx', 'onnx2rknn'] if self.rknn else ['torch2onnx'])
         given = _as_list(self.samples, 'samples')
         names = self._input_names(given[0])
@@ -48,10 +91,11 @@ class ModuleCheck:
         arguments = [[a.astype(np.float32) if a.dtype == np.float64 else a for a in row] for row in arguments]
         labels = [f'sample {number}' for number in range(len(given))]
         reference = [self._call(*pair) for pair in run.terminal.track([*zip(labels, arguments)], 'Running PyTorch')]
-        file = self.onnx_file or run.folder.path / 'run' / 'model.onnx'
-        if not self.onnx_file:
+        file = fresh or self.onnx_file or run.folder.path / 'run' / 'model.onnx'
+        if file != self.onnx_file:
+            like = load_graph(self.onnx_file, weights=False) if self.onnx_file else None
             with run.terminal.step('Exporting the model'):
-                export_module(self.module, arguments[0], names, len(reference[0]), file)
+                export_module(self.module, arguments[0], names, len(reference[0]), file, like)
         run.depend_on('ONNX model', file)
         model = load_model(run, file, self.rknn) if self.rknn else None
         engine = OnnxEngine(file)
@@ -66,7 +110,7 @@ class ModuleCheck:
         result.model_files = [str(file)]
         run.finish('torch2onnx', [result])
         if model is None:
-            return
+            return None
         if not {*model.input_names} <= {*names} or not {*model.output_names} <= {*engine.output_names}:
             raise InputError('load_onnx cuts the model at inner tensors. Use the tensors command for such a part.')
         picked = [_pick(row, names, model.input_names) for row in arguments]
@@ -77,7 +121,9 @@ class ModuleCheck:
         expected = judge.reference
         if len(expected[0]) == len(engine.output_names):
             expected = [_pick(row, engine.output_names, model.output_names) for row in expected]
-        check_rknn(run, settings, model, samples, self.hardware, expected, dict(self.module.named_modules()).keys())
+        modules = dict(self.module.named_modules()).keys()
+        shipped = fresh.with_suffix('.rknn') if fresh else None
+        return check_rknn(run, settings, model, samples, self.hardware, expected, modules, shipped)
 
     def _input_names(self, sample: Any) -> list[str]:
         if self.onnx_file:

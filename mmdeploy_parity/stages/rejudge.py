@@ -57,9 +57,8 @@ def rejudge_run(stored: StoredRun, changes: Changes, run: Run) -> None:
         elif stage.outputs:
             for file in (stage.outputs.reference, stage.outputs.converted, stage.outputs.samples):
                 stored.copy(file, run.folder.path)
-            judge_detections(
-                stage, *map(stored.detections, (stage.outputs.reference, stage.outputs.converted)), stored, run
-            )
+            reference, converted = map(stored.detections, (stage.outputs.reference, stage.outputs.converted))
+            judge_detections(stage, reference, converted, stored, run)
             stage.notes += _lasting_notes(old)
         _keep_true_findings(old, stage)
         stages.append(stage)

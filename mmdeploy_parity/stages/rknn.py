@@ -20,12 +20,12 @@ from mmdeploy_parity.runners.rknn.client import Worker
 from mmdeploy_parity.runners.rknn.simulator import RUNTIME, Simulator, check_config
 from mmdeploy_parity.samples.images import ImageSample, find_images
 from mmdeploy_parity.stages.base import ConvertedModel
-from mmdeploy_parity.stages.calibration import write_calibration
+from mmdeploy_parity.stages.calibration import Feed, write_calibration
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.store.work_dir import WorkDir
 from mmdeploy_parity.upstream.mmdeploy_fixes import normalisation
 
-_BUILD_KEYS = ('do_quantization', 'dataset', 'pre_compile', 'rknn_batch_size', 'auto_hybrid')
+_BUILD_KEYS = ('do_quantization', 'dataset', 'pre_compile', 'rknn_batch_size', 'auto_hybrid', 'fp16_tensors')
 
 
 class BuildRecord(BaseModel):
@@ -35,6 +35,7 @@ class BuildRecord(BaseModel):
     host_normalises: bool
     onnx_sha256: str
     rknn_sha256: str
+    fp16_layers: int = 0
 
 
 def find_record(rknn_file: Path) -> BuildRecord | None:
@@ -86,6 +87,7 @@ def plan_build(
     build = {**get_quantization_config(deployment.deploy_cfg)}
     build.pop('dataset', None)
     build.pop('pre_compile', None)
+    kept = list(build.pop('fp16_tensors', ()))
     if build.get('rknn_batch_size') == -1:
         notice('rknn_batch_size=-1, which toolkit2 refuses, was read as "no batching".')
         build['rknn_batch_size'] = None
@@ -97,17 +99,15 @@ def plan_build(
     rows = _calibration(job, calibration, scratch) if asked_for_int8 else []
     build['do_quantization'] = bool(rows)
     host_normalises = not asked_for_int8 or not (rows or 'mean_values' in config or 'std_values' in config)
-    return RknnBuild(onnx_file=onnx_file, config=config, build=build, calibration=rows), host_normalises
+    return RknnBuild(
+        onnx_file=onnx_file, config=config, build=build, calibration=rows, fp16_tensors=kept
+    ), host_normalises
 
 
 def _calibration(job: Job, stock: Sequence[list[Path]], scratch: Path) -> list[list[Path]]:
     if job.settings.quant_image_dir:
-        host = HostModel(job.deployment, normalises=False)
-
-        def feed(image: ImageSample) -> np.ndarray:
-            return _deployed_input(host, job.deployment, image)
-
-        return write_calibration(find_images([job.settings.quant_image_dir]), feed, scratch / 'calibration', job.run)
+        images = find_images([job.settings.quant_image_dir])
+        return write_calibration(images, calibration_feed(job.deployment), scratch / 'calibration', job.run)
     if not stock:
         job.run.notice('With no calibration data the build is fp16, not int8, as in stock mmdeploy.')
     elif job.export_image and list(stock) == [[job.export_image.path]]:
@@ -118,10 +118,16 @@ def _calibration(job: Job, stock: Sequence[list[Path]], scratch: Path) -> list[l
     return list(stock)
 
 
-def _deployed_input(host: HostModel, deployment: Deployment, image: ImageSample) -> np.ndarray:
-    image.read()
-    batch, _ = host.task.create_input(str(image.path), deployment.input_shape)
-    return host.preprocess(batch)['inputs'].cpu().numpy()
+def calibration_feed(deployment: Deployment) -> Feed:
+    """Return what makes an image into the tensor that an int8 model is fed, which is not normalised."""
+    host = HostModel(deployment, normalises=False)
+
+    def feed(image: ImageSample) -> np.ndarray:
+        image.read()
+        batch, _ = host.task.create_input(str(image.path), deployment.input_shape)
+        return host.preprocess(batch)['inputs'].cpu().numpy()
+
+    return feed
 
 
 def convert(job: Job, worker: Worker, build: RknnBuild, host_normalises: bool, rknn_file: Path) -> ConvertedModel:
@@ -134,6 +140,7 @@ def convert(job: Job, worker: Worker, build: RknnBuild, host_normalises: bool, r
         host_normalises=host_normalises,
         onnx_sha256=file_digest(build.onnx_file),
         rknn_sha256=file_digest(rknn_file),
+        fp16_layers=len(simulator.kept_in_fp16),
     )
     WorkDir(rknn_file.parent).save(rknn_file.name, record)
     return ConvertedModel(

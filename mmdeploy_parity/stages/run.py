@@ -35,7 +35,10 @@ class Run:
 
     Attributes:
         when_finished: Called if the run comes to its end with no crash, so that there is nothing to resume.
+        prefix: Begins the names of its stored outputs, where two runs share a folder.
     """
+
+    prefix = ''
 
     def __init__(self, folder: ReportFolder, terminal: Terminal, report: Report):
         self.folder = folder

@@ -33,6 +33,7 @@ class RknnRun:
 
     Attributes:
         inputs: What the ONNX model takes, with its results in ``onnx_outputs``.
+        file_bytes: The size of the ``.rknn`` file.
     """
 
     model: RknnModel
@@ -43,6 +44,7 @@ class RknnRun:
     outputs: Outputs
     takes_bgr: bool | None = None
     modules: Collection[str] = ()
+    file_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,18 @@ class TensorJudge:
     def explains(self) -> bool:
         """Whether causes are sought. An accepted one has to be found before it can be set aside."""
         return self.settings.explain or bool(self.settings.accept)
+
+    @property
+    def positions(self) -> list[int]:
+        """Those of the samples that the verdict rests on."""
+        return self._judged(range(len(self.samples)))
+
+    def case(self, rknn: RknnRun, positions: Sequence[int]) -> Case:
+        """Return the build against its ONNX model on some samples, in the form that explaining and repairing take."""
+        others = set(range(len(self.samples))) - set(positions)
+        judge = replace(self, left_out=others).against(rknn.onnx_outputs, rknn.model.build.precision)
+        inputs, fed = ([rows[position] for position in positions] for rows in (rknn.inputs, rknn.fed))
+        return Case(rknn.model, rknn.simulator, inputs, fed, judge, rknn.takes_bgr, rknn.modules)
 
     def stage(self, after: Step, runtime: str, precision: Precision, outputs: Outputs) -> StageResult:
         """Judge a runner. Of the causes, it needs no model to see whether the outputs are in another order."""
@@ -98,7 +112,7 @@ class TensorJudge:
         """Return a judge that leaves out the samples which calibrated this build, and ``also`` those."""
         return replace(self, left_out={*rknn.model.calibrated_on(rknn.inputs), *also})
 
-    def rknn_stage(self, after: Step, rknn: RknnRun) -> tuple[StageResult, RknnExplanation | None]:
+    def rknn_stage(self, after: Step, rknn: RknnRun) -> StageResult:
         """Judge the simulator, and explain where it departs from the ONNX model."""
         precision = rknn.model.build.precision
         result = self._result(after, RUNTIME, precision, rknn.outputs)
@@ -110,17 +124,15 @@ class TensorJudge:
             with suppress(Exception):  # A scan that cannot be run must not cost the verdict.
                 result.notes += filter(None, [overflow_warning(rknn.model, rknn.inputs)])
         if result.verdict != 'fail' or not self.explains:
-            return result, None
+            return result
         if versus_onnx.passes:
             result.notes.append('The simulator agrees with the ONNX model, so the gap starts before this step.')
             result.unexplained = not self._inherit(result)
-            return result, None
+            return result
         if not all(np.isfinite(array).all() for row in rknn.onnx_outputs for array in row):
             result.notes.append('No cause was sought, since the ONNX model itself gives NaN or infinity.')
-            return result, None
-        inputs, fed = self._judged(rknn.inputs), self._judged(rknn.fed)
-        case = Case(rknn.model, rknn.simulator, inputs, fed, judge, rknn.takes_bgr, rknn.modules)
-        explanation = seek_causes(self.run, self.settings, case)
+            return result
+        explanation = seek_causes(self.run, self.settings, self.case(rknn, self.positions))
         result.causes, result.layers = list(explanation.findings), explanation.layers
         result.attachments += explanation.attachments
         result.notes += explanation.notes
@@ -129,7 +141,7 @@ class TensorJudge:
         if explanation.accepted_outputs:
             self._give_verdict(result, explanation.accepted_outputs)
             result.notes.append(_ACCEPTED)
-        return result, explanation
+        return result
 
     def recorded_stage(self, recorded: Outputs, rknn: RknnRun, simulated: StageResult) -> StageResult:
         """Judge what a board recorded, against the reference and against the simulator."""
@@ -201,7 +213,7 @@ class TensorJudge:
             result.reason = 'Every sample also calibrated the model, so agreement proves nothing. Test on others.'
 
     def _store(self, rung: str, outputs: Outputs) -> str:
-        relative = Path('run', f'tensors_{rung}.npz')
+        relative = Path('run', f'{self.run.prefix}tensors_{rung}.npz')
         arrays = {f'{number}_{slot}': array for number, row in enumerate(outputs) for slot, array in enumerate(row)}
         with replacing(self.run.folder.path / relative) as partial:
             np.savez(partial, **arrays)

@@ -105,7 +105,9 @@ class TensorParity(Stage):
         outputs = [built.infer(simulator, arrays) for arrays in job.run.terminal.track(fed, 'Running the simulator')]
         modules = dict(job.model.module.named_modules()).keys()
         rknn = RknnRun(built, simulator, inputs, onnx_outputs, fed, outputs, takes_bgr(job), modules)
-        result, _ = judge.for_build(rknn, _calibrating_images(built, prepared)).rknn_stage(self.after, rknn)
+        judge = judge.for_build(rknn, _calibrating_images(built, prepared))
+        result = judge.rknn_stage(self.after, rknn)
+        job.rknn_case = lambda samples: judge.case(rknn, [judge.samples.index(sample.name) for sample in samples])
         result.attachments += input_contract(built, inputs, takes_bgr=rknn.takes_bgr)
         return result
 

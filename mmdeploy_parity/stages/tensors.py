@@ -25,8 +25,6 @@ from mmdeploy_parity.stages.run import Run
 from mmdeploy_parity.stages.tensor_judge import Outputs, RknnRun, TensorJudge
 from mmdeploy_parity.stages.tensor_samples import check_fed, check_inputs, read_sample
 
-_SHIPPED = 'run/model.rknn'
-
 
 @dataclass(frozen=True)
 class TensorSamples:
@@ -84,13 +82,16 @@ def check_rknn(
     hardware: Board,
     reference: Outputs | None = None,
     modules: Collection[str] = (),
-) -> None:
-    """Build, simulate and judge a model, and then what a board recorded.
+    shipped: Path | None = None,
+) -> tuple[TensorJudge, RknnRun] | None:
+    """Build, simulate and judge a model, and then what a board recorded. Return what a repair needs, if it ran.
 
     Args:
         reference: PyTorch's outputs. Without them, the ONNX model is the reference.
         modules: The PyTorch model's module paths.
+        shipped: Where the ``.rknn`` file goes. By default into the stored run.
     """
+    shipped = shipped or run.folder.path / 'run' / 'model.rknn'
     if samples.fed is not None:
         check_fed(samples.names, samples.fed, model, run)
     if hardware.bundle:
@@ -106,28 +107,30 @@ def check_rknn(
         try:
             with run.terminal.step(f'Building the RKNN model ({model.build.precision})'):
                 simulator = Simulator(worker, model.build)
-                simulator.export(run.folder.path / _SHIPPED)
+                simulator.export(shipped)
             outputs = [model.infer(simulator, arrays) for arrays in run.terminal.track(fed, 'Running the simulator')]
         except ToolkitError as error:
             run.finish('onnx2rknn', [_crashed(model, run.explain_error(error))])
             if recorded:
                 run.finish('to_backend', [judge.stage('to_backend', board.RUNTIME, model.build.precision, recorded)])
-            return
-        rknn = RknnRun(model, simulator, samples.inputs, onnx_outputs, fed, outputs, samples.takes_bgr, modules)
+            return None
+        size = shipped.stat().st_size
+        rknn = RknnRun(model, simulator, samples.inputs, onnx_outputs, fed, outputs, samples.takes_bgr, modules, size)
         judge = judge.for_build(rknn)
-        result, _ = judge.rknn_stage('onnx2rknn', rknn)
-    result.model_files = [str(run.folder.path / _SHIPPED)]
+        result = judge.rknn_stage('onnx2rknn', rknn)
+    result.model_files = [str(shipped)]
     result.attachments += input_contract(model, samples.inputs, takes_bgr=samples.takes_bgr)
     if samples.fed is None:
         result.notes.append('The feed was derived from the settings. Give --fed to check what the application passes.')
     if hardware.bundle:
-        board.write_bundle(hardware.bundle, run.folder.path / _SHIPPED, model, samples.names, fed)
+        board.write_bundle(hardware.bundle, shipped, model, samples.names, fed)
         result.attachments.append(bundle_attachment(hardware.bundle))
     elif result.verdict == 'pass' and not recorded:
         result.notes.append('The simulator does not clear a board. --bundle writes what it takes to check one.')
     run.finish('onnx2rknn', [result])
     if recorded:
         run.finish('to_backend', [judge.recorded_stage(recorded, rknn, result)])
+    return judge, rknn
 
 
 def bundle_attachment(folder: Path) -> Attachment:

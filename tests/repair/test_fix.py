@@ -13,7 +13,7 @@ import torch
 from mmengine import Config
 
 from mmdeploy_parity.files import file_digest
-from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, IMAGES, ZOO, Case, scaled_pipeline
+from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, IMAGES, ROOT, ZOO, Case, scaled_pipeline
 
 EXPECTED = json.loads((ZOO / 'expected.json').read_text())
 IN_THE_GRAPH = [name for name, case in EXPECTED.items() if case['causes'] and name != 'centernet']
@@ -213,3 +213,27 @@ def test_stock_int8_calibration_gets_the_right_channel_order(tmp_path):
     outcome = Case.of('rtmdet', 'rknn_int8_rtmdet').deploy(tmp_path / 'work', '--fix')
     assert outcome.exit_code == 0
     assert {'keep_ratio_dropped', 'calibration_channel_order'} <= set(outcome.report['repair']['applied'])
+
+
+def rescaled_channel(case, folder, factor):
+    """Make one channel inside the head huge, and undo that in the next layer. In fp32 nothing changes."""
+    weights = torch.load(case.checkpoint)['state_dict']
+    tower = 'bbox_head.cls_convs.0.conv'
+    weights[f'{tower}.weight'][0] *= factor
+    weights[f'{tower}.bias'][0] *= factor
+    following = next(key for key in ('bbox_head.cls_convs.1.conv', 'bbox_head.retina_cls') if f'{key}.bias' in weights)
+    weights[f'{following}.weight'][:, 0] /= factor
+    torch.save(weights, folder / 'rescaled.pth')
+    return Case(case.deploy_cfg, case.model_cfg, folder / 'rescaled.pth')
+
+
+def test_a_detectors_sensitive_layers_are_searched_for_and_judged_on_other_images(tmp_path):
+    case = Case(ROOT / 'configs' / 'rknn_int8_retinanet.py', *Case.of('retinanet').arguments[1:])
+    case = rescaled_channel(case.changed(tmp_path, deploy={'onnx_config.input_shape': [192, 192]}), tmp_path, 300)
+    flags = ['--fix', '--quant-image-dir', ZOO / 'calibration', '--accept', 'keep_ratio_dropped']
+    outcome = case.deploy(tmp_path / 'work', *flags)
+    repair = outcome.report['repair']
+    assert (outcome.report['verdict'], outcome.exit_code) == ('fail', 0)
+    assert repair['stages'][-1]['summary']['samples'] == outcome.stage['summary']['samples'] // 3
+    assert repair['price']['layers_out_of_int8'] > 0
+    assert Config.fromfile(repair['deploy_cfg']).backend_config.quantization_config.fp16_tensors

@@ -48,7 +48,9 @@ def calibration_remedies(case: Case) -> list[Remedy]:
     ports = case.model.calibration_ports
     stored = _spreads(case.model.calibration())
     wanted = _spreads([*map(Port.denormalise, ports, inputs)] for inputs in case.inputs)
-    found = [_range_remedy(case, stored, wanted), _colour_remedy(case, stored, wanted), _size_remedy(case)]
+    found = [_range_remedy(case, stored, wanted), _colour_remedy(case, stored, wanted)]
+    if len(case.model.build.calibration) < ENOUGH_SAMPLES and len(case.inputs) > 1:
+        found.append(more_calibration(case))
     return [remedy for remedy in found if remedy]
 
 
@@ -120,10 +122,8 @@ def _tint(spread: Spread) -> np.ndarray:
     return (spread.channels - spread.channels.mean(1, keepdims=True)) / (spread.channels[1].mean() or 1)
 
 
-def _size_remedy(case: Case) -> Remedy | None:
+def more_calibration(case: Case) -> Remedy:
     count = len(case.model.build.calibration)
-    if count >= ENOUGH_SAMPLES or len(case.inputs) < 2:
-        return None
     method = 'Added half of the test samples to the calibration data and judged the other half, then the other way.'
     evidence = f'The model was calibrated on {plural(count, "sample")}.'
     return Remedy(

@@ -10,7 +10,6 @@ import numpy as np
 
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.results.explanation import Attachment, Finding, LayerError, Summary
-from mmdeploy_parity.runners.rknn.build import RknnBuild
 from mmdeploy_parity.runners.rknn.model import Arrays, RknnModel
 from mmdeploy_parity.runners.rknn.simulator import Simulator
 
@@ -39,7 +38,7 @@ class Case:
     """An RKNN model that departs from its ONNX model.
 
     Attributes:
-        simulator: The live build, which is run but never replaced.
+        simulator: The live build, which is run but never replaced. Without it the model is built again.
         inputs: For each sample, what the ONNX model takes.
         fed: For each sample, what the application passes to ``inference``.
         takes_bgr: Whether the model's colour order is BGR, where that is known.
@@ -47,7 +46,7 @@ class Case:
     """
 
     model: RknnModel
-    simulator: Simulator
+    simulator: Simulator | None
     inputs: Sequence[Arrays]
     fed: Sequence[Arrays]
     judge: Judge
@@ -94,31 +93,12 @@ class Remedy:
         return self.cause.id if self.cause else None
 
 
-@dataclass(frozen=True)
-class Correction:
-    """The conversion and the call with which an experiment removed a cause, and every other cause found with it.
-
-    Attributes:
-        build: Its calibration files lie in the report folder. On a chip without fp16, ``fp16_tensors`` and
-            ``host_nodes`` come with another ``target_platform``.
-        fed: For each sample, what was passed to ``inference``.
-        host_nodes: The first outputs of the nodes that ran in fp32 on the host, which ``build`` cannot express.
-        output_order: For each output, its position among those that the model returns. Empty if they are in order.
-    """
-
-    build: RknnBuild
-    fed: Sequence[Arrays]
-    host_nodes: Sequence[str]
-    output_order: Sequence[int]
-
-
 @dataclass
 class RknnExplanation:
     """Where and why an RKNN model departs from its ONNX model.
 
     Attributes:
         unexplained: Whether a gap remains once the proven and the accepted causes are undone.
-        corrections: For each proven or accepted cause, by its id, what proved it.
         accepted_outputs: Each sample's outputs with only the accepted causes undone, if any of those was found.
     """
 
@@ -127,7 +107,6 @@ class RknnExplanation:
     attachments: list[Attachment] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unexplained: bool = True
-    corrections: dict[str, Correction] = field(default_factory=dict)
     accepted_outputs: list[Arrays] | None = None
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from mmdeploy_parity.errors import RunnerError, describe
-from mmdeploy_parity.explain.rknn.case import Case, Correction, Judgement, Remedy, stored_path
+from mmdeploy_parity.explain.rknn.case import Case, Judgement, Remedy, stored_path
 from mmdeploy_parity.explain.rknn.names import Names
 from mmdeploy_parity.results.tensors import TensorSummary
 from mmdeploy_parity.runners.engine import Engine
@@ -115,12 +115,6 @@ class Lab:
             changed.append([port.feed(array.reshape(port.shape)) for port, array in zip(ports, raw)])
         return changed
 
-    def correction(self, remedies: Sequence[Remedy]) -> Correction:
-        hosted = host_nodes(remedies)
-        build = self.build(remedies, self._folds(remedies)[0])
-        ordered = [key for key in self.graph.nodes if key in hosted]
-        return Correction(build, self.fed(remedies), ordered, _output_order(remedies))
-
     def build(self, remedies: Sequence[Remedy], held_out: Sequence[int] | None = None) -> RknnBuild:
         """Return the build with these remedies. Calibration gains the samples that are not ``held_out``."""
         build = self.model.build.model_copy(deep=True)
@@ -154,8 +148,8 @@ class Lab:
 
     def _engine(self, remedies: Sequence[Remedy], held_out: Sequence[int]) -> Engine:
         build, hosted, model = self.build(remedies, held_out), host_nodes(remedies), self.model
-        if build == model.build and not hosted:
-            return lambda fed: model.infer(self.case.simulator, fed)
+        if build == model.build and not hosted and (shipped := self.case.simulator):
+            return lambda fed: model.infer(shipped, fed)
         if self._live is None or self._live[0] != (build, hosted):
             if hosted:
                 split = SplitModel(self.free_worker(), self.graph, hosted, build, self.seen_calibration(build))

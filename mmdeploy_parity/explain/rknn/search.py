@@ -74,7 +74,7 @@ class _Search:
         if self._floats and any(remedy.id == 'operator_mismatch' for remedy in remedies):
             result.attachments += filter(None, [self._floats.reproducer()])
         if not lab.judge(call).passes:
-            self._describe_build(call, remedies)
+            self._describe_build(call, proven)
 
     def _call_remedies(self) -> list[Remedy]:
         lab = self._lab
@@ -122,14 +122,12 @@ class _Search:
                 'accepted' if accepted else 'proven', remedy.where, evidence=remedy.evidence, experiment=experiment
             )
         )
-        result.corrections[remedy.cause.id] = lab.correction(remedies)
         return True
 
-    def _describe_build(self, call: Sequence[Remedy], remedies: Sequence[Remedy]) -> None:
+    def _describe_build(self, call: Sequence[Remedy], proven: Sequence[Remedy]) -> None:
         lab, result = self._lab, self.result
         with lab.attempt('The layer trace'):
-            faulty = {remedy.tensor for remedy in remedies if remedy.id in result.corrections}
-            result.layers = layer_errors(lab, trace_layers(lab, call), faulty)
+            result.layers = layer_errors(lab, trace_layers(lab, call), {remedy.tensor for remedy in proven})
         if not (result.unexplained and lab.model.build.quantises):
             return
         if lab.judge([*call, IN_FP16]).passes:

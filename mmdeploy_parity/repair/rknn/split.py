@@ -70,7 +70,7 @@ class SplitOutputs:
     def calling_code(self) -> str:
         """Python that does what `join` does, to a list named ``outputs``."""
         lines = ''.join(f'    {_spell(recipe)},\n' for recipe in self._recipes)
-        return f'import numpy as np\n\n# After outputs = rknn.inference(...):\noutputs = [\n{lines}]\n'
+        return f'# The outputs of the original model:\noutputs = [\n{lines}]'
 
 
 class _Splitter:

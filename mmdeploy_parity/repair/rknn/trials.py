@@ -40,7 +40,7 @@ class Variant(NamedTuple):
 
     def describe(self) -> list[str]:
         changes = [f'{key}={value!r}' for key, value in self.options]
-        return [*changes, f'kept in fp16: {", ".join(self.tensors)}'] if self.tensors else changes
+        return [*changes, f'fp16 for {", ".join(self.tensors)}'] if self.tensors else changes
 
 
 @dataclass(frozen=True)

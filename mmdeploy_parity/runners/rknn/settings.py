@@ -15,6 +15,7 @@ from mmdeploy_parity.files import absolute, read_text, require_file
 from mmdeploy_parity.runners.onnx import graph_inputs, load_graph
 from mmdeploy_parity.runners.rknn.build import RknnBuild, check_platform, read_dataset
 from mmdeploy_parity.runners.rknn.toolkit1 import refuse_toolkit1
+from mmdeploy_parity.settings import parse_settings
 
 # The toolkit itself judges the keys of config, of which each release has more.
 _KEYS: dict[str, tuple[str, ...]] = {
@@ -22,6 +23,7 @@ _KEYS: dict[str, tuple[str, ...]] = {
     'load_onnx': ('inputs', 'input_size_list', 'outputs'),
     'build': ('do_quantization', 'dataset', 'rknn_batch_size', 'auto_hybrid'),
     'inference': ('data_format', 'inputs_pass_through'),
+    'hybrid': ('fp16_tensors',),
 }
 
 
@@ -46,7 +48,7 @@ def read_build(source: str | Path | Mapping[str, Any], onnx_file: Path) -> RknnB
         raise InputError(f'build.do_quantization must be true or false, not {arguments["do_quantization"]!r}.')
     if arguments.get('rknn_batch_size') not in (None, 1):
         raise InputError('build.rknn_batch_size cannot be checked. Remove it, or export the model with that batch.')
-    build = RknnBuild(onnx_file=onnx_file, **calls)  # type: ignore[arg-type]
+    build = parse_settings(RknnBuild, dict(calls.pop('hybrid'), **calls, onnx_file=onnx_file), 'RKNN settings')
     check_platform(build.config.get('target_platform'), quantises=build.quantises)
     if build.quantises:
         if not isinstance(dataset, str):

@@ -48,7 +48,7 @@ def test_join_and_the_printed_code_give_the_original_outputs(name):
     parts = fp32(split.model, unseen)
     assert len(parts) == count
 
-    application = dict(outputs=parts)
+    application = dict(np=np, outputs=parts)
     exec(split.calling_code, application)
     for joined in (split.join(parts), application['outputs']):
         np.testing.assert_equal(joined, fp32(model, unseen))
