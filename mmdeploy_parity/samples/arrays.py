@@ -16,6 +16,7 @@ from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import absolute
 
 ARRAY_SUFFIXES = ('.npy', '.npz')
+MAX_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ def is_array_file(path: Path) -> bool:
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Read numbers, and never unpickle. A ``.npy`` file's array gets NumPy's name for a first one, ``arr_0``."""
     try:
+        if _unpacked_size(path) > MAX_BYTES:
+            raise InputError(
+                f'{path} holds more than {MAX_BYTES >> 30} GB of arrays. Give each sample a file of its own.'
+            )
         with open(path, 'rb') as stream:
             loaded = np.load(stream, allow_pickle=False)
             arrays = {'arr_0': loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
@@ -77,6 +82,13 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         if not isinstance(array, np.ndarray) or array.dtype.kind not in 'biuf':
             raise InputError(f'{path}: {name} is not an array of real numbers.')
     return arrays
+
+
+def _unpacked_size(path: Path) -> int:
+    if path.suffix.lower() != '.npz' or not zipfile.is_zipfile(path):
+        return path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
 
 
 def in_order(arrays: Mapping[str, np.ndarray], names: Sequence[str], source: object) -> list[np.ndarray]:

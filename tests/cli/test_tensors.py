@@ -85,6 +85,21 @@ def test_other_bad_input(case):
     assert 'Cannot read' in refusal(case)
 
 
+def test_an_array_past_the_limit_is_refused_unread(case):
+    with open(case.folder / 'huge.npy', 'wb') as stream:
+        stream.truncate(5 << 30)
+    assert 'more than 4 GB' in refusal(case, inputs='huge.npy')
+
+
+@pytest.mark.slow
+def test_the_toolkit_runs_in_a_second_interpreter(case, monkeypatch):
+    monkeypatch.chdir(case.folder)
+    for name, flags in (('with', ['--system-site-packages']), ('without', [])):
+        subprocess.run([sys.executable, '-m', 'venv', '--without-pip', *flags, name], check=True)
+    assert 'cannot import the RKNN toolkit' in refusal(case, '--rknn-python', 'without/bin/python')
+    assert case.check('--rknn-python', 'with/bin/python').exit_code == 0
+
+
 @pytest.mark.slow
 def test_images_with_python_settings_and_a_calibration_list_beside_them(case):
     folder = case.folder / 'my settings'
@@ -146,7 +161,7 @@ def test_the_manuals_example_runs_without_openmmlab(tmp_path):
         arguments = [sys.executable, '-c', program, *shlex.split(command)[1:]]
         codes.append(subprocess.run(arguments, cwd=tmp_path, env=environment).returncode)
         stages.append(Outcome(codes[-1], tmp_path / 'similarity_parity').stage)
-    assert codes[0] == 1
+    assert codes == [1, 0]
     assert not stages[0]['unexplained']
     causes = {cause['id']: cause for cause in stages[0]['causes'] if cause['status'] == 'proven'}
     assert list(causes) == ['input_normalized_twice', 'input_channel_order', 'fp16_overflow']

@@ -9,33 +9,21 @@ from mmdeploy.core import FUNCTION_REWRITER
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import all_causes, applicable_causes, check_ids
-from mmdeploy_parity.explain.causes.detector import DetectorCause, Export
+from mmdeploy_parity.explain.causes.detector import Export
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.checkpoint import load_model
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
 from mmdeploy_parity.runners.reference import ReferenceDetector
 from mmdeploy_parity.samples.images import ImageSample
-from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, ROOT, Case
+from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, Case
+from tools import generate
 
-PAGE = ROOT / 'docs' / 'causes.md'
-
-
-def catalogue():
-    groups = {}
-    for cause in all_causes():
-        title = f'Detectors: {cause.step}' if isinstance(cause, DetectorCause) else 'Any model'
-        groups.setdefault(title, []).append(f'| `{cause.id}` | {cause.description} | {cause.advice} |')
-    header = '| Id | What happens | What to do |\n|---|---|---|'
-    return '\n\n'.join(
-        f'### {title}\n\n' + '\n'.join([header, *sorted(groups[title])]) for title in sorted(groups)[::-1]
-    )
+PAGE = generate.CAUSES_PAGE
 
 
 def test_the_page_lists_the_registry():
-    assert (
-        PAGE.read_text(encoding='utf-8').split('<!-- catalogue -->')[1].split('<!-- end -->')[0].strip() == catalogue()
-    )
+    assert PAGE.read_text(encoding='utf-8') == generate.causes_page(), 'Run tools/generate.py.'
 
 
 def test_each_cause_is_registered_under_its_id():

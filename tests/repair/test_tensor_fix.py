@@ -1,6 +1,7 @@
 """``--fix`` on any model: the files that it hands back pass, on samples that it never saw too."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from tests import tensor_cases as cases
 from tests.tensor_cases import TensorCase, calibration_pixels, each, images, nhwc, plain
+from tests.zoo import ZOO
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +37,17 @@ def passes_on(samples, case):
 
 def attachment(repair, title):
     return next(item['text'] for item in repair['attachments'] if item['title'] == title)
+
+
+@pytest.mark.parametrize(
+    ('name', 'cause', 'place'),
+    [('similarity_overflow', 'fp16_overflow', 'stages.3.0'), ('fused_head_int8', 'shared_quant_scale', 'Concat')],
+)
+def test_the_zoos_cases_are_explained_and_repaired(name, cause, place, tmp_path):
+    outcome = TensorCase(shutil.copytree(ZOO / 'tensors' / name, tmp_path / name)).check('--fix')
+    assert (outcome.causes(), outcome.stage['unexplained']) == ({cause}, False)
+    assert place in cases.finding(outcome, cause)['where']
+    assert (outcome.exit_code, outcome.report['repair']['applied']) == (0, [cause])
 
 
 def test_an_overflow_is_edited_away_and_the_call_corrected(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from mmdeploy_parity.errors import InputError, ToolkitError
+from mmdeploy_parity.files import absolute
 
 # Calibrating a large model with the slowest algorithm takes hours.
 BUILD_SECONDS = 6 * 3600.0
@@ -30,7 +32,8 @@ class Worker:
     """
 
     def __init__(self, python: Path | None = None):
-        self._python = str(python or sys.executable)
+        # The worker starts in another folder. A bare name is sought on PATH.
+        self._python = str(absolute(shutil.which(python) or python)) if python else sys.executable
         self._scratch = tempfile.TemporaryDirectory(prefix='mmdeploy_parity_rknn_')
         self.folder = Path(self._scratch.name)
         try:

@@ -1,0 +1,1 @@
+"""What a check costs, as ratios to a baseline that is measured in the same run."""

@@ -1,0 +1,92 @@
+"""Bare scripts that do a job without this package, and the pieces of this package that are timed alone.
+
+Each runs in a process of its own: ``python -m benchmarks.speed.baselines NAME ARGUMENT ...``.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+
+def run_models(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: str, images: str, sides: str) -> None:
+    """Load the backend model, and PyTorch's if ``sides`` is "both", and run them as mmdeploy's API does."""
+    import torch
+    from mmcv.transforms import Compose
+    from mmdeploy.apis.utils import build_task_processor
+    from mmdeploy.utils import load_config
+    from mmengine.dataset import pseudo_collate
+
+    configs = load_config(model_cfg, deploy_cfg)
+    task = build_task_processor(*configs, 'cpu')
+    models = [task.build_backend_model([onnx_file])]
+    if sides == 'both':
+        models.append(task.build_pytorch_model(checkpoint))
+    pipeline = Compose([step for step in configs[0].test_pipeline if step.type != 'LoadAnnotations'])
+    with torch.no_grad():
+        for image in sorted(Path(images).iterdir()):
+            for model in models:
+                model.test_step(pseudo_collate([pipeline(dict(img_path=str(image), img_id=0))]))
+
+
+def trace_layers(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: str, image: str) -> None:
+    """Trace as the explanation of a failure does, and print the seconds from loading the graph on."""
+    from mmdeploy_parity.explain.trace.tracer import Tracer
+    from mmdeploy_parity.runners.checkpoint import load_model
+    from mmdeploy_parity.runners.deployment import Deployment
+    from mmdeploy_parity.runners.host import DeployedDetector
+    from mmdeploy_parity.runners.onnx import load_graph
+    from mmdeploy_parity.runners.preprocessing import Pipelines
+    from mmdeploy_parity.runners.rewritten import RewrittenModel
+    from mmdeploy_parity.samples.images import ImageSample
+
+    deployment = Deployment.load(deploy_cfg, model_cfg, checkpoint)
+    rewritten = RewrittenModel(deployment, load_model(deployment).module)
+    data = DeployedDetector(deployment, Pipelines()).preprocess(ImageSample(Path(image), 'image'))
+    run = partial(rewritten.forward, data_samples=data['data_samples']), [data['inputs'].numpy()]
+    start = time.perf_counter()
+    with rewritten.active():
+        tracer = Tracer(rewritten.model, load_graph(Path(onnx_file)), *run)
+        tracer.add_sample(*run)
+    if tracer.departures() or list(run[1][0].shape[2:]) != [480, 640]:
+        sys.exit(f'A healthy model at 480x640 was expected: {[layer.module for layer in tracer.departures()]}')
+    print(time.perf_counter() - start)
+
+
+def scan_ranges(folder: str) -> None:
+    """Print the seconds that it takes to find the first tensor that fp16 cannot hold."""
+    from mmdeploy_parity.explain.rknn.fp16 import scan
+    from mmdeploy_parity.runners.graph import Graph
+    from mmdeploy_parity.runners.onnx import load_graph
+
+    start, sample = time.perf_counter(), list(np.load(Path(folder, 'input_0.npz')).values())
+    if not scan(Graph(load_graph(Path(folder, 'model.onnx')), sample), [sample]):
+        sys.exit('No overflow was found.')
+    print(time.perf_counter() - start)
+
+
+def accuracy_analysis(folder: str) -> None:
+    """Print the seconds of the toolkit's own analysis in the simulator, without the build that it needs."""
+    from rknn.api import RKNN
+
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        toolkit = RKNN()
+        toolkit.config(**json.loads(Path(folder, 'rknn.json').read_bytes())['config'])
+        toolkit.load_onnx(str(Path(folder, 'model.onnx')))
+        toolkit.build(do_quantization=False)
+        inputs = [255 * array for array in np.load(Path(folder, 'input_0.npz')).values()]
+        start = time.perf_counter()
+        toolkit.accuracy_analysis(inputs=inputs, output_dir='snapshot', target=None)
+        print(f'\n{time.perf_counter() - start}')
+
+
+if __name__ == '__main__':
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,35 @@
+"""Make the images and the models that the jobs run on: ``python -m benchmarks.speed.inputs KIND FOLDER [COUNT]``.
+
+It is a process of its own, since a child's peak memory starts from its parent's.
+"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from tools import coco_detr
+from zoo.training.scenes import write_test_set
+
+
+def scenes(folder: Path, count: str) -> None:
+    write_test_set(folder, seed=11, count=int(count))
+
+
+def detr(folder: Path, count: str) -> None:
+    """Write the model, and crops of the photographs at 480x640, half of them mirrored."""
+    coco_detr.prepare(folder)
+    (folder / 'images').mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(int(count)):
+        photograph = cv2.imread(str(coco_detr.PHOTOGRAPHS[number % len(coco_detr.PHOTOGRAPHS)]))
+        top, left = (int(rng.integers(side // 5)) for side in photograph.shape[:2])
+        crop = cv2.resize(photograph[top:, left:], (640, 480))
+        cv2.imwrite(str(folder / 'images' / f'{number:02d}.jpg'), cv2.flip(crop, 1) if number % 2 else crop)
+
+
+if __name__ == '__main__':
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

@@ -1,0 +1,108 @@
+"""The jobs. Each yields rows of the table."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.speed.process import ROOT, baseline, measure, parity, row
+
+ZOO = ROOT / 'zoo'
+DEPLOY_CFG = ZOO / 'deploy' / 'ort_dynamic.py'
+
+
+class Model(NamedTuple):
+    deploy_cfg: Path
+    model_cfg: Path
+    checkpoint: Path
+    onnx_file: Path
+
+    def check(self, images: Path, report_dir: Path) -> list[object]:
+        return ['check', *self[:3], '--model', self.onnx_file, '--test-img', images, '--report-dir', report_dir]
+
+
+def _images(folder: Path, kind: str, count: int) -> Path:
+    target = folder / f'{kind}_{count}'
+    if not target.exists():
+        measure('-m', 'benchmarks.speed.inputs', kind, target, count)
+    return target / 'images'
+
+
+def _exported(work_dir: Path, model_cfg: Path, checkpoint: Path, image: Path) -> Model:
+    model = Model(DEPLOY_CFG, model_cfg, checkpoint, work_dir / 'end2end.onnx')
+    if not model.onnx_file.exists():
+        parity('deploy', *model[:3], image, '--work-dir', work_dir, '--no-explain', '--no-cache')
+    return model
+
+
+def _from_zoo(folder: Path, name: str) -> Model:
+    return _exported(folder / name, ZOO / name / 'model.py', ZOO / name / 'model.pth', ZOO / 'images' / '00.jpg')
+
+
+def _detr(folder: Path) -> tuple[Model, Path]:
+    images = _images(folder, 'detr', 50)
+    files = images.with_name('detr_r50.py'), images.with_name('detr_r50.pth')
+    return _exported(folder / 'detr', *files, images / '00.jpg'), images
+
+
+def _against_the_floor(title: str, model: Model, images: Path, folder: Path) -> Iterator[str]:
+    command = [*model.check(images, folder / 'report'), '--no-explain']
+    for state, sides in (('nothing cached', 'both'), ('reference cached', 'backend')):
+        floor = baseline('run_models', *model, images, sides)
+        yield row(f'{title}, {state}', parity(*command).seconds, floor.seconds)
+
+
+def detr(folder: Path) -> Iterator[str]:
+    yield from _against_the_floor('DETR, 50 photographs', *_detr(folder), folder)
+
+
+def yolox(folder: Path) -> Iterator[str]:
+    images = _images(folder, 'scenes', 1000)
+    yield from _against_the_floor('YOLOX, 1,000 images', _from_zoo(folder, 'yolox'), images, folder)
+
+
+def explain(folder: Path) -> Iterator[str]:
+    command = _from_zoo(folder, 'faster_rcnn_hrnet').check(_images(folder, 'scenes', 240), folder / 'report')
+    alone, explained = parity(*command, '--no-cache', '--no-explain'), parity(*command, '--no-cache')
+    yield row('Faster R-CNN, 240 images, check and explanation', explained.seconds, alone.seconds)
+
+
+def trace(folder: Path) -> Iterator[str]:
+    if importlib.util.find_spec('polygraphy') is None:
+        yield '| Layer trace: not run. It needs `pip install polygraphy` | | | |'
+        return
+    model, images = _detr(folder)
+    ours = baseline('trace_layers', *model, images / '00.jpg')
+    flags = ['--onnxrt', '--onnx-outputs', 'mark', 'all', '--input-shapes', 'input:[1,3,480,640]', '--save-outputs']
+    program = 'import sys; from polygraphy.tools._main import main; sys.exit(main())'
+    theirs = measure('-c', program, 'run', model.onnx_file, *flags, folder / 'layers.json')
+    (folder / 'layers.json').unlink()
+    yield row('Layer trace of DETR, whole process', ours.seconds, theirs.seconds)
+    yield row('The same, from loading the graph on', float(ours.last_line), theirs.seconds)
+    yield row('The same, peak memory', ours.peak_mb, theirs.peak_mb, 'MB')
+
+
+def overflow(folder: Path) -> Iterator[str]:
+    case = ZOO / 'tensors' / 'similarity_overflow'
+    toolkit = float(baseline('accuracy_analysis', case).last_line)
+    yield row('Locating an fp16 overflow', float(baseline('scan_ranges', case).last_line), toolkit)
+    command = ['tensors', case / 'model.onnx', '--inputs', case / 'input_0.npz', '--rknn', case / 'rknn.json']
+    alone, explained = (parity(*command, '--report-dir', folder / 'report', *more) for more in (['--no-explain'], []))
+    yield row('Locating it, proving it and tracing every layer', explained.seconds - alone.seconds, toolkit)
+
+
+def scale(folder: Path) -> Iterator[str]:
+    model, report = _from_zoo(folder, 'yolox'), folder / 'large_report'
+    few, many = (parity(*model.check(_images(folder, 'scenes', count), report), '--no-cache') for count in (500, 5000))
+    yield row('YOLOX, 5,000 images against 500', many.seconds, few.seconds)
+    yield row('The same, peak memory', many.peak_mb, few.peak_mb, 'MB')
+    yield row('Its `report.html`', (report / 'report.html').stat().st_size / 1e6, unit='MB')
+    yield row('`judge` on it', parity('judge', report, '--tolerance', 'max_shift_px=0.1').seconds)
+    yield row('`--help`', parity('--help').seconds)
+
+
+JOBS: dict[str, Callable[[Path], Iterator[str]]] = {
+    job.__name__: job for job in (detr, yolox, explain, trace, overflow, scale)
+}
