@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from mmdeploy_parity.errors import InputError, RunnerError, describe
 from mmdeploy_parity.settings import Precision
@@ -26,6 +27,11 @@ def load_graph(path: Path, *, weights: bool = True) -> onnx.ModelProto:
         raise InputError(f'{path} is not a whole ONNX file ({describe(error)}). Export it again.') from None
     if not model.graph.output or not model.opset_import:
         raise InputError(f'{path} is not a whole ONNX file. Export it again.')
+    for tensor in filter(uses_external_data, model.graph.initializer):
+        place = ExternalDataInfo(tensor)
+        file = path.parent / place.location
+        if not file.is_file() or file.stat().st_size < (place.offset or 0) + (place.length or 0):
+            raise InputError(f'{path} keeps weights in {place.location}, which is missing or cut short. Copy it too.')
     return model
 
 
@@ -45,7 +51,7 @@ def open_session(model: Path | onnx.ModelProto, *, optimise: bool = True) -> onn
     options.add_session_config_entry('session.intra_op.allow_spinning', '0')
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if 'mmdeploy' in sys.modules:
+    if sys.modules.get('mmdeploy'):
         from mmdeploy.backend.onnxruntime.init_plugins import get_ops_path
 
         if os.path.exists(get_ops_path()):

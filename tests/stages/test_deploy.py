@@ -86,10 +86,10 @@ def test_an_export_crash_is_told_in_short(tmp_path, capfd):
     case = Case.of('retinanet').changed(tmp_path, model={'model.test_cfg.nms.type': 'soft_nms'})
     outcome = case.deploy(tmp_path / 'out', images=FEW_IMAGES)
     assert outcome.exit_code == 3
-    assert 'torch2onnx failed' in outcome.stage['error']
+    assert 'cannot export soft_nms' in outcome.stage['error']
     assert str(outcome.report_dir / 'parity.log') in outcome.stage['error']
     printed = capfd.readouterr().out
-    assert 'torch2onnx failed' in printed and str(outcome.report_dir / 'parity.log') in printed
+    assert 'cannot export soft_nms' in printed and str(outcome.report_dir / 'parity.log') in printed
 
 
 BAD_INPUT = {

@@ -27,6 +27,8 @@ from mmdeploy_parity.runners.rknn.ports import Port
 from mmdeploy_parity.runners.rknn.simulator import Simulator
 
 CONTROL_PLATFORM = 'rk3588'
+# An experiment's build that takes this many times as long as the user's has hung.
+_PATIENCE, _MIN_PATIENCE_SECONDS = 30, 120
 # Stands for an experiment that could not be run. It proves nothing either way.
 NOT_RUN = Judgement(False, TensorSummary(), math.nan)
 # Among the remedies of a run, this one switches quantisation off.
@@ -51,6 +53,7 @@ class Lab:
         self.names = Names(self.graph, case.modules)
         self.onnx = OnnxEngine(case.model.onnx)
         self._python = python
+        self._usual_seconds = case.simulator.build_seconds if case.simulator else None
         self._worker: Worker | None = None
         self._live: tuple[object, Engine] | None = None
         self._judgements: dict[frozenset[Remedy], Judgement] = {}
@@ -68,6 +71,8 @@ class Lab:
     def free_worker(self) -> Worker:
         """Return the worker for a new build, which ends the one that it holds."""
         self._worker, self._live = self._worker or Worker(self._python), None
+        if self._usual_seconds is not None:
+            self._worker.patience = max(_MIN_PATIENCE_SECONDS, _PATIENCE * self._usual_seconds)
         return self._worker
 
     @contextmanager
@@ -156,6 +161,7 @@ class Lab:
                 self._live = (build, hosted), lambda fed: split(model.seen(fed))
             else:
                 simulator = Simulator(self.free_worker(), build)
+                self._usual_seconds = self._usual_seconds or simulator.build_seconds
                 self._live = (build, hosted), lambda fed: model.infer(simulator, fed)
         return self._live[1]
 

@@ -22,6 +22,7 @@ from mmdeploy_parity.runners.rknn.parts import SimulatedPart
 
 # The toolkit fuses these into the layer before. Exposing what lies between would add a rounding that does not ship.
 _FUSED = ('BatchNormalization', 'Clip', 'LeakyRelu', 'PRelu', 'Relu')
+_POINTWISE = ('Add', 'Clip', 'Div', 'Erf', 'HardSigmoid', 'Mul', 'Pow', 'Relu', 'Sigmoid', 'Softplus', 'Tanh')
 _LAYERS_TO_RANK = 96
 
 
@@ -88,8 +89,30 @@ def _is_traced(graph: Graph, tensor: str, quantised: bool) -> bool:
     following = [graph.nodes[key].op_type for key in graph.consumers.get(tensor, ())]
     if tensor in graph.outputs:
         return True
+    # The toolkit makes one operator of x * gate(x). With the gates exposed, its optimiser runs without end.
+    if not following or _within_gate(graph, tensor):
+        return False
     is_fused = len(following) == 1 and following[0] in _FUSED
-    return bool(following) and not (quantised and (is_fused or sorted(following) == ['Mul', 'Sigmoid']))
+    return not (quantised and (is_fused or any(_within_gate(graph, key) for key in graph.consumers[tensor])))
+
+
+def _within_gate(graph: Graph, tensor: str) -> bool:
+    """Tell whether a tensor lies inside an activation of the form x * f(x), such as SiLU, Mish, GELU or hard swish."""
+
+    def sole_source(name: str) -> str | None:
+        key = graph.producer.get(name)
+        sources = [*filter(graph.varies, graph.reads(key))] if key and graph.nodes[key].op_type in _POINTWISE else []
+        return sources[0] if len(sources) == 1 else None
+
+    origins, name = set(), tensor
+    while source := sole_source(name):
+        origins.add(name := source)
+    name = tensor
+    while origins and len(readers := graph.consumers.get(name, ())) == 1:
+        if sole_source(readers[0]) is None:
+            return graph.nodes[readers[0]].op_type == 'Mul' and not origins.isdisjoint(graph.reads(readers[0]))
+        name = readers[0]
+    return False
 
 
 def _recompute(graph: Graph, known: Values, traced: Sequence[str], constants: Values) -> Values:

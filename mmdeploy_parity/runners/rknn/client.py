@@ -29,9 +29,11 @@ class Worker:
 
     Args:
         python: The interpreter that has the toolkit. By default this one.
+        patience: The most seconds that any one call may take.
     """
 
-    def __init__(self, python: Path | None = None):
+    def __init__(self, python: Path | None = None, *, patience: float = BUILD_SECONDS):
+        self.patience = patience
         # The worker starts in another folder. A bare name is sought on PATH.
         self._python = str(absolute(shutil.which(python) or python)) if python else sys.executable
         self._scratch = tempfile.TemporaryDirectory(prefix='mmdeploy_parity_rknn_')
@@ -54,6 +56,7 @@ class Worker:
 
     def call(self, name: str, *, seconds: float = CALL_SECONDS, **arguments: Any) -> Any:
         """Call a method of ``worker.Toolkit``, and wait at most ``seconds`` for it."""
+        seconds = min(seconds, self.patience)
         # A dead worker is reported below, with the way it died.
         with suppress(OSError, ValueError):
             print(json.dumps({'call': name, 'arguments': arguments}), file=self._process.stdin, flush=True)

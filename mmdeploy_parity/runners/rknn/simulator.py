@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shutil
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,6 +40,7 @@ class Simulator:
 
     Attributes:
         kept_in_fp16: The toolkit's names for ``build.fp16_tensors``, without those that it has fused away.
+        build_seconds: How long the build took.
     """
 
     def __init__(self, worker: Worker, build: RknnBuild):
@@ -46,7 +48,7 @@ class Simulator:
         self._worker = worker
         self._started = False
         self.kept_in_fp16: list[str] = []
-        arguments = dict(build.build)
+        start, arguments = time.monotonic(), dict(build.build)
         if build.calibration:
             arguments['dataset'] = self._stage_calibration(build.calibration)
         worker.call('configure', config=build.config)
@@ -55,6 +57,7 @@ class Simulator:
             self._build_hybrid(model, arguments)
         else:
             worker.call('build', seconds=BUILD_SECONDS, model=model, load_onnx=build.load_onnx, build=arguments)
+        self.build_seconds = time.monotonic() - start
 
     def _build_hybrid(self, model: str, arguments: dict) -> None:
         worker = self._worker
