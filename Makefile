@@ -13,7 +13,7 @@ demo-coco: env
 	$(BIN)/python tools/demo_coco.py
 
 test: env
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 test-quick: env
 	$(BIN)/python -m pytest -m "not slow"

@@ -1,11 +1,13 @@
 import atexit
-import functools
 import os
 import shutil
 import tempfile
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
+
+from mmdeploy_parity.runners.rknn.client import reusing_workers
 
 # Two test processes share the machine, and the zoo's models are too small to gain from threads.
 os.environ.setdefault('OMP_NUM_THREADS', '1')
@@ -23,10 +25,21 @@ def exported(tmp_path_factory):
     """Return a function that gives a zoo model's stock ONNX export, which is made once."""
     from tests.zoo import EXPORT_IMAGE, Case
 
-    @functools.cache
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if os.environ.get('PYTEST_XDIST_WORKER') else base) / 'exports'
+    shared.mkdir(exist_ok=True)
+
     def export(model, deploy='ort_dynamic'):
-        work_dir = tmp_path_factory.mktemp(model) / 'work'
-        Case.of(model, deploy).deploy(work_dir, '--no-explain', images=[EXPORT_IMAGE])
-        return work_dir / 'end2end.onnx'
+        file = shared / f'{model}_{deploy}' / 'end2end.onnx'
+        with FileLock(shared / f'{model}_{deploy}.lock'):
+            if not file.exists():
+                Case.of(model, deploy).deploy(file.parent, '--no-explain', images=[EXPORT_IMAGE])
+        return file
 
     return export
+
+
+@pytest.fixture(scope='session', autouse=True)
+def warm_toolkit():
+    with reusing_workers():
+        yield

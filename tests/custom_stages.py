@@ -50,8 +50,8 @@ class Raises(Stage):
 @STAGES.register_module()
 class CrashesTheToolkit(Stage):
     def run(self, job, model):
-        (worker,) = toolkit_workers(os.getpid())
-        os.kill(worker, signal.SIGKILL)
+        for worker in toolkit_workers(os.getpid()):
+            os.kill(worker, signal.SIGKILL)
         return self.result(model, 'pass', 'The worker is gone.')
 
 

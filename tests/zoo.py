@@ -62,6 +62,11 @@ class Case:
         model_cfg = derive_config(self.model_cfg, folder / 'model_cfg.py', model) if model else self.model_cfg
         return Case(deploy_cfg, model_cfg, self.checkpoint)
 
+    def repaired(self, outcome):
+        """Return the case and the model files that ``--fix`` handed back."""
+        repair = outcome.report['repair']
+        return Case(Path(repair['deploy_cfg']), Path(repair['model_cfg']), self.checkpoint), repair['model_files']
+
     @property
     def arguments(self):
         return [self.deploy_cfg, self.model_cfg, self.checkpoint]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 
 from benchmarks.score import detectors, tensors
 from benchmarks.score.trial import Score, score
+from mmdeploy_parity.runners.rknn.client import reusing_workers
 
 
 def tables(scores: Sequence[Score]) -> str:
@@ -54,7 +56,8 @@ def main() -> None:
         tensors.healthy(rngs[3], count=14),
     )
     scores = []
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, reusing_workers():
+        os.environ['MMDEPLOY_PARITY_CACHE'] = str(Path(scratch, 'cache'))
         for number, trial in enumerate(trials):
             folder = (options.keep or Path(scratch)) / f'{number:03d}'
             folder.mkdir(parents=True, exist_ok=True)

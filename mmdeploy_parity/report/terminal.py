@@ -8,11 +8,11 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.segment import Segment
 from rich.text import Text
 
 from mmdeploy_parity.report.text import printable
@@ -34,12 +34,20 @@ Rows = list[tuple[str, str]]
 _STYLES: dict[Verdict, str] = {'pass': 'bold green', 'fail': 'bold red', 'inconclusive': 'bold yellow'}
 
 
+class _Console(Console):
+    """Spells out what the stream's encoding lacks, such as an emoji in a file's name on a GBK console."""
+
+    def render(self, *arguments: Any, **options: Any) -> Iterator[Segment]:
+        for segment in super().render(*arguments, **options):
+            yield segment._replace(text=segment.text.encode(self.encoding, 'backslashreplace').decode(self.encoding))
+
+
 class Terminal:
     """Talks to the user. Text is never read as markup."""
 
     def __init__(self, output: IO[str] | None = None, errors: IO[str] | None = None):
-        self._output = Console(file=output or sys.stdout, markup=False, highlight=False, emoji=False)
-        self._errors = Console(file=errors or sys.stderr, markup=False, highlight=False, emoji=False)
+        self._output = _Console(file=output or sys.stdout, markup=False, highlight=False, emoji=False)
+        self._errors = _Console(file=errors or sys.stderr, markup=False, highlight=False, emoji=False)
         self._progress = Progress(
             SpinnerColumn('line'),
             TextColumn('{task.description}', markup=False),
@@ -88,8 +96,10 @@ class Terminal:
 
     def summary(self, report: Report, page: Path) -> None:
         repair = report.repair
+        superseded = {item.title for item in repair.attachments} if repair else set()
         for stage in report.stages:
-            self._section(stage.verdict, stage_title(stage), _stage_rows(stage, advise=not repair), stage.attachments)
+            attachments = [item for item in stage.attachments if item.title not in superseded]
+            self._section(stage.verdict, stage_title(stage), _stage_rows(stage, advise=not repair), attachments)
         if repair:
             gaps = [
                 (f'After {stage.after}', describe_gap(stage.summary))
@@ -104,14 +114,17 @@ class Terminal:
         self._output.print(_headline(verdict, f'Report: {page}{waiting}'), soft_wrap=True)
 
     def _section(self, verdict: Verdict, title: str, rows: Rows, attachments: Sequence[Attachment]) -> None:
-        table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
-        table.add_column(style='dim', no_wrap=True)
-        table.add_column(overflow='fold')
-        for label, text in [*rows, *((item.title, item.path) for item in attachments if item.path)]:
-            table.add_row(label, Text(printable(text)))
+        rows = [*rows, *((item.title, item.path) for item in attachments if item.path)]
+        indent = max((len(label) for label, _ in rows), default=0) + 4
+        # A path stays in one piece, so that it can be copied.
+        wrapper = textwrap.TextWrapper(
+            max(self._output.width - indent, 30), break_long_words=False, break_on_hyphens=False
+        )
         self._output.print()
-        self._output.print(_headline(verdict, title))
-        self._output.print(table)
+        self._output.print(_headline(verdict, title), soft_wrap=True)
+        for label, text in rows:
+            lines = f'\n{" " * indent}'.join(wrapper.wrap(printable(text)))
+            self._output.print(Text.assemble((f'  {printable(label)}'.ljust(indent), 'dim'), lines), soft_wrap=True)
         for attachment in attachments:
             if attachment.text:
                 text = f'  {attachment.title}:\n{textwrap.indent(attachment.text, "    ")}'

@@ -16,8 +16,13 @@ from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import require_file
 from mmdeploy_parity.settings import Precision
 from mmdeploy_parity.upstream import mmdet_fixes
-from mmdeploy_parity.upstream.mmdeploy_fixes import let_rewriters_exit, private_copy, supply_test_pipeline
+from mmdeploy_parity.upstream.mmdeploy_fixes import (
+    let_rewriters_exit,
+    private_copy,
+    supply_test_pipeline,
+)
 from mmdeploy_parity.upstream.mmengine_fixes import load_config
+from mmdeploy_parity.upstream.rewriter_speed import speed_up_rewriters
 
 _ORDER = 'The order is: deploy config, model config, checkpoint.'
 _DETECTION_CODEBASES = ('mmdet', 'mmyolo')
@@ -80,6 +85,7 @@ class Deployment:
         weights = str(checkpoint) if '://' in str(checkpoint) else str(require_file(checkpoint, 'checkpoint'))
         _require_device(device)
         let_rewriters_exit()
+        speed_up_rewriters()
         deployment = cls(deploy, model, weights, device)
         if torch.device(device).type != 'cpu' and deployment.backend in ('onnxruntime', 'rknn'):
             deployment.notices.append(f'Only PyTorch runs on {device}. The converted model is checked on the CPU.')

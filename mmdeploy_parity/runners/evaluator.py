@@ -125,7 +125,7 @@ def _load_metric(annotations: Annotations) -> Any:
         row.setdefault('iscrowd', 0)
     with tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as folder:
         copy = Path(folder, 'annotations.json')
-        copy.write_text(json.dumps(content))
+        copy.write_text(json.dumps(content), encoding='ascii')
         del content
         return coco_metric.CocoMetric(str(copy), **annotations.metric_options)
 

@@ -20,6 +20,7 @@ from mmdeploy_parity.files import absolute, file_digest
 from mmdeploy_parity.report.terminal import Terminal, output_to_log
 from mmdeploy_parity.report.writer import write_report
 from mmdeploy_parity.results.report import InputFile, Provenance, Report, SkippedSample, StageResult
+from mmdeploy_parity.runners.rknn.client import reusing_workers
 from mmdeploy_parity.settings import Step
 from mmdeploy_parity.store.folder import ReportFolder, default_report_dir
 
@@ -111,7 +112,7 @@ def open_run(report_dir: Path, *, resume: str | None = None, quiet: bool = False
         quiet: Whether progress and warnings are dropped too.
     """
     folder = ReportFolder(absolute(report_dir))
-    with folder.claim():
+    with folder.claim(), reusing_workers():
         report = _resumable(folder, resume)
         if report is None:
             folder.retire()

@@ -15,19 +15,10 @@ from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, Case
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope='module')
-def exports(tmp_path_factory):
+@pytest.fixture
+def exports(exported):
     """Gives a fresh copy of a zoo model's stock export."""
-    folder, files = tmp_path_factory.mktemp('exports'), {}
-
-    def export(model, deploy='ort_dynamic', name='end2end.onnx'):
-        if (model, deploy) not in files:
-            work = folder / f'{model}_{deploy}'
-            Case.of(model, deploy).deploy(work, '--no-explain', images=[EXPORT_IMAGE])
-            files[model, deploy] = work / name
-        return onnx.load(files[model, deploy])
-
-    return export
+    return lambda model, deploy='ort_dynamic', name='end2end.onnx': onnx.load(exported(model, deploy).with_name(name))
 
 
 def node_named(graph, name):

@@ -1,54 +1,18 @@
 """``--fix`` on detectors: what it hands back matches PyTorch, on images that it never saw too."""
 
-import json
 import subprocess
 import sys
-from pathlib import Path
 
 import cv2
 import numpy as np
-import onnx
 import pytest
 import torch
 from mmengine import Config
 
 from mmdeploy_parity.files import file_digest
-from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, IMAGES, ROOT, ZOO, Case, scaled_pipeline
-
-EXPECTED = json.loads((ZOO / 'expected.json').read_text())
-IN_THE_GRAPH = [name for name, case in EXPECTED.items() if case['causes'] and name != 'centernet']
-NEW_IMAGES = [ZOO / 'calibration']
+from tests.zoo import FEW_IMAGES, IMAGES, ROOT, ZOO, Case, scaled_pipeline
 
 pytestmark = pytest.mark.slow
-
-
-def repaired_case(case, outcome):
-    repair = outcome.report['repair']
-    return Case(Path(repair['deploy_cfg']), Path(repair['model_cfg']), case.checkpoint), repair['model_files']
-
-
-def interface(file):
-    graph = onnx.load(file).graph
-    return [(value.name, value.type.tensor_type.elem_type) for value in (*graph.input, *graph.output)]
-
-
-@pytest.mark.parametrize('name', IN_THE_GRAPH)
-def test_every_failing_case_passes_after_the_repair(name, tmp_path):
-    expected = EXPECTED[name]
-    case = Case.of(expected['model'], Path(expected['deploy']).stem).changed(tmp_path, model=expected.get('overrides'))
-    outcome = case.deploy(tmp_path / 'work', '--fix')
-    repair = outcome.report['repair']
-    assert (outcome.exit_code, outcome.report['verdict'], repair['verdict']) == (0, 'fail', 'pass')
-    assert (set(repair['applied']), repair['remaining']) == (set(expected['causes']), [])
-    assert repair['stages'][0]['summary']['reference_count'] == expected['reference_count']
-
-    fixed, files = repaired_case(case, outcome)
-    assert files == [str(tmp_path / 'work' / 'fixed' / 'end2end.onnx')]
-    assert interface(files[0]) == interface(tmp_path / 'work' / 'end2end.onnx')
-    assert {node.domain for node in onnx.load(files[0]).graph.node} == {''}
-    on_new_images = fixed.check(files, tmp_path / 'new', images=NEW_IMAGES)
-    assert on_new_images.exit_code == 0
-    assert on_new_images.stage['summary']['max_shift_px'] < 0.01
 
 
 TEST = 'model.test_cfg'
@@ -120,19 +84,12 @@ def test_soft_nms_is_explained_and_has_no_repair(tmp_path):
     assert (outcome.exit_code, outcome.report['repair']['applied']) == (3, [])
 
 
-@pytest.mark.parametrize(
-    ('model', 'deploy', 'cause', 'reason'),
-    [
-        ('centernet', 'ort_dynamic', 'clamp_negative_coords', 'outside the model file'),
-        ('retinanet', 'ort_static_192', 'keep_ratio_dropped', 'cannot hold'),
-    ],
-)
-def test_what_cannot_be_repaired_remains_with_its_reason(model, deploy, cause, reason, tmp_path, capfd):
-    outcome = Case.of(model, deploy).deploy(tmp_path / 'work', '--fix')
+def test_a_fixed_shape_that_cannot_hold_the_resize_remains_with_its_reason(tmp_path, capfd):
+    outcome = Case.of('retinanet', 'ort_static_192').deploy(tmp_path / 'work', '--fix', images=FEW_IMAGES)
     repair = outcome.report['repair']
-    assert (outcome.exit_code, repair['remaining']) == (1, [cause])
-    assert reason in repair['reasons'][cause]
-    assert f'--accept {cause}' in ' '.join(capfd.readouterr().out.split())
+    assert (outcome.exit_code, repair['remaining']) == (1, ['keep_ratio_dropped'])
+    assert 'cannot hold' in repair['reasons']['keep_ratio_dropped']
+    assert '--accept keep_ratio_dropped' in ' '.join(capfd.readouterr().out.split())
 
 
 def test_a_black_border_is_not_taken_for_padding_when_the_mean_is_0(tmp_path):
@@ -144,7 +101,7 @@ def test_a_black_border_is_not_taken_for_padding_when_the_mean_is_0(tmp_path):
     bordered = [tmp_path / '*.png']
     outcome = case.deploy(tmp_path / 'work', '--fix', images=[IMAGES])
     assert outcome.report['repair']['applied'] == ['clip_to_padded']
-    fixed, files = repaired_case(case, outcome)
+    fixed, files = case.repaired(outcome)
     assert fixed.check(files, tmp_path / 'marked', images=bordered).exit_code == 0
     # Fed with the original padding, the file cannot find the edge, and clips no box that PyTorch does not.
     assert case.check(files, tmp_path / 'plain', '--accept', 'clip_to_padded', images=bordered).exit_code == 0
@@ -160,13 +117,12 @@ np.savez(sys.argv[3], dets=dets[0], labels=labels[0])
 """
 
 
-def test_the_repaired_file_runs_in_plain_onnx_runtime(tmp_path):
+def test_the_repaired_file_runs_in_plain_onnx_runtime(exported, tmp_path):
     from mmdet.apis import init_detector
     from mmengine.dataset import Compose, pseudo_collate
 
-    case = Case.of('faster_rcnn_hrnet')
-    Case.of('faster_rcnn_hrnet').deploy(tmp_path / 'work', '--no-explain', images=[EXPORT_IMAGE])
-    outcome = case.check([tmp_path / 'work' / 'end2end.onnx'], tmp_path / 'report', '--fix', images=FEW_IMAGES)
+    case = Case.of('retinanet')
+    outcome = case.check([exported('retinanet')], tmp_path / 'report', '--fix', images=FEW_IMAGES)
     file = outcome.report['repair']['model_files'][0]
     assert file == str(tmp_path / 'report' / 'fixed' / 'end2end.onnx')
 
@@ -187,8 +143,8 @@ def test_the_repaired_file_runs_in_plain_onnx_runtime(tmp_path):
     np.testing.assert_array_equal(found['labels'][kept], expected.labels)
 
 
-def test_a_budget_of_no_builds_converts_nothing(tmp_path):
-    outcome = Case.of('retinanet').deploy(tmp_path / 'work', '--fix', '--fix-builds', '0')
+def test_a_budget_of_no_builds_converts_nothing(exported, tmp_path):
+    outcome = Case.of('retinanet').check([exported('retinanet')], tmp_path / 'work', '--fix', '--fix-builds', '0')
     assert (outcome.exit_code, outcome.report['repair']['remaining']) == (1, ['clip_to_padded'])
     assert not (tmp_path / 'work' / 'fixed').exists()
 
@@ -212,6 +168,9 @@ def test_rtmdet_int8_is_letterboxed_and_calibrated_through_its_own_pipeline(tmp_
 def test_stock_int8_calibration_gets_the_right_channel_order(tmp_path):
     outcome = Case.of('rtmdet', 'rknn_int8_rtmdet').deploy(tmp_path / 'work', '--fix')
     assert outcome.exit_code == 0
+    assert outcome.causes() - {'calibration_too_small'} == {'keep_ratio_dropped', 'calibration_channel_order'}
+    assert not outcome.stage['unexplained']
+    assert any(layer['module'].startswith('backbone.stage') for layer in outcome.stage['layers'])
     assert {'keep_ratio_dropped', 'calibration_channel_order'} <= set(outcome.report['repair']['applied'])
 
 

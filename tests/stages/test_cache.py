@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mmdeploy_parity.runners.host import DeployedDetector
+from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.reference import ReferenceDetector
 from tests.zoo import FEW_IMAGES, Case
 
@@ -29,7 +30,8 @@ def check(exported, tmp_path, monkeypatch):
         def run(self, sample, *arguments):
             if sample.name in interrupt_at:
                 raise KeyboardInterrupt
-            runs[kind] += sample.path.parent.name == 'images'
+            decodes_only = kind is DeployedDetector and not isinstance(arguments[0], OnnxEngine)
+            runs[kind] += sample.path.parent.name == 'images' and not decodes_only
             return stock(self, sample, *arguments)
 
         monkeypatch.setattr(kind, 'run', run)

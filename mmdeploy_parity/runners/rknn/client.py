@@ -10,7 +10,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,29 +26,74 @@ CALL_SECONDS = 1800.0
 _WORKER = Path(__file__).with_name('worker.py')
 
 
+class _Process:
+    """The worker's process, its scratch folder, and the lines that it has replied."""
+
+    def __init__(self, python: str):
+        self.python = python
+        self.scratch = tempfile.TemporaryDirectory(prefix='mmdeploy_parity_rknn_')
+        try:
+            self.popen = subprocess.Popen(
+                [python, str(_WORKER)], cwd=self.scratch.name, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+        except OSError as error:
+            self.scratch.cleanup()
+            raise InputError(f'Cannot start {python} for the RKNN toolkit: {error.strerror}.') from None
+        self.replies: queue.Queue[str | None] = queue.Queue()
+        threading.Thread(target=_forward_lines, args=(self.popen.stdout, self.replies), daemon=True).start()
+
+    def end(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+        with suppress(OSError):
+            self.popen.stdin.close()  # type: ignore[union-attr]
+        self.scratch.cleanup()
+
+
+_spares: ContextVar[list[_Process] | None] = ContextVar('spare workers', default=None)
+
+
+@contextmanager
+def reusing_workers() -> Iterator[None]:
+    """Let a closed worker's process serve the next worker, since importing the toolkit takes seconds."""
+    if _spares.get() is not None:
+        yield
+        return
+    spares: list[_Process] = []
+    token = _spares.set(spares)
+    try:
+        yield
+    finally:
+        _spares.reset(token)
+        for process in spares:
+            process.end()
+
+
+def _take_process(python: str) -> _Process:
+    spares = _spares.get() or []
+    for process in spares:
+        if process.python == python and process.popen.poll() is None:
+            spares.remove(process)
+            return process
+    return _Process(python)
+
+
 class Worker:
     """A toolkit process with a scratch folder of its own. What it prints goes to this process's standard error.
 
     Args:
         python: The interpreter that has the toolkit. By default this one.
+
+    Attributes:
         patience: The most seconds that any one call may take.
     """
 
-    def __init__(self, python: Path | None = None, *, patience: float = BUILD_SECONDS):
-        self.patience = patience
+    def __init__(self, python: Path | None = None):
+        self.patience = BUILD_SECONDS
         # The worker starts in another folder. A bare name is sought on PATH.
-        self._python = str(absolute(shutil.which(python) or python)) if python else sys.executable
-        self._scratch = tempfile.TemporaryDirectory(prefix='mmdeploy_parity_rknn_')
-        self.folder = Path(self._scratch.name)
-        try:
-            self._process = subprocess.Popen(
-                [self._python, str(_WORKER)], cwd=self.folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-            )
-        except OSError as error:
-            self._scratch.cleanup()
-            raise InputError(f'Cannot start {self._python} for the RKNN toolkit: {error.strerror}.') from None
-        self._replies: queue.Queue[str | None] = queue.Queue()
-        threading.Thread(target=_forward_lines, args=(self._process.stdout, self._replies), daemon=True).start()
+        self._process = _take_process(str(absolute(shutil.which(python) or python)) if python else sys.executable)
+        self.folder = Path(self._process.scratch.name)
+        self._sound, self._closed = True, False
 
     def __enter__(self) -> Worker:
         return self
@@ -56,34 +103,41 @@ class Worker:
 
     def call(self, name: str, *, seconds: float = CALL_SECONDS, **arguments: Any) -> Any:
         """Call a method of ``worker.Toolkit``, and wait at most ``seconds`` for it."""
-        seconds = min(seconds, self.patience)
+        if self._closed:
+            raise ToolkitError(f'The RKNN toolkit was closed before "{name}".')
+        popen, replies, seconds = self._process.popen, self._process.replies, min(seconds, self.patience)
+        was_sound, self._sound = self._sound, False
         # A dead worker is reported below, with the way it died.
         with suppress(OSError, ValueError):
-            print(json.dumps({'call': name, 'arguments': arguments}), file=self._process.stdin, flush=True)
+            print(json.dumps({'call': name, 'arguments': arguments}), file=popen.stdin, flush=True)
         try:
-            line = self._replies.get(timeout=seconds)
+            line = replies.get(timeout=seconds)
         except queue.Empty:
-            self._process.kill()
+            popen.kill()
             raise ToolkitError(f'The RKNN toolkit hung in "{name}" and was stopped after {seconds:g} s.') from None
         if line is None:
-            self._replies.put(None)
-            raise ToolkitError(f'The RKNN toolkit {_describe_exit(self._process.wait())} in "{name}".')
+            replies.put(None)
+            raise ToolkitError(f'The RKNN toolkit {_describe_exit(popen.wait())} in "{name}".')
         reply = json.loads(line)
         if reply.get('absent'):
             raise InputError(
-                f'{self._python} cannot import the RKNN toolkit ({reply["error"]}). Install rknn-toolkit2, or name '
+                f'{self._process.python} cannot import the RKNN toolkit ({reply["error"]}). Install rknn-toolkit2, or name '
                 'an interpreter that has it with --rknn-python.'
             )
         if 'error' in reply:
             raise ToolkitError(f'The RKNN toolkit failed in "{name}": {reply["error"][:600]}')
+        self._sound = was_sound
         return reply['result']
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        with suppress(OSError):
-            self._process.stdin.close()  # type: ignore[union-attr]
-        self._scratch.cleanup()
+        """End the process, or leave it for the next worker if every call has gone well."""
+        if self._closed:
+            return
+        self._closed, spares = True, _spares.get()
+        if self._sound and spares is not None:
+            spares.append(self._process)
+        else:
+            self._process.end()
 
 
 def _forward_lines(stream: IO[str], lines: queue.Queue[str | None]) -> None:
