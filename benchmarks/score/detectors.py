@@ -15,7 +15,12 @@ import onnx
 from mmdeploy.core import FUNCTION_REWRITER
 from onnx import helper, numpy_helper
 
-from benchmarks.score.trial import UNKNOWN_CAUSE, Trial
+from benchmarks.score.trial import UNKNOWN_CAUSE, Trial, boxes_differ
+from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.runners.host import DeployedDetector
+from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.runners.preprocessing import Pipelines
+from mmdeploy_parity.samples.images import ImageSample
 from tests.zoo import EXPORT_IMAGE, IMAGES, ROOT, ZOO, Case, Outcome
 
 STOCK = {name: case for name, case in json.loads((ZOO / 'expected.json').read_text()).items() if name == case['model']}
@@ -84,6 +89,18 @@ def _mix_batch(graph: onnx.GraphProto, node: onnx.NodeProto, _: np.random.Genera
     _insert_after(graph, node, steps)
 
 
+def _batches_differ(model: str, graph: onnx.ModelProto, images: list[Path]) -> bool:
+    """Run every image alone, and behind itself upside down."""
+    engine, feed = OnnxEngine(graph), DeployedDetector(Deployment.load(*_case(model).arguments), Pipelines()).feed
+
+    def last_image(*batch: np.ndarray) -> np.ndarray:
+        dets, labels = engine([np.concatenate(batch)])
+        return np.column_stack([dets[-1], labels[-1]])
+
+    tensors = (feed(ImageSample(image, image.name)) for image in images)
+    return boxes_differ((last_image(tensor), last_image(tensor[..., ::-1, :], tensor)) for tensor in tensors)
+
+
 def _module_of(node: onnx.NodeProto) -> str:
     """Read a module's path off a node's name, such as /neck/fpn_convs.0/conv_1/Conv."""
     path: list[str] = []
@@ -112,7 +129,9 @@ def _graph_faults(rng: np.random.Generator, repeats: int) -> Iterator[Trial]:
             node = nodes[rng.integers(len(nodes))]
             place = 'batch axis' if cause == 'batch_crosstalk' else _module_of(node)
             plant(graph.graph, node, rng)
-            yield Trial(kind, partial(_check, model, graph, _some_images(rng)), {cause: place})
+            images = _some_images(rng)
+            matters = partial(_batches_differ, model, graph, images) if cause == 'batch_crosstalk' else None
+            yield Trial(kind, partial(_check, model, graph, images), {cause: place}, matters=matters)
 
 
 def _deploy(model: str, images: list[Path], model_cfg: dict, deploy_cfg: dict, folder: Path) -> Outcome:

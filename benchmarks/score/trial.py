@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,12 +25,14 @@ class Trial:
     Attributes:
         planted: For each cause, a part of the name of its place.
         also_true: Causes that the same change really brings out, and that are thus no wrong proof.
+        matters: Whether the fault is past the tolerance, for one that the stored outputs cannot show.
     """
 
     kind: str
     run: Callable[[Path], Outcome]
     planted: Mapping[str, str] = field(default_factory=dict)
     also_true: Collection[str] = ()
+    matters: Callable[[], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def score(trial: Trial, folder: Path) -> Score:
         kind=trial.kind,
         precision=stage['precision'],
         faulty=bool(trial.planted),
-        past_tolerance=_past_tolerance(pairs, stage),
+        past_tolerance=trial.matters() if trial.matters else _past_tolerance(pairs, stage),
         alarm=outcome.exit_code != 0,
         placed=all(any(wanted in place for place in places) for wanted in trial.planted.values()),
         named=named >= trial.planted.keys(),
@@ -100,9 +102,14 @@ def _past_tolerance(pairs: list[tuple[np.ndarray, np.ndarray]], stage: dict) -> 
         return any(not _tensor_within(a, b, limits['max_relative_l2']) for a, b in pairs)
     if limits['max_shift_px'] is None:
         return False  # Only healthy detectors are run in fp16 and int8.
-    allowed = [limits['max_shift_px']] * 4 + [limits['max_score_delta'], 0]
+    return boxes_differ(pairs, limits['max_shift_px'], limits['max_score_delta'])
+
+
+def boxes_differ(pairs: Iterable[tuple[np.ndarray, np.ndarray]], shift: float = 0.5, delta: float = 0.001) -> bool:
+    """Tell whether any row of (box, score, label) that is clearly above 0.3 has no equal on the other side."""
+    allowed = [shift] * 4 + [delta, 0]
     return any(
-        row[4] > 0.3 + limits['max_score_delta'] and not (np.abs(others - row) <= allowed).all(axis=1).any()
+        row[4] > 0.3 + delta and not (np.abs(others - row) <= allowed).all(axis=1).any()
         for first, second in pairs
         for rows, others in ((first, second), (second, first))
         for row in rows

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -62,29 +63,62 @@ def probe_sizes(case: Case, reference: Outputs) -> SizeProbe | None:
 
 
 def probe_batch(case: Case, converted: Outputs) -> tuple[Probe, Finding | None]:
-    """Run an image and its mirror image together, and compare each with what it gets alone."""
-    sample = busiest(case, converted)
-    image = case.detector.feed(sample)
-    mirrored = np.ascontiguousarray(image[..., ::-1])
-    # The two share one sample's metadata, so they need keys of their own.
-    rows = [ImageSample(sample.path, 'mirrored'), sample]
-    alone = {rows[0]: case.decode(sample, case.engine([mirrored])), sample: converted[sample]}
-    error = None
+    """Run different images together, and compare each with what it gets alone."""
+    batches = _batches(case, converted)
+
+    def run_alone(row: _Row) -> Detections:
+        return case.decode(row.sample, case.engine([row.tensor]))
+
+    rows = [row for batch in batches for row in batch]
+    alone = {row.key: converted[row.key] if row.key in converted else run_alone(row) for row in rows}
+    together, error = dict.fromkeys(alone, Detections()), None
     try:
-        outputs = case.engine([np.concatenate([mirrored, image])])
-        together = {row: case.decode(sample, _row(outputs, index)) for index, row in enumerate(rows)}
+        for batch in batches:
+            outputs = case.engine([np.concatenate([row.tensor for row in batch])])
+            together.update({row.key: case.decode(row.sample, _row(outputs, n)) for n, row in enumerate(batch)})
     except RunnerError as caught:
-        together, error = dict.fromkeys(rows, Detections()), str(caught)
+        error = str(caught)
     summary = case.gap(alone, together)
     probe = _probe(case, 'a batch of two', summary, error)
     if probe.verdict != 'fail':
         return probe, None
-    method = f'{sample.name} and its mirror image were run as one batch, then each alone.'
-    again = {rows[0]: case.decode(sample, case.engine([mirrored])), sample: case.decode(sample, case.engine([image]))}
+    pairs = '; '.join(' with '.join(row.key.name for row in batch) for batch in batches)
+    method = f'Ran in batches, and then each alone: {pairs}.'
+    again = {row.key: run_alone(row) for row in rows}
     experiment = Experiment(method=method, gap_with=summary, gap_without=case.gap(alone, again))
     # A model that differs from itself on the same input is random, whatever the batch.
     repeatable = not case.gap(alone, again).disagreeing
     return probe, BatchCrosstalk().finding('proven' if repeatable else 'suspected', 'batch axis', experiment=experiment)
+
+
+class _Row(NamedTuple):
+    """An image in a batch. ``sample`` gives its metadata, and ``key`` tells it from that sample."""
+
+    key: ImageSample
+    sample: ImageSample
+    tensor: np.ndarray
+
+
+def _batches(case: Case, outputs: Outputs) -> list[list[_Row]]:
+    """Pair the busiest image and the one with the largest object, which a pyramid finds on other levels."""
+
+    def largest_object(sample: ImageSample) -> float:
+        boxes = outputs[sample].boxes[outputs[sample].scores >= case.criteria.score_threshold]
+        return float(np.prod(boxes[:, 2:] - boxes[:, :2], axis=1).max(initial=0))
+
+    first = busiest(case, outputs)
+    second = max((sample for sample in outputs if sample != first), key=largest_object, default=first)
+    rows = [_Row(sample, sample, case.detector.feed(sample)) for sample in dict.fromkeys([second, first])]
+    if rows[1:] and rows[0].tensor.shape == rows[1].tensor.shape and not np.array_equal(rows[0].tensor, rows[1].tensor):
+        return [rows]
+    # A plain mirror image has the same statistics, which would hide a layer that pools them over the batch.
+    return [
+        [
+            _Row(ImageSample(row.key.path, f'{row.key.name} (mirrored, faded)'), row.key, 0.7 * row.tensor[..., ::-1]),
+            row,
+        ]
+        for row in rows
+    ]
 
 
 def _probe(case: Case, name: str, summary: DetectionSummary, error: str | None) -> Probe:
