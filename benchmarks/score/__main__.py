@@ -51,7 +51,7 @@ def main() -> None:
     rngs = np.random.default_rng(options.seed).spawn(4)
     trials = itertools.chain(
         detectors.faults(rngs[0], repeats=3),
-        tensors.faults(rngs[1]),
+        *(tensors.faults(rngs[1]) for _ in range(2)),
         detectors.healthy(rngs[2]),
         tensors.healthy(rngs[3], count=14),
     )

@@ -52,8 +52,8 @@ def _outlier_channel(gain: float) -> nn.Module:
 
 def _fused_head(seed: int, depth: int, scale: float) -> nn.Module:
     def forward(net: Any, x: torch.Tensor) -> torch.Tensor:
-        rows = net.body(x).sigmoid().flatten(2).transpose(1, 2)
-        return net.planted(rows[..., :2] * scale, rows[..., 2:])
+        boxes, scores = (part.flatten(2).transpose(1, 2) for part in net.body(x).sigmoid().chunk(2, 1))
+        return net.planted(boxes * scale, scores)
 
     return Net(forward, body=_network(seed, depth), planted=op(lambda *parts: torch.cat(parts, 2)))
 

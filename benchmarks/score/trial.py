@@ -52,6 +52,8 @@ class Score:
 def score(trial: Trial, folder: Path) -> Score:
     outcome = trial.run(folder)
     stage = outcome.stage
+    if stage['error']:
+        raise RuntimeError(f'This trial cannot be converted, and so says nothing: {stage["error"]}')
     findings = [finding for finding in stage['causes'] if finding['status'] != 'accepted']
     places = [finding['where'] for finding in findings] + [
         place for step in stage['ladder'] for place in step['places']

@@ -7,6 +7,7 @@ from tests.zoo import FEW_IMAGES, Case, scaled_pipeline
 TEST = 'model.test_cfg'
 NMS = 'codebase_config.post_processing'
 RPN = {'clip_to_padded', 'rpn_nms_across_levels', 'rpn_score_thr'}
+FAITHFUL = 'mmdeploy_parity.repair.faithful'
 LOW_THRESHOLD = {'parity_config': {'score_threshold': 0.06}}
 
 # cause: (model, deploy config, changes to the model config, changes to the deploy config, other causes allowed)
@@ -32,6 +33,22 @@ CASES = {
         {},
         {f'{NMS}.export_postprocess_mask': True, 'onnx_config.opset_version': 16},
         RPN,
+    ),
+    'cascade_mask_logit_mean': ('cascade_mask_rcnn', 'ort_masks', {}, LOW_THRESHOLD, RPN),
+    'head_override_ignored': ('atss', 'ort_dynamic', {'model.bbox_head.type': 'PAAHead'}, {}, {'clip_to_padded'}),
+    'rpn_dummy_proposal': (
+        'faster_rcnn_hrnet',
+        'ort_dynamic',
+        {f'{TEST}.rcnn.score_thr': 0.001},
+        {'onnx_config.opset_version': 16, 'parity_config': {'score_threshold': 0.002}},
+        RPN | {'argmax_class_box', 'batch_crosstalk'},
+    ),
+    'roi_align_min_size': (
+        'faster_rcnn_hrnet',
+        'ort_dynamic',
+        {'model.data_preprocessor.pad_value': -1e-12},
+        {**LOW_THRESHOLD, 'codebase_config.faithful': True, 'custom_imports': dict(imports=[FAITHFUL])},
+        set(),
     ),
     'argmax_class_box': (
         'mask_rcnn',

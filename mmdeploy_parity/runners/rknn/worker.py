@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import re
 import signal
 import sys
 import traceback
@@ -91,7 +92,7 @@ def main() -> None:
         except Exception as error:
             traceback.print_exc()
             # The toolkit puts a whole traceback into its messages.
-            message = str(error).strip().rpartition('\nValueError: ')[2]
+            message = re.split(r'\n(?=\w+Error: )', str(error).strip())[-1].replace('ValueError: ', '', 1)
             reply = {'error': message or type(error).__name__, 'absent': toolkit is None}
         replies.write(json.dumps(reply) + '\n')
 
