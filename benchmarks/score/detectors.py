@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import onnx
 from mmdeploy.core import FUNCTION_REWRITER
+from mmdet.models import YOLOV3Neck
+from mmdet.registry import MODELS as MODULES
 from onnx import helper, numpy_helper
 
 from benchmarks.score.trial import UNKNOWN_CAUSE, Trial, boxes_differ
@@ -21,10 +23,11 @@ from mmdeploy_parity.runners.host import DeployedDetector
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.preprocessing import Pipelines
 from mmdeploy_parity.samples.images import ImageSample
-from tests.zoo import EXPORT_IMAGE, IMAGES, ROOT, ZOO, Case, Outcome
+from tests.zoo import EXPORT_IMAGE, IMAGES, ROOT, ZOO, Case, Outcome, scaled_pipeline
 
 STOCK = {name: case for name, case in json.loads((ZOO / 'expected.json').read_text()).items() if name == case['model']}
 MODELS = ('atss', 'faster_rcnn_hrnet', 'gfl', 'retinanet', 'rtmdet', 'ssd', 'yolov3', 'yolox')
+_STOCK_PLACES = dict(rpn='rpn_head', cascade='mask_head', clamp='End2EndModel')
 _IMAGES_PER_TRIAL = 5
 _TEST, _NMS = 'model.test_cfg', 'codebase_config.post_processing'
 _exports = tempfile.TemporaryDirectory()
@@ -160,12 +163,15 @@ def _setting_faults(rng: np.random.Generator) -> Iterator[Trial]:
             {},
         ),
         ('yolov3_thresholds_ignored', ('yolov3',), {f'{_TEST}.conf_thr': rng.uniform(0.93, 0.98)}, {}),
+        ('nms_options_ignored', ('ssd', 'gfl'), {f'{_TEST}.nms.max_num': number(1, 3)}, {}),
+        ('nms_pre_ignored', ('rtmdet',), {f'{_TEST}.nms_pre': number(2, 6)}, {}),
+        ('test_pipeline_differs', ('ssd',), {'test_pipeline': scaled_pipeline('ssd', (side, side))}, {}),
         ('keep_ratio_dropped', ('gfl', 'yolov3', 'yolox'), {}, fixed_shape),
         ('input_size_changed', ('ssd',), {}, fixed_shape),
     ]
     for cause, models, model_cfg, deploy_cfg in settings:
         run = partial(_deploy, str(rng.choice(models)), _some_images(rng), model_cfg, deploy_cfg)
-        place = 'test_pipeline' if deploy_cfg is fixed_shape else 'bbox_head'
+        place = 'test_pipeline' if deploy_cfg is fixed_shape or 'test_pipeline' in model_cfg else 'bbox_head'
         # A low nms_pre shows both ways in which the export counts it differently.
         yield Trial(
             'an ignored setting or a cap', run, {cause: place}, {'nms_pre_per_anchor'} if 'softmax' in cause else ()
@@ -185,9 +191,44 @@ def _with_rewriter(model: str, target: str, gain: float, images: list[Path], fol
         FUNCTION_REWRITER._registry.remove_record(scaled_neck)
 
 
+@MODULES.register_module(force=True)
+class SizeBoundNeck(YOLOV3Neck):
+    """Turns a size into a Python number, which tracing then keeps as a constant."""
+
+    def __init__(self, strength: float, **settings: Any):
+        super().__init__(**settings)
+        self.strength = strength
+
+    def forward(self, features: Any) -> Any:
+        return super().forward([level * (1 + self.strength * (int(features[0].shape[3]) - 24)) for level in features])
+
+
+def _swapped_outputs(model: str) -> onnx.ModelProto:
+    graph = onnx.load(_export(model))
+    for node in graph.graph.node:
+        node.output[:] = [{'dets': 'labels', 'labels': 'dets'}.get(name, name) for name in node.output]
+    graph.graph.output[0].name, graph.graph.output[1].name = 'labels', 'dets'
+    return graph
+
+
+def _stock(model: str, folder: Path) -> Outcome:
+    return _case(model).check([_export(model)], folder / 'report')
+
+
 def faults(rng: np.random.Generator, repeats: int) -> Iterator[Trial]:
     yield from _graph_faults(rng, repeats)
     yield from _setting_faults(rng)
+    for model, case in STOCK.items():
+        if case['causes']:
+            places = {cause: _STOCK_PLACES.get(cause.partition('_')[0], 'bbox_head') for cause in case['causes']}
+            yield Trial("stock mmdeploy's own", partial(_stock, model), places)
+    model = str(rng.choice(['ssd', 'yolov3', 'yolox']))
+    swapped = partial(_check, model, _swapped_outputs(model), _some_images(rng))
+    yield Trial('swapped outputs', swapped, {'output_order': 'bbox_head'})
+    neck = {'model.neck.type': 'SizeBoundNeck', 'model.neck.strength': rng.uniform(0.005, 0.02)}
+    yield Trial(
+        'a traced size', partial(_deploy, 'yolov3', _some_images(rng), neck, {}), {'traced_shape_constant': 'neck'}
+    )
     for model, neck in (('retinanet', 'fpn.FPN'), ('yolox', 'yolox_pafpn.YOLOXPAFPN'), ('ssd', 'ssd_neck.SSDNeck')):
         target = f'mmdet.models.necks.{neck}.forward'
         run = partial(_with_rewriter, model, target, rng.uniform(1.02, 1.3), _some_images(rng))

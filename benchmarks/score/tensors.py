@@ -7,14 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
+import torchvision
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 from torch import nn
 
 from benchmarks.score.trial import Trial
 from examples.similarity import convolution, pictures
-from tests.tensor_cases import CeilPool, Net, TensorCase, each, nhwc, op
+from tests.tensor_cases import IMAGENET, CeilPool, Net, TensorCase, each, nhwc, op, two_way
 from tests.zoo import Outcome
+from tools.coco_detr import PHOTOGRAPHS
 
 _WIDTH = 8
 
@@ -58,6 +63,20 @@ def _fused_head(seed: int, depth: int, scale: float) -> nn.Module:
     return Net(forward, body=_network(seed, depth), planted=op(lambda *parts: torch.cat(parts, 2)))
 
 
+def _kind(cause: str) -> str:
+    kinds = dict(
+        input='a wrong call', fp16='a limit of fp16', operator='a faulty RKNN operator', calibration='calibration'
+    )
+    return kinds.get(cause.partition('_')[0], 'a limit of int8')
+
+
+def _swapped_inputs(rng: np.random.Generator) -> Trial:
+    seed, _, samples, _ = _setting(rng)
+    samples = [dict(sample, y=other) for sample, other in zip(samples, pictures(3, seed=seed + 2))]
+    options = dict(samples=samples, feed=lambda sample: dict(x=nhwc(sample['y'] * 255), y=nhwc(sample['x'] * 255)))
+    return Trial(_kind('input_order'), partial(_run, two_way, options), {'input_order': 'x'})
+
+
 def faults(rng: np.random.Generator) -> Iterator[Trial]:
     def trial(
         cause: str, place: str, planted: Any = None, *, int8: Any = None, make: Any = None, **options: Any
@@ -66,15 +85,14 @@ def faults(rng: np.random.Generator) -> Iterator[Trial]:
         if int8:
             options['calibration'] = int8(calibration)
         build = partial(make, seed, depth) if make else partial(_network, seed, depth, rng.integers(depth), planted)
-        return Trial(
-            cause.partition('_')[0] + ' fault', partial(_run, build, dict(options, samples=samples)), {cause: place}
-        )
+        return Trial(_kind(cause), partial(_run, build, dict(options, samples=samples)), {cause: place})
 
     gain, guard, dimness = rng.uniform(300, 3000), 10 ** rng.uniform(-14, -9), rng.uniform(0.15, 0.4)
     offset, outlier, scale = rng.uniform(30, 80), rng.uniform(100, 400), rng.uniform(300, 1300)
     yield trial('input_normalized_twice', 'x', feed=each(nhwc))
     yield trial('input_not_normalized', 'x', feed=each(lambda x: nhwc(x * 255)), std=None)
     yield trial('input_channel_order', 'x', feed=each(lambda x: nhwc(x[:, ::-1] * 255)))
+    yield _swapped_inputs(rng)
     yield trial('input_layout', 'x', feed=each(lambda x: (x * 255).reshape(1, *x.shape[2:], 3)))
     yield trial(
         'fp16_overflow',
@@ -104,8 +122,29 @@ def faults(rng: np.random.Generator) -> Iterator[Trial]:
     yield trial('shared_quant_scale', 'planted', int8=list, make=partial(_fused_head, scale=scale))
 
 
+def _resnet18() -> nn.Module:
+    model = torchvision.models.resnet18()
+    model.load_state_dict(load_file(hf_hub_download('timm/resnet18.a1_in1k', 'model.safetensors')))
+    return model
+
+
+def _photographs(rng: np.random.Generator, count: int) -> list[np.ndarray]:
+    """Return random crops as RGB in NCHW."""
+    crops = []
+    for number in range(count):
+        pixels = cv2.imread(str(PHOTOGRAPHS[number % len(PHOTOGRAPHS)]))
+        top, left = (int(rng.integers(side // 3)) for side in pixels.shape[:2])
+        crops.append(np.float32(cv2.resize(pixels[top:, left:], (224, 224))[None, ..., ::-1].transpose(0, 3, 1, 2)))
+    return crops
+
+
 def healthy(rng: np.random.Generator, count: int) -> Iterator[Trial]:
     for number in range(count):
         seed, depth, samples, calibration = _setting(rng)
         options = dict(samples=samples, calibration=calibration if number % 2 else ())
         yield Trial('healthy network', partial(_run, partial(_network, seed, depth), options))
+    mean, std = (np.float32(IMAGENET[key]).reshape(3, 1, 1) for key in ('mean', 'std'))
+    samples = [dict(x=(crop - mean) / std) for crop in _photographs(rng, 5)]
+    for calibration in ((), _photographs(rng, 20)):
+        options = dict(samples=samples, calibration=calibration, **IMAGENET)
+        yield Trial('healthy ResNet-18', partial(_run, _resnet18, options))

@@ -173,6 +173,11 @@ class MultiLabel(_CandidateCause):
         return intercept(head.module, 'predict_by_feat', around)
 
 
+def _root_of_scores(candidates: Instances) -> Instances:
+    candidates.scores = candidates.scores.sqrt()
+    return candidates
+
+
 @CAUSES.register_module('head_override_ignored')
 class HeadOverrideIgnored(HeadCause):
     id = 'head_override_ignored'
@@ -193,6 +198,8 @@ class HeadOverrideIgnored(HeadCause):
         with ExitStack() as stack:
             for name, inherited in self._overridden(head).items():
                 stack.enter_context(replaced(head.module, name, MethodType(inherited, head.module)))
+            if any(base.__name__ == 'PAAHead' for base in type(head.module).__mro__):
+                stack.enter_context(before_nms(head, _root_of_scores))  # The one part of it that the export has.
             yield
 
     def warn(self, head: Head, export: Export) -> str | None:

@@ -33,6 +33,8 @@ def before_nms(head: Head, edit: Callable[[Instances], Instances]) -> AbstractCo
     """Edit a dense head's candidates, which have their final scores, just before NMS."""
 
     def around(post_process: Callable, results: Instances, **arguments: Any) -> Instances:
+        if results.scores.ndim > 1:  # A head such as PAA's selects among all classes in its own way.
+            return post_process(results=results, **arguments)
         if 'score_factors' in results:
             results.scores = results.scores * results.pop('score_factors')
         return post_process(results=edit(results), **arguments)
