@@ -11,7 +11,8 @@ import numpy as np
 from mmdeploy_parity.compare.matching import Criteria, ImageComparison, compare_image
 from mmdeploy_parity.compare.verdict import summarise
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.explain.causes.detector import DetectorCause, Export
+from mmdeploy_parity.explain.causes.detector import DetectorCause
+from mmdeploy_parity.explain.causes.export import Export
 from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.runners.engine import Engine

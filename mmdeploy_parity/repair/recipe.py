@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from mmengine import Config
 
-from mmdeploy_parity.explain.causes.detector import DetectorCause, Export, NoRepair, Repair, faithful_repair
+from mmdeploy_parity.explain.causes.detector import DetectorCause, NoRepair, Repair, faithful_repair
+from mmdeploy_parity.explain.causes.export import Export
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.results.report import ConfigChange

@@ -12,7 +12,7 @@ from mmengine import Config
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import check_ids
-from mmdeploy_parity.explain.causes.detector import Export
+from mmdeploy_parity.explain.causes.export import Export
 from mmdeploy_parity.explain.rknn.case import Case as RknnCase
 from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.runners.checkpoint import LoadedModel, load_model

@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 from examples.similarity import pictures
+from mmdeploy_parity.runners.rknn.settings import read_build
 from tests.tensor_cases import IMAGENET, TensorCase, each, nhwc, plain, two_way, without_packages
 from tests.zoo import ROOT, Outcome
 
@@ -83,6 +84,13 @@ def test_other_bad_input(case):
     assert 'float64' in refusal(case, '--fed', case.folder / 'doubles.npz', inputs='input_0.npz')
     (case.folder / 'input_0.npz').write_bytes((case.folder / 'input_0.npz').read_bytes()[:200])
     assert 'Cannot read' in refusal(case)
+
+
+@pytest.mark.parametrize('encoding', ['utf-8-sig', 'utf-16', 'gbk'])
+@pytest.mark.parametrize(('name', 'text'), [('a.py', f'config = {CHIP}'), ('a.yaml', f'config: {CHIP}')])
+def test_settings_in_any_editors_encoding(case, name, text, encoding):
+    (case.folder / name).write_bytes(f'# 配置\r\n\r\n{text}\r\n'.encode(encoding))
+    assert read_build(case.folder / name, case.folder / 'model.onnx').config == CHIP
 
 
 def test_an_array_past_the_limit_is_refused_unread(case):

@@ -9,7 +9,7 @@ from mmdeploy.core import FUNCTION_REWRITER
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import all_causes, applicable_causes, check_ids
-from mmdeploy_parity.explain.causes.detector import Export
+from mmdeploy_parity.explain.causes.export import Export
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.checkpoint import load_model
 from mmdeploy_parity.runners.deployment import Deployment

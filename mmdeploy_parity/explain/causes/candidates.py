@@ -9,15 +9,8 @@ from typing import Any
 
 import torch
 
-from mmdeploy_parity.explain.causes.detector import (
-    MMDET_REWRITERS,
-    UNLIMITED,
-    Export,
-    Head,
-    HeadCause,
-    RestoredCause,
-    intercept,
-)
+from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, UNLIMITED, HeadCause, RestoredCause, intercept
+from mmdeploy_parity.explain.causes.export import Export, Head
 from mmdeploy_parity.explain.causes.seams import Instances, before_nms, top_indices, with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.upstream.patching import replaced

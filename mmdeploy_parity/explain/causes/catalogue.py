@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from mmdeploy_parity.errors import InputError, suggest
 from mmdeploy_parity.explain.causes import candidates, clipping, masks, nms, preprocessing, proposals  # noqa: F401
 from mmdeploy_parity.explain.causes.base import Cause
-from mmdeploy_parity.explain.causes.detector import DetectorCause, Export
+from mmdeploy_parity.explain.causes.detector import DetectorCause
+from mmdeploy_parity.explain.causes.export import Export
 from mmdeploy_parity.explain.causes.graph import BatchCrosstalk, CheckpointMismatch, SigmoidTail, TracedShapeConstant
 from mmdeploy_parity.explain.rknn.causes import RKNN_CAUSES
 from mmdeploy_parity.registry import CAUSES

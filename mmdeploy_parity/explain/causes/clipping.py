@@ -9,14 +9,13 @@ from typing import Any
 from mmdeploy_parity.explain.causes.detector import (
     MMDET_REWRITERS,
     DetectorCause,
-    Export,
-    Head,
     NoRepair,
     Repair,
     RestoredCause,
     faithful_repair,
     intercept,
 )
+from mmdeploy_parity.explain.causes.export import Export, Head
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation

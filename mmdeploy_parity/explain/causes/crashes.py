@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mmdeploy_parity.explain.causes.detector import Export
+from mmdeploy_parity.explain.causes.export import Export
 
 _EXPORTABLE_NMS = ('nms', 'nms_match', 'nms_rotated')
 

@@ -13,13 +13,12 @@ from torch.nn import functional
 from mmdeploy_parity.explain.causes.detector import (
     MMDET_REWRITERS,
     DetectorCause,
-    Export,
     NoRepair,
     Repair,
     faithful_repair,
     intercept,
-    last_stage,
 )
+from mmdeploy_parity.explain.causes.export import Export, last_stage
 from mmdeploy_parity.explain.causes.seams import with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation

@@ -12,13 +12,12 @@ from mmdeploy_parity.explain.causes.detector import (
     MMDET_REWRITERS,
     UNLIMITED,
     DetectorCause,
-    Export,
-    Head,
     NoRepair,
     Repair,
     RestoredCause,
     intercept,
 )
+from mmdeploy_parity.explain.causes.export import Export, Head
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms, top_indices, with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation

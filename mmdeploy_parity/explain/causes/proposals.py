@@ -12,13 +12,12 @@ import torch
 from mmdeploy_parity.explain.causes.detector import (
     MMDET_REWRITERS,
     DetectorCause,
-    Export,
-    Head,
     Repair,
     RestoredCause,
     exact_roi_align,
     intercept,
 )
+from mmdeploy_parity.explain.causes.export import Export, Head
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation

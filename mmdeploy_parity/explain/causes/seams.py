@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from mmdeploy_parity.explain.causes.detector import Head, intercept
+from mmdeploy_parity.explain.causes.detector import intercept
+from mmdeploy_parity.explain.causes.export import Head
 
 Instances = Any
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from mmdeploy.core import FUNCTION_REWRITER, mark
 
-from mmdeploy_parity.explain.causes.detector import is_restorable
+from mmdeploy_parity.explain.causes.export import is_restorable
 from mmdeploy_parity.repair.faithful.dense import predict_dense
 from mmdeploy_parity.repair.faithful.extent import image_extent
 from mmdeploy_parity.repair.faithful.roi import predict_rois

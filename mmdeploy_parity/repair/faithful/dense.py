@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from mmdet.structures.bbox import get_box_tensor
 
-from mmdeploy_parity.explain.causes.detector import head_kind
+from mmdeploy_parity.explain.causes.export import head_kind
 from mmdeploy_parity.repair.faithful import selection
 from mmdeploy_parity.repair.faithful.extent import clip
 from mmdeploy_parity.repair.faithful.selection import Results, best_pairs, keep_if, rows, take

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import runpy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -64,7 +63,9 @@ def _read_file(file: Path) -> Any:
         raise InputError(f'The RKNN settings must be a .json, .yaml or .py file, not {file}.')
     try:
         if suffix == '.py':
-            return {name: value for name, value in runpy.run_path(str(file)).items() if name in _KEYS}
+            scope = {'__file__': str(file), '__name__': file.stem}
+            exec(compile(read_text(file), file, 'exec'), scope)
+            return {name: value for name, value in scope.items() if name in _KEYS}
         return (json.loads if suffix == '.json' else yaml.safe_load)(read_text(file))
     except (Exception, SystemExit) as error:  # A Python file can raise anything.
         raise InputError(f'Cannot load the RKNN settings {file}: {describe(error)}') from error
