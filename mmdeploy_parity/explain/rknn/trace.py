@@ -108,7 +108,7 @@ def _within_gate(graph: Graph, tensor: str) -> bool:
     while source := sole_source(name):
         origins.add(name := source)
     name = tensor
-    while origins and len(readers := graph.consumers.get(name, ())) == 1:
+    while origins and len(readers := graph.consumers.get(name, [])) == 1:
         if sole_source(readers[0]) is None:
             return graph.nodes[readers[0]].op_type == 'Mul' and not origins.isdisjoint(graph.reads(readers[0]))
         name = readers[0]
