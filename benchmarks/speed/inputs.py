@@ -14,20 +14,23 @@ import numpy as np
 from tools import coco_detr
 from zoo.training.scenes import write_test_set
 
+# Common sizes of COCO's photographs, as (width, height).
+_SIZES = ((640, 480), (640, 427), (480, 640))
+
 
 def scenes(folder: Path, count: str) -> None:
     write_test_set(folder, seed=11, count=int(count))
 
 
 def detr(folder: Path, count: str) -> None:
-    """Write the model, and crops of the photographs at 480x640, half of them mirrored."""
+    """Write the model, and crops of the photographs, half of them mirrored."""
     coco_detr.prepare(folder)
     (folder / 'images').mkdir()
     rng = np.random.default_rng(0)
     for number in range(int(count)):
         photograph = cv2.imread(str(coco_detr.PHOTOGRAPHS[number % len(coco_detr.PHOTOGRAPHS)]))
         top, left = (int(rng.integers(side // 5)) for side in photograph.shape[:2])
-        crop = cv2.resize(photograph[top:, left:], (640, 480))
+        crop = cv2.resize(photograph[top:, left:], _SIZES[number % len(_SIZES)])
         cv2.imwrite(str(folder / 'images' / f'{number:02d}.jpg'), cv2.flip(crop, 1) if number % 2 else crop)
 
 

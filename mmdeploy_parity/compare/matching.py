@@ -94,7 +94,7 @@ def compare_image(reference: Detections, converted: Detections, criteria: Criter
 
     found = _measure_pairs(reference, converted, partners, tolerance)
     found += [Match('missing', int(index), None) for index in np.flatnonzero(partners == UNPAIRED)]
-    found += [Match('extra', None, int(index)) for index in np.setdiff1d(np.arange(len(converted)), partners)]
+    found += [Match('extra', None, index) for index in sorted({*range(len(converted))} - {*partners.tolist()})]
 
     ties = Ties(reference, converted, tolerance, criteria.rules)
     ours_judged, theirs_judged = (reference.scores >= threshold).tolist(), (converted.scores >= threshold).tolist()
@@ -127,15 +127,9 @@ def _measure_pairs(
     iou = box_iou(reference.boxes[rows], converted.boxes[columns])
     shift = corner_shift(reference.boxes[rows], converted.boxes[columns])
     delta = np.abs(reference.scores[rows].astype(np.float64) - converted.scores[columns])
-    outcomes = np.select(
-        [
-            reference.labels[rows] != converted.labels[columns],
-            ~boxes_agree(iou, shift, tolerance),
-            delta > tolerance.max_score_delta,
-        ],
-        ['relabelled', 'shifted', 'rescored'],
-        'matched',
-    )
+    outcomes = np.where(delta > tolerance.max_score_delta, 'rescored', 'matched').astype(object)
+    outcomes[~boxes_agree(iou, shift, tolerance)] = 'shifted'
+    outcomes[reference.labels[rows] != converted.labels[columns]] = 'relabelled'
     pairs = list(map(Match, *(column.tolist() for column in (outcomes, rows, columns, iou, shift, delta))))
     if reference.masks is None or converted.masks is None:
         return pairs

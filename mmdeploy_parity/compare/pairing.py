@@ -53,6 +53,8 @@ def pair_detections(reference: Detections, converted: Detections, threshold: flo
     free = overlap >= MIN_PAIR_IOU
     for wanted in (strong & same_label, strong & judged, in_place & judged & same_label, ~judged & same_label):
         allowed = wanted & free
+        if not allowed.any():
+            continue
         rows, columns = np.flatnonzero(allowed.any(axis=1)), np.flatnonzero(allowed.any(axis=0))
         block = np.ix_(rows, columns)
         chosen = linear_sum_assignment(np.where(allowed[block], gain[block], 0), maximize=True)

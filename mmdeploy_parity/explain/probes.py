@@ -100,17 +100,21 @@ class _Row(NamedTuple):
 
 
 def _batches(case: Case, outputs: Outputs) -> list[list[_Row]]:
-    """Pair the busiest image and the one with the largest object, which a pyramid finds on other levels."""
+    """Pair the busiest image and one with a large object, which a pyramid finds on other levels."""
 
     def largest_object(sample: ImageSample) -> float:
         boxes = outputs[sample].boxes[outputs[sample].scores >= case.criteria.score_threshold]
         return float(np.prod(boxes[:, 2:] - boxes[:, :2], axis=1).max(initial=0))
 
-    first = busiest(case, outputs)
-    second = max((sample for sample in outputs if sample != first), key=largest_object, default=first)
-    rows = [_Row(sample, sample, case.detector.feed(sample)) for sample in dict.fromkeys([second, first])]
-    if rows[1:] and rows[0].tensor.shape == rows[1].tensor.shape and not np.array_equal(rows[0].tensor, rows[1].tensor):
-        return [rows]
+    def row_of(sample: ImageSample) -> _Row:
+        return _Row(sample, sample, case.detector.feed(sample))
+
+    first = row_of(busiest(case, outputs))
+    others = sorted((sample for sample in outputs if sample != first.sample), key=largest_object, reverse=True)
+    for other in map(row_of, others[: min(_SAMPLES_EXAMINED, 1 + len(others) // 3)]):
+        if other.tensor.shape == first.tensor.shape and not np.array_equal(other.tensor, first.tensor):
+            return [[other, first]]
+    rows = [*map(row_of, others[:1]), first]
     # A plain mirror image has the same statistics, which would hide a layer that pools them over the batch.
     return [
         [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mmdeploy_parity.errors import RunnerError, describe
+from mmdeploy_parity.runners.graph import node_inputs
 from mmdeploy_parity.runners.onnx import open_session
 
 # After these, the order of a tensor's rows depends on the data, and rounding can change it.
 _SELECTING_OPERATORS = frozenset({'NonMaxSuppression', 'NonZero', 'TopK'})
 _PLUMBING_OPERATORS = frozenset({'Add', 'Cast', 'Concat', 'Identity', 'Reshape', 'Squeeze', 'Transpose', 'Unsqueeze'})
-
-
-def node_inputs(node: onnx.NodeProto) -> Iterator[str]:
-    """Yield a node's inputs, with those that the bodies of ``If`` and ``Loop`` read from outside."""
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from node_inputs(inner)
 
 
 class Graph:

@@ -12,7 +12,8 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmdeploy_parity.explain.trace.calls import Call, Port
-from mmdeploy_parity.explain.trace.graph import Graph, Stretch, node_inputs
+from mmdeploy_parity.explain.trace.graph import Graph, Stretch
+from mmdeploy_parity.runners.graph import node_inputs
 
 
 @dataclass(frozen=True)
