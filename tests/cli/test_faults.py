@@ -85,10 +85,9 @@ def test_a_kill_while_reports_are_written_leaves_whole_files_and_the_users_own(t
 
 
 def test_a_hung_worker_is_stopped():
-    before = set(toolkit_workers(os.getpid()))
     with Worker() as worker:
         worker.call('configure', config={'target_platform': 'rk3588'})
-        (process_id,) = set(toolkit_workers(os.getpid())) - before
+        (process_id,) = (n for n in toolkit_workers(os.getpid()) if worker.folder.samefile(f'/proc/{n}/cwd'))
         os.kill(process_id, signal.SIGSTOP)
         with pytest.raises(ToolkitError, match='hung'):
             worker.call('configure', seconds=0.2, config={'target_platform': 'rk3588'})

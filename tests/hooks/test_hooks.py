@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from mmengine import Config
 from mmdeploy_parity.errors import ConversionError, InputError
 from mmdeploy_parity.hooks.rknn import SimulatingManager
 from tests.custom_stages import with_stages
-from tests.zoo import EXPORT_IMAGE, IMAGES, ZOO, Case, Outcome
+from tests.zoo import EXPORT_IMAGE, IMAGES, ROOT, ZOO, Case, Outcome
 
 HOOKED = {
     'custom_imports': dict(imports=['mmdeploy_parity.hooks']),
@@ -26,7 +27,10 @@ HOOKED = {
 def run_script(case, folder, changes=()):
     case = case.changed(folder, deploy={**HOOKED, **dict(changes)})
     command = [sys.executable, Path(__file__).with_name('driver.py'), *case.arguments, EXPORT_IMAGE, folder / 'out']
-    ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    finds_custom_stages = {**os.environ, 'PYTHONPATH': str(ROOT)}
+    ended = subprocess.run(
+        command, env=finds_custom_stages, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
     return Outcome(ended.returncode, folder / 'out_parity'), ended.stdout
 
 
