@@ -196,3 +196,13 @@ def test_a_detectors_sensitive_layers_are_searched_for_and_judged_on_other_image
     assert repair['stages'][-1]['summary']['samples'] == outcome.stage['summary']['samples'] // 3
     assert repair['price']['layers_out_of_int8'] > 0
     assert Config.fromfile(repair['deploy_cfg']).backend_config.quantization_config.fp16_tensors
+
+
+def test_a_detectors_fp16_overflow_is_edited_out_of_its_graph(tmp_path):
+    case = Case(ROOT / 'configs' / 'rknn_fp16_retinanet.py', *Case.of('retinanet').arguments[1:])
+    case = rescaled_channel(case.changed(tmp_path, deploy={'onnx_config.input_shape': [192, 192]}), tmp_path, 1e5)
+    outcome = case.deploy(tmp_path / 'work', '--fix', '--accept', 'keep_ratio_dropped', images=FEW_IMAGES)
+    (cause,) = (cause for cause in outcome.stage['causes'] if cause['status'] != 'accepted')
+    assert (cause['id'], cause['status']) == ('fp16_overflow', 'proven')
+    assert 'bbox_head.cls_convs.0' in cause['where']
+    assert (outcome.exit_code, outcome.report['repair']['applied']) == (0, ['fp16_overflow'])
