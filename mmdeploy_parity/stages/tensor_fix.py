@@ -127,7 +127,6 @@ def _recheck(
             stage.verdict, stage.reason = 'inconclusive', NO_SAMPLE_LEFT
     stage.model_files = [str(rknn_file)]
     result.stages = [*result.stages, stage]
-    result.verdict, result.reason = stage.verdict, stage.reason
     result.model_files, result.rknn_settings = [str(rknn_file), str(onnx_file)], str(settings_file)
     result.changes = _changed_settings(rknn.model.build, model.build)
     result.attachments = _attachments(conversion, model, rknn)
@@ -141,13 +140,16 @@ def _recheck(
 
 def _account(result: RepairResult, repaired: list[str], remaining: list[str], first: Sequence[StageResult]) -> None:
     """A repair counts if the recheck passes, or fails with other causes known to remain."""
-    counts = result.verdict == 'pass' or (result.verdict == 'fail' and remaining)
+    recheck = result.stages[-1]
+    counts = recheck.verdict == 'pass' or (recheck.verdict == 'fail' and remaining)
     result.applied = repaired if counts else []
-    result.remaining = [] if result.verdict == 'pass' else [*remaining, *([] if counts else repaired)]
-    result.stages[-1].unexplained = result.verdict == 'fail' and not remaining
-    if result.verdict == 'pass' and any(step.differs for stage in first[1:] for step in stage.ladder):
-        result.verdict = 'inconclusive'
+    result.remaining = [] if recheck.verdict == 'pass' else [*remaining, *([] if counts else repaired)]
+    recheck.unexplained = recheck.verdict == 'fail' and not remaining
+    # The verdict comes last, so that a run that is stopped before this leaves no pass.
+    if recheck.verdict == 'pass' and any(step.differs for stage in first[1:] for step in stage.ladder):
         result.reason = 'The repaired model passes in the simulator, but this board departs from the simulator.'
+    else:
+        result.verdict, result.reason = recheck.verdict, recheck.reason
 
 
 def _changed_settings(before: RknnBuild, after: RknnBuild) -> list[ConfigChange]:
