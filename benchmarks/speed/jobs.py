@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +13,8 @@ from benchmarks.speed.process import ROOT, baseline, measure, parity, row
 
 ZOO = ROOT / 'zoo'
 DEPLOY_CFG = ZOO / 'deploy' / 'ort_dynamic.py'
+# A shared machine's speed drifts by more than a check costs over its floor, so each side's best round counts.
+ROUNDS = 3
 
 
 class Model(NamedTuple):
@@ -49,9 +53,15 @@ def _detr(folder: Path) -> tuple[Model, Path]:
 
 def _against_the_floor(title: str, model: Model, images: Path, folder: Path) -> Iterator[str]:
     command = [*model.check(images, folder / 'report'), '--no-explain']
-    for state, sides in (('nothing cached', 'both'), ('reference cached', 'backend')):
-        floor = baseline('run_models', *model, images, sides)
-        yield row(f'{title}, {state}', parity(*command).seconds, floor.seconds)
+    states = {'nothing cached': 'both', 'reference cached': 'backend'}
+    times: dict[str, list[tuple[float, float]]] = {state: [] for state in states}
+    for _ in range(ROUNDS):
+        shutil.rmtree(os.environ['MMDEPLOY_PARITY_CACHE'], ignore_errors=True)
+        for state, sides in states.items():
+            floor = baseline('run_models', *model, images, sides)
+            times[state].append((parity(*command).seconds, floor.seconds))
+    for state, pairs in times.items():
+        yield row(f'{title}, {state}', *map(min, zip(*pairs)))
 
 
 def detr(folder: Path) -> Iterator[str]:

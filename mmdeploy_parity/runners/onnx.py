@@ -51,7 +51,7 @@ def open_session(model: Path | onnx.ModelProto, *, optimise: bool = True) -> onn
     options.add_session_config_entry('session.intra_op.allow_spinning', '0')
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # A trace holds hundreds of such sessions, and each would keep its largest tensors and packed weights.
+        # Such sessions run a few times each, which does not repay packing weights or pooling memory.
         options.add_session_config_entry('session.disable_prepacking', '1')
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     if sys.modules.get('mmdeploy'):

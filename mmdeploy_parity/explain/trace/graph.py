@@ -99,6 +99,10 @@ class Stretch:
         except Exception as error:
             raise RunnerError(f'ONNX Runtime failed on the way to {self.target}: {describe(error)}') from error
 
+    def release(self) -> None:
+        """Close the session, which holds a copy of the weights and a thread for each core. `run` opens another."""
+        self._session = None
+
     def _as_model(self, feed: Mapping[str, np.ndarray]) -> onnx.ModelProto:
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)

@@ -50,6 +50,7 @@ class Tracer:
         def compare(index: int, expected: np.ndarray) -> None:
             stretch = self.layers[index].stretch
             accumulated, own = _try(stretch.run, theirs), _try(stretch.run, ours)
+            stretch.release()
             errors = [
                 _error(expected, accumulated, any_order=stretch.target in self._graph.reordered),
                 _error(expected, own, any_order=stretch.selects),
