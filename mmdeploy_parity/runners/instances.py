@@ -13,6 +13,7 @@ from mmcv.ops import batched_nms
 
 from mmdeploy_parity.detections import Detections, Mask
 from mmdeploy_parity.errors import RunnerError
+from mmdeploy_parity.runners.module import as_array
 from mmdeploy_parity.upstream.patching import replaced
 
 MAX_SUPPRESSED = 500
@@ -69,7 +70,8 @@ def to_detections(data_sample: Any, watcher: NmsWatcher, *, finite: bool = True)
     if 'pred_instances' not in data_sample:
         raise RunnerError('The model predicts no instances, so there are no detections to compare.')
     instances = data_sample.pred_instances
-    boxes = _detached(getattr(instances.bboxes, 'tensor', instances.bboxes).float())
+    # Copies, since thousands of small tensors that stay alive fragment the heap in which the feature maps come and go.
+    boxes = as_array(getattr(instances.bboxes, 'tensor', instances.bboxes).float())
     if boxes.shape[1] != 4:
         raise RunnerError('Only axis-aligned boxes can be compared as detections.')
     masks = None
@@ -77,17 +79,12 @@ def to_detections(data_sample: Any, watcher: NmsWatcher, *, finite: bool = True)
         masks = _masks(torch.as_tensor(instances.masks).cpu().numpy(), data_sample.ori_shape)
     return Detections(
         boxes=boxes,
-        scores=_detached(instances.scores.float()),
-        labels=_detached(instances.labels.long()),
+        scores=as_array(instances.scores.float()),
+        labels=as_array(instances.labels.long()),
         masks=masks,
         suppressed=watcher.suppressed(boxes, data_sample.get('scale_factor', (1.0, 1.0))),
         finite=finite,
     )
-
-
-def _detached(tensor: torch.Tensor) -> np.ndarray:
-    # Thousands of small tensors that stay alive fragment the heap in which the feature maps come and go.
-    return tensor.cpu().numpy().copy()
 
 
 def _masks(bitmaps: np.ndarray, image_shape: tuple[int, int]) -> tuple[Mask, ...]:
