@@ -60,3 +60,11 @@ class Waits(Stage):
     def run(self, job, model):
         (job.run.folder.path / 'waiting').touch()
         time.sleep(600)
+
+
+@STAGES.register_module()
+class ReadsTheJob(Stage):
+    def run(self, job, model):
+        words = [job.deployment.deploy_cfg.backend_config.type, *(sample.path.name for sample in job.samples)]
+        words += [type(job.model.module).__name__, *(file.name for file in model.files), model.runtime, model.precision]
+        return self.result(model, 'pass', ' '.join(words))
