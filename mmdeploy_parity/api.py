@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
+from mmdeploy_parity.check.run import open_run
+from mmdeploy_parity.drivers.module import ModuleCheck
+from mmdeploy_parity.drivers.tensors import Board
 from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.explain.causes.general import check_ids
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
-from mmdeploy_parity.explain.rknn.causes import check_ids
 from mmdeploy_parity.files import absolute, require_file
-from mmdeploy_parity.repair.rknn.budget import Budget
+from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.results.report import Report
 from mmdeploy_parity.settings import ParitySettings, parse_settings
-from mmdeploy_parity.stages.module import ModuleCheck
-from mmdeploy_parity.stages.run import open_run
-from mmdeploy_parity.stages.tensors import Board
 
 __all__ = ['check_module']
 

@@ -7,7 +7,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from mmdeploy_parity.runners.rknn.client import reusing_workers
+from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker, reusing_workers
 
 # Two test processes share the machine, and the zoo's models are too small to gain from threads.
 os.environ.setdefault('OMP_NUM_THREADS', '1')
@@ -43,3 +43,9 @@ def exported(tmp_path_factory):
 def warm_toolkit():
     with reusing_workers():
         yield
+
+
+@pytest.fixture(scope='module')
+def worker():
+    with Worker() as started:
+        yield started

@@ -8,7 +8,7 @@ from torch import nn
 from examples.similarity import convolution, pictures
 from mmdeploy_parity.api import check_module
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.explain.rknn.names import module_path
+from mmdeploy_parity.graph.names import module_path
 from tests.tensor_cases import Net, chain, export, images, op, plain, seeded, without_packages
 from tests.zoo import ROOT, Outcome
 

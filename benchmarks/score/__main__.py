@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.score import detectors, tensors
 from benchmarks.score.trial import Score, score
-from mmdeploy_parity.runners.rknn.client import reusing_workers
+from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 
 
 def tables(scores: Sequence[Score]) -> str:

@@ -62,12 +62,12 @@ def trace_layers(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: st
 
 def scan_ranges(folder: str) -> None:
     """Print the seconds that it takes to find the first tensor that fp16 cannot hold."""
-    from mmdeploy_parity.explain.rknn.fp16 import scan
-    from mmdeploy_parity.runners.graph import Graph
+    from mmdeploy_parity.graph.parts import FixedGraph
     from mmdeploy_parity.runners.onnx import load_graph
+    from mmdeploy_parity.runtimes.rknn.explain.fp16 import scan
 
     start, sample = time.perf_counter(), list(np.load(Path(folder, 'input_0.npz')).values())
-    if not scan(Graph(load_graph(Path(folder, 'model.onnx')), sample), [sample]):
+    if not scan(FixedGraph(load_graph(Path(folder, 'model.onnx')), sample), [sample]):
         sys.exit('No overflow was found.')
     print(time.perf_counter() - start)
 

@@ -10,7 +10,7 @@ from mmdeploy_parity.cli.launcher import launch
 from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
-    from mmdeploy_parity.stages.run import Run
+    from mmdeploy_parity.check.run import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
         files = list(dict.fromkeys(require_file(file, 'model file') for file in options.model))
         job = open_job(options, run)
 
-        from mmdeploy_parity.stages.check import check
+        from mmdeploy_parity.drivers.check import check
 
         with repairing(options, job, run.folder.path):
             check(job, files)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mmdeploy_parity.errors import InputError, describe
 
 if TYPE_CHECKING:
-    from mmdeploy_parity.stages.run import Run
+    from mmdeploy_parity.check.run import Run
 
 _INTERRUPTED = 130
 
@@ -57,9 +57,9 @@ def execute(
     find_report_dir: Callable[[], Path], work: Callable[[Run], None], interruption: str = 'Interrupted.'
 ) -> int:
     """Do ``work`` within a run, tell the user how it ended, and return the exit code."""
+    from mmdeploy_parity.check.run import AbortedRun, open_run
     from mmdeploy_parity.report.terminal import Terminal
     from mmdeploy_parity.results.base import EXIT_BAD_INPUT, EXIT_CODES
-    from mmdeploy_parity.stages.run import AbortedRun, open_run
 
     if not faulthandler.is_enabled():
         faulthandler.enable(2)  # A crash in native code then leaves its stack in the log.

@@ -14,9 +14,9 @@ from mmdeploy_parity.errors import ConversionError, InputError
 from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
-    from mmdeploy_parity.stages.deploy import DeployOptions
+    from mmdeploy_parity.check.run import Run
+    from mmdeploy_parity.drivers.deploy import DeployOptions
     from mmdeploy_parity.stages.job import Job
-    from mmdeploy_parity.stages.run import Run
 
 _SETTINGS = ('images', 'test_dataloader', 'image_root', 'subset', 'seed', 'max_map_drop', 'quant_image_dir')
 
@@ -105,8 +105,8 @@ def repairing(
     if not options.fix:
         yield
         return
-    from mmdeploy_parity.repair.rknn.budget import Budget
-    from mmdeploy_parity.stages.deploy import DeployOptions
+    from mmdeploy_parity.drivers.deploy import DeployOptions
+    from mmdeploy_parity.repair.budget import Budget
     from mmdeploy_parity.stages.fix import fix
     from mmdeploy_parity.stages.recheck import fixed_dir
 

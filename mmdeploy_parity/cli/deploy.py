@@ -13,7 +13,7 @@ from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute
 
 if TYPE_CHECKING:
-    from mmdeploy_parity.stages.run import Run
+    from mmdeploy_parity.check.run import Run
 
 _LOG_LEVELS = ('CRITICAL', 'FATAL', 'ERROR', 'WARN', 'WARNING', 'INFO', 'DEBUG', 'NOTSET')
 
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
 
         from mmdeploy.utils import get_root_logger
 
-        from mmdeploy_parity.stages.deploy import DeployOptions, deploy
+        from mmdeploy_parity.drivers.deploy import DeployOptions, deploy
         from mmdeploy_parity.store.work_dir import WorkDir
 
         level = getattr(logging, options.log_level)

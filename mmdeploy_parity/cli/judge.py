@@ -12,7 +12,7 @@ from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute
 
 if TYPE_CHECKING:
-    from mmdeploy_parity.stages.run import Run
+    from mmdeploy_parity.check.run import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,9 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from mmdeploy_parity.drivers.rejudge import Changes, rejudge_run
+    from mmdeploy_parity.drivers.two_runs import compare_runs
     from mmdeploy_parity.settings import parse_settings
-    from mmdeploy_parity.stages.rejudge import Changes, rejudge_run
-    from mmdeploy_parity.stages.two_runs import compare_runs
     from mmdeploy_parity.store.stored_run import StoredRun
 
     stored: list[StoredRun] = []

@@ -12,7 +12,7 @@ from mmdeploy_parity.cli.configs import open_job
 from mmdeploy_parity.errors import InputError
 
 if TYPE_CHECKING:
-    from mmdeploy_parity.stages.run import Run
+    from mmdeploy_parity.check.run import Run
 
 # torchrun tells every rank to terminate as soon as one has died.
 _STOPPED = 'Stopped, as the launcher does to every rank once one is lost.'
@@ -27,10 +27,10 @@ def launch(
     """Return the exit code. Rank 0's is the run's, and the others give 0 unless they lose touch with it."""
     if options.launcher == 'none':
         return execute(find_report_dir, work)
+    from mmdeploy_parity.drivers.ranks import DismissedError, LostRankError, joining
+    from mmdeploy_parity.drivers.serving import serve
     from mmdeploy_parity.report.terminal import Terminal
     from mmdeploy_parity.results.base import EXIT_BAD_INPUT, EXIT_CODES
-    from mmdeploy_parity.stages.ranks import DismissedError, LostRankError, joining
-    from mmdeploy_parity.stages.serving import serve
 
     finished: list[bool] = []
 

@@ -8,8 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from mmdeploy_parity import __version__
-from mmdeploy_parity.cli import check, deploy, doctor, judge, tensors
+from mmdeploy_parity.cli import check, deploy, judge, tensors
+from mmdeploy_parity.cli.doctor import command as doctor
 
+_COMMANDS = dict(deploy=deploy, check=check, tensors=tensors, judge=judge, doctor=doctor)
 _EXIT_CODES = 'Exit codes: 0 pass, 1 fail, 2 bad input, 3 inconclusive.'
 
 
@@ -21,11 +23,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument('--version', action='version', version=f'%(prog)s {__version__}')
     commands = parser.add_subparsers(title='commands', required=True, metavar='COMMAND')
-    for command in (deploy, check, tensors, judge, doctor):
+    for name, command in _COMMANDS.items():
         summary = str(command.__doc__)
-        subparser = commands.add_parser(
-            command.__name__.rpartition('.')[2], help=summary, description=summary, epilog=_EXIT_CODES
-        )
+        subparser = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
         command.add_arguments(subparser)
         subparser.set_defaults(command=command.run)
     return parser

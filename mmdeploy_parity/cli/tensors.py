@@ -10,7 +10,7 @@ from mmdeploy_parity.cli.common import add_common_arguments, execute, given_sett
 from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
-    from mmdeploy_parity.stages.run import Run
+    from mmdeploy_parity.check.run import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,11 +56,11 @@ def run(options: argparse.Namespace) -> int:
         return default_report_dir(model_dir)
 
     def work(run: Run) -> None:
-        from mmdeploy_parity.explain.rknn.causes import check_ids
-        from mmdeploy_parity.repair.rknn.budget import Budget
+        from mmdeploy_parity.drivers.tensors import Board, check_rknn, load_model, load_samples
+        from mmdeploy_parity.explain.causes.general import check_ids
+        from mmdeploy_parity.repair.budget import Budget
         from mmdeploy_parity.settings import ParitySettings, parse_settings
         from mmdeploy_parity.stages.recheck import begin_repair, fixed_dir
-        from mmdeploy_parity.stages.tensors import Board, check_rknn, load_model, load_samples
 
         run.mention_fallback(model_dir)
         folder = fixed_dir(run.folder.path, [options.model, options.rknn]) if options.fix else None

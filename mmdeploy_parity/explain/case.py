@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from mmdeploy_parity.compare.detections import summarise
 from mmdeploy_parity.compare.matching import Criteria, ImageComparison, compare_image
-from mmdeploy_parity.compare.verdict import summarise
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.causes.detector import DetectorCause
-from mmdeploy_parity.explain.causes.export import Export
+from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.runners.engine import Engine
@@ -24,7 +24,7 @@ Outputs = Mapping[ImageSample, Detections]
 
 
 @dataclass(frozen=True)
-class Case:
+class DetectorCase:
     """Both models, ready to run, and the rules by which they are compared.
 
     Attributes:
@@ -34,7 +34,7 @@ class Case:
         scratch: A folder for derived images.
     """
 
-    export: Export
+    export: ExportedDetector
     reference: ReferenceDetector
     accepted: Sequence[DetectorCause]
     detector: DeployedDetector

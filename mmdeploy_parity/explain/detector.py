@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mmdeploy_parity.compare.verdict import judge
+from mmdeploy_parity.compare.detections import judge
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain import file_faults
-from mmdeploy_parity.explain.case import Case, Outputs, differs
+from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
 from mmdeploy_parity.explain.causes.catalogue import applicable_causes
+from mmdeploy_parity.explain.causes.general import OutputOrder
 from mmdeploy_parity.explain.causes.graph import SigmoidTail, TracedShapeConstant
 from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
 from mmdeploy_parity.explain.file_faults import Graft
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.rewriters import blame_rewriters
-from mmdeploy_parity.explain.rknn.causes import OutputOrder
 from mmdeploy_parity.explain.search import Answer, search
 from mmdeploy_parity.explain.trace.layers import Layer
 from mmdeploy_parity.explain.trace_size import prove_size_dependence
@@ -46,7 +46,7 @@ class Explanation:
 class Investigation:
     """Tries the known causes first. Only for what they leave does it look inside the file and the rewriters."""
 
-    def __init__(self, case: Case, baseline: Outputs, converted: Outputs):
+    def __init__(self, case: DetectorCase, baseline: Outputs, converted: Outputs):
         self.explanation = Explanation()
         self._case = case
         self._baseline = baseline

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from mmdeploy_parity.compare.detections import summarise
 from mmdeploy_parity.compare.matching import ImageComparison
-from mmdeploy_parity.compare.verdict import summarise
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import describe
-from mmdeploy_parity.explain.case import Case, Outputs
+from mmdeploy_parity.explain.case import DetectorCase, Outputs
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.runners.rounding import rounding_variants
@@ -85,7 +85,12 @@ class Experiments:
     """
 
     def __init__(
-        self, case: Case, imitations: Sequence[Imitation], baseline: Outputs, target: Outputs, features: FeatureCache
+        self,
+        case: DetectorCase,
+        imitations: Sequence[Imitation],
+        baseline: Outputs,
+        target: Outputs,
+        features: FeatureCache,
     ):
         self._case = case
         self._imitations = imitations

@@ -14,16 +14,16 @@ from onnx import helper, numpy_helper
 from scipy.optimize import linear_sum_assignment
 
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.case import Case
+from mmdeploy_parity.explain.case import DetectorCase
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.detector import intercept
+from mmdeploy_parity.explain.causes.general import OperatorMismatch
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
 from mmdeploy_parity.explain.causes.proposals import RoiAlignMinSize
 from mmdeploy_parity.explain.ladder import Ladder
-from mmdeploy_parity.explain.rknn.causes import OperatorMismatch
-from mmdeploy_parity.explain.trace.graph import Graph
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
 from mmdeploy_parity.explain.trace.tracer import Tracer
+from mmdeploy_parity.graph.stretches import GraphIndex
 from mmdeploy_parity.runners.engine import Engine
 from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
 from mmdeploy_parity.runners.reference import Imitation
@@ -42,7 +42,7 @@ class Graft:
     imitation: Imitation
 
 
-def trace(case: Case, ladder: Ladder, onnx_file: Path, samples: Sequence[ImageSample]) -> Tracer:
+def trace(case: DetectorCase, ladder: Ladder, onnx_file: Path, samples: Sequence[ImageSample]) -> Tracer:
     """Compare the rewritten model with the file, layer by layer."""
     prepared = [ladder.prepared(sample) for sample in samples]
     runs = [(partial(ladder.rewritten.forward, data_samples=metadata), inputs) for inputs, metadata in prepared]
@@ -82,7 +82,7 @@ def grafts(model: Any, tracer: Tracer) -> list[Graft]:
     ]
 
 
-def find_output_order(case: Case, ladder: Ladder) -> list[int] | None:
+def find_output_order(case: DetectorCase, ladder: Ladder) -> list[int] | None:
     """Return the order of the model's outputs that gives PyTorch's, if that is not their own."""
     sample = ladder.samples[0]
     expected = ladder.raw_outputs[sample]
@@ -103,12 +103,12 @@ def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
     return 2 if ours.ndim == theirs.ndim and ours.dtype.kind == theirs.dtype.kind else 3
 
 
-def with_exact_sigmoid(case: Case, onnx_file: Path) -> Engine | None:
+def with_exact_sigmoid(case: DetectorCase, onnx_file: Path) -> Engine | None:
     """Return the file with the proposals' Sigmoid computed as 1 / (1 + exp(-x)), if it has such a node."""
     if case.export.head('RPNHead') is None:
         return None
     model = load_graph(onnx_file)
-    graph = Graph(model)
+    graph = GraphIndex(model)
     nodes = []
     for node in graph.nodes:
         # The proposals are scored outside any module, and before anything has been selected.

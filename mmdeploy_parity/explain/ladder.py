@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.explain.case import Case, Outputs, differs
+from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
 from mmdeploy_parity.explain.causes.detector import DetectorCause, LadderStepName
 from mmdeploy_parity.results.explanation import LadderStep
 from mmdeploy_parity.runners.reference import Imitation
@@ -23,7 +23,7 @@ _METADATA = ('img_shape', 'pad_shape', 'scale_factor', 'pad_param', 'border')
 class Ladder:
     """The rungs between the reference and the converted model, on a few samples."""
 
-    def __init__(self, case: Case, samples: Sequence[ImageSample], baseline: Outputs, converted: Outputs):
+    def __init__(self, case: DetectorCase, samples: Sequence[ImageSample], baseline: Outputs, converted: Outputs):
         self._case = case
         self._baseline = baseline
         self.samples = samples

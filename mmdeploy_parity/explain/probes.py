@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmdeploy_parity.compare.verdict import judge
+from mmdeploy_parity.compare.detections import judge
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.case import Case, Outputs
+from mmdeploy_parity.explain.case import DetectorCase, Outputs
 from mmdeploy_parity.explain.causes.graph import BatchCrosstalk
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.results.explanation import Experiment, Finding, Probe
@@ -31,12 +31,12 @@ class SizeProbe:
     converted: Outputs
 
 
-def busiest(case: Case, outputs: Outputs) -> ImageSample:
+def busiest(case: DetectorCase, outputs: Outputs) -> ImageSample:
     """Return the sample with the most detections, which makes the strongest probe."""
     return max(outputs, key=lambda sample: int((outputs[sample].scores >= case.criteria.score_threshold).sum()))
 
 
-def probe_sizes(case: Case, reference: Outputs) -> SizeProbe | None:
+def probe_sizes(case: DetectorCase, reference: Outputs) -> SizeProbe | None:
     """Compare on other sizes and aspect ratios, unless the samples already give inputs of several shapes."""
     known = [*filter(None, [case.export_image]), *list(reference)[:: max(1, len(reference) // _SAMPLES_EXAMINED)]]
     shape = case.detector.feed(known[0]).shape
@@ -62,7 +62,7 @@ def probe_sizes(case: Case, reference: Outputs) -> SizeProbe | None:
     return SizeProbe(probe, ours, theirs)
 
 
-def probe_batch(case: Case, converted: Outputs) -> tuple[Probe, Finding | None]:
+def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding | None]:
     """Run different images together, and compare each with what it gets alone."""
     batches = _batches(case, converted)
 
@@ -99,7 +99,7 @@ class _Row(NamedTuple):
     tensor: np.ndarray
 
 
-def _batches(case: Case, outputs: Outputs) -> list[list[_Row]]:
+def _batches(case: DetectorCase, outputs: Outputs) -> list[list[_Row]]:
     """Pair the busiest image and one with a large object, which a pyramid finds on other levels."""
 
     def largest_object(sample: ImageSample) -> float:
@@ -125,7 +125,7 @@ def _batches(case: Case, outputs: Outputs) -> list[list[_Row]]:
     ]
 
 
-def _probe(case: Case, name: str, summary: DetectionSummary, error: str | None) -> Probe:
+def _probe(case: DetectorCase, name: str, summary: DetectionSummary, error: str | None) -> Probe:
     verdict, reason = judge(summary, case.criteria)
     return Probe(name=name, verdict='fail' if error else verdict, reason=error or reason, summary=summary)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mmdeploy_parity.explain.case import Case, Outputs, differs
+from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.runners.rewritten import Rewriter
 
 
-def blame_rewriters(case: Case, ladder: Ladder, expected: Outputs) -> list[str]:
+def blame_rewriters(case: DetectorCase, ladder: Ladder, expected: Outputs) -> list[str]:
     """Switch the rewriters off one at a time. Where two replace one function, the other then takes over.
 
     Args:
@@ -33,7 +33,7 @@ def blame_rewriters(case: Case, ladder: Ladder, expected: Outputs) -> list[str]:
     return [f'possibly {rewriter}' for rewriter in untestable or structural]
 
 
-def _try_without_each(case: Case, ladder: Ladder, rewriters: Sequence[Rewriter]) -> tuple[list, list]:
+def _try_without_each(case: DetectorCase, ladder: Ladder, rewriters: Sequence[Rewriter]) -> tuple[list, list]:
     """Return the rewriters without which the result changes, and those without which the model does not run."""
     changing, untestable = [], []
     for rewriter in case.terminal.track(rewriters, 'Switching rewriters off in turn') if rewriters else ():

@@ -10,16 +10,16 @@ import onnx
 import torch
 
 from mmdeploy_parity.explain.causes.base import Cause
+from mmdeploy_parity.explain.causes.general import OperatorMismatch
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
-from mmdeploy_parity.explain.rknn.case import Judgement
-from mmdeploy_parity.explain.rknn.causes import OperatorMismatch
-from mmdeploy_parity.explain.trace.calls import Port, watching
+from mmdeploy_parity.explain.trace.calls import ModuleTensor, watching
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
 from mmdeploy_parity.explain.trace.tracer import Forward, Tracer
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Experiment, Finding, LayerError
 from mmdeploy_parity.runners.onnx import graph_inputs
-from mmdeploy_parity.runners.rknn.model import Arrays
+from mmdeploy_parity.runtimes.rknn.explain.case import Judgement
+from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays
 
 _SAMPLES_TO_TRACE = 8
 
@@ -93,7 +93,7 @@ def _grafted(model: TracedModel, tracer: Tracer, layers: Sequence[Layer], forwar
     tensors = {layer.port: layer.stretch.target for layer in tracer.layers if layer.stretch.target in sources}
     values: dict[str, np.ndarray] = {value.name: array for value, array in zip(graph_inputs(model.graph), inputs)}
 
-    def keep(port: Port, tensor: torch.Tensor) -> None:
+    def keep(port: ModuleTensor, tensor: torch.Tensor) -> None:
         if port in tensors:
             values.setdefault(tensors[port], tensor.detach().cpu().numpy().copy())
 

@@ -13,7 +13,7 @@ import cv2
 
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.case import Case, differs
+from mmdeploy_parity.explain.case import DetectorCase, differs
 from mmdeploy_parity.explain.file_faults import trace
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.trace.layers import Layer
@@ -28,7 +28,7 @@ _MAX_SAMPLES_READ = 32
 
 
 def prove_size_dependence(
-    case: Case, ladder: Ladder, onnx_file: Path, departures: Sequence[Layer], others: Sequence[ImageSample]
+    case: DetectorCase, ladder: Ladder, onnx_file: Path, departures: Sequence[Layer], others: Sequence[ImageSample]
 ) -> Experiment | None:
     """Return the experiment that proves it, if any. ``others`` suggest sizes when the traced one is unknown."""
     expected = ladder.rewritten_outputs
@@ -52,7 +52,7 @@ def prove_size_dependence(
     return None
 
 
-def _resized(case: Case, sample: ImageSample, models: Sequence[ImageSample]) -> Iterator[ImageSample]:
+def _resized(case: DetectorCase, sample: ImageSample, models: Sequence[ImageSample]) -> Iterator[ImageSample]:
     """Yield the sample at the size of each of ``models`` that gives the network a new input shape."""
     shapes, pixels = {case.detector.feed(sample).shape}, sample.read()
     for model in models:
@@ -62,7 +62,7 @@ def _resized(case: Case, sample: ImageSample, models: Sequence[ImageSample]) -> 
             yield write_image(case.scratch / f'size_{len(shapes)}.png', cv2.resize(pixels, model.read().shape[1::-1]))
 
 
-def _follows_the_trace(case: Case, ladder: Ladder, sample: ImageSample, resized: ImageSample) -> bool:
+def _follows_the_trace(case: DetectorCase, ladder: Ladder, sample: ImageSample, resized: ImageSample) -> bool:
     """Whether an export traced at the sample's size is right on it, and one traced at the other is the file."""
 
     def traced_with(image: ImageSample) -> Detections:
@@ -76,7 +76,7 @@ def _follows_the_trace(case: Case, ladder: Ladder, sample: ImageSample, resized:
         )
 
 
-def _run(case: Case, sample: ImageSample, engine: Engine) -> Detections:
+def _run(case: DetectorCase, sample: ImageSample, engine: Engine) -> Detections:
     try:
         return case.detector.run(sample, engine)
     except RunnerError:

@@ -11,6 +11,7 @@ import numpy as np
 from mmengine import Config
 from pydantic import BaseModel, ConfigDict
 
+from mmdeploy_parity.check.run import open_run
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, write_text
 from mmdeploy_parity.hooks.script import ending_the_script
@@ -19,7 +20,6 @@ from mmdeploy_parity.samples.images import ImageSample, write_image
 from mmdeploy_parity.settings import ParitySettings
 from mmdeploy_parity.stages.job import Job, read_settings
 from mmdeploy_parity.stages.plan import Plan
-from mmdeploy_parity.stages.run import open_run
 from mmdeploy_parity.store.folder import ReportFolder, configured_report_dir, default_report_dir
 from mmdeploy_parity.store.work_dir import WorkDir
 

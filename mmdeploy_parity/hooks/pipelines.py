@@ -17,6 +17,7 @@ from mmdeploy.apis.core import PIPELINE_MANAGER
 from mmdeploy.apis.utils import to_backend
 from mmengine import Config
 
+from mmdeploy_parity.drivers.deploy import recording_a_crash
 from mmdeploy_parity.errors import ParityError
 from mmdeploy_parity.files import absolute
 from mmdeploy_parity.hooks.handover import (
@@ -28,11 +29,11 @@ from mmdeploy_parity.hooks.handover import (
     report_folder,
 )
 from mmdeploy_parity.hooks.script import end_script_unless_passed
-from mmdeploy_parity.runners.rknn.client import Worker
+from mmdeploy_parity.runners import export
+from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
 from mmdeploy_parity.settings import Step
-from mmdeploy_parity.stages import export, rknn
+from mmdeploy_parity.stages import rknn
 from mmdeploy_parity.stages.base import ONNX_RUNTIME, ConvertedModel
-from mmdeploy_parity.stages.deploy import recording_a_crash
 from mmdeploy_parity.stages.job import read_settings
 from mmdeploy_parity.store.work_dir import WorkDir
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, reset_marks, wrap_pipeline

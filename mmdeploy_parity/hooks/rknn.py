@@ -16,14 +16,14 @@ from mmdeploy.backend.rknn import RKNNManager
 from mmdeploy.utils import get_common_config, get_root_logger
 from mmengine import Config
 
+from mmdeploy_parity.drivers.deploy import deploy_to_rknn
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, file_digest
 from mmdeploy_parity.hooks.handover import find_handover, open_plan, participating
 from mmdeploy_parity.runners.host import EngineWrapper
-from mmdeploy_parity.runners.rknn.client import Worker
-from mmdeploy_parity.runners.rknn.simulator import Simulator
+from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 from mmdeploy_parity.stages import rknn
-from mmdeploy_parity.stages.deploy import deploy_to_rknn
 from mmdeploy_parity.stages.job import read_settings
 from mmdeploy_parity.store.work_dir import WorkDir
 from mmdeploy_parity.upstream import mmdeploy_fixes

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from mmengine import Config
 
 from mmdeploy_parity.explain.causes.detector import DetectorCause, NoRepair, Repair, faithful_repair
-from mmdeploy_parity.explain.causes.export import Export
+from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.results.report import ConfigChange
@@ -53,7 +53,7 @@ class Recipe:
         self.causes = list(dict.fromkeys([*self.causes, cause_id]))
         return before != (self.deploy_cfg, self.model_cfg, len(self.causes))
 
-    def extend(self, proven: Iterable[str], export: Export) -> bool:
+    def extend(self, proven: Iterable[str], export: ExportedDetector) -> bool:
         """Add the repair of each proven cause of a conversion. Return whether another conversion is worth a try."""
         proven = list(proven)
         # Where either would do, correcting the calibration comes before spending test images on it.
@@ -96,7 +96,7 @@ class Recipe:
         return found
 
 
-def _repair_of(cause_id: str, export: Export) -> Repair | NoRepair:
+def _repair_of(cause_id: str, export: ExportedDetector) -> Repair | NoRepair:
     cause = CAUSES.module_dict[cause_id]()
     deploy_cfg = export.deployment.deploy_cfg
     if isinstance(cause, DetectorCause):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from mmdeploy_parity.compare.verdict import wilson_interval
+from mmdeploy_parity.compare.detections import wilson_interval
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.accuracy import Accuracy
 from mmdeploy_parity.results.detections import DetectionSummary

@@ -1,1 +1,1 @@
-"""The stages, and the drivers that convert a model and run them."""
+"""The stages of a deploy config."""

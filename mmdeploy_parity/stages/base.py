@@ -12,7 +12,7 @@ from mmdeploy_parity.results.base import Verdict
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.runners.engine import Engine
 from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runners.rknn.simulator import Simulator
+from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 from mmdeploy_parity.settings import Precision, Step, Tolerance
 
 if TYPE_CHECKING:

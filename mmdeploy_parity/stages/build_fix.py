@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmdeploy_parity.explain.causes.detector import Repair
+from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.repair.recipe import Recipe
-from mmdeploy_parity.repair.rknn.budget import Budget
-from mmdeploy_parity.repair.rknn.conversion import save_calibration
-from mmdeploy_parity.repair.rknn.mend import BUILD_CAUSES, mend
+from mmdeploy_parity.runtimes.rknn.repair.edits import save_calibration
+from mmdeploy_parity.runtimes.rknn.repair.mend import BUILD_CAUSES, mend
 from mmdeploy_parity.samples.datasets import seeded_subset
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.stages.job import Job
@@ -46,10 +46,10 @@ def repair_build(job: Job, recipe: Recipe, folder: WorkDir, scratch: Path, budge
         case = job.rknn_case(seeded_subset(fitted, _MAX_FITTED))
         # mmdeploy's post-processing reads the outputs as they are, so they cannot be split.
         mended = mend(case, proven, scratch, budget, may_split=False, python=job.settings.rknn_python)
-    if not (mended.passes and mended.conversion.changes):
+    if not (mended.passes and mended.edited_build.changes):
         recipe.reasons.update(dict.fromkeys(set(proven) & set(BUILD_CAUSES), 'No build that was tried passes.'))
         return None
-    before, build = case.model.build, mended.conversion.build
+    before, build = case.model.build, mended.edited_build.build
     settings = {f'common_config.{key}': new for key, new in build.config.items() if before.config.get(key) != new}
     if build.fp16_tensors:
         settings['quantization_config.fp16_tensors'] = build.fp16_tensors
@@ -62,4 +62,4 @@ def repair_build(job: Job, recipe: Recipe, folder: WorkDir, scratch: Path, budge
     for cause in mended.repaired:
         recipe.add(cause, Repair())
     graph = build.onnx_file if build.onnx_file != before.onnx_file else None
-    return BuildRepair(held_out, graph, list(mended.conversion.changes))
+    return BuildRepair(held_out, graph, list(mended.edited_build.changes))

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.runners.rknn.build import RknnBuild
+from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, content_digest
-from mmdeploy_parity.stages.run import Run
 
 Feed = Callable[[ImageSample], np.ndarray]
 

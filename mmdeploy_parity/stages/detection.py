@@ -9,7 +9,7 @@ from pathlib import Path
 from mmdeploy_parity.compare.limits import hold_down
 from mmdeploy_parity.compare.matching import Criteria
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.explain.case import Case
+from mmdeploy_parity.explain.case import DetectorCase
 from mmdeploy_parity.explain.causes.catalogue import applicable_causes
 from mmdeploy_parity.explain.causes.crashes import foretell_crash
 from mmdeploy_parity.registry import STAGES
@@ -82,12 +82,12 @@ class DetectionParity(Stage):
                 job.rknn_case = partial(rknn_case, measurement)
             return result
 
-    def case(self, job: Job, model: ConvertedModel, scratch: Path) -> Case:
+    def case(self, job: Job, model: ConvertedModel, scratch: Path) -> DetectorCase:
         """Make both models ready to run."""
         threshold = job.settings.score_threshold if self.score_threshold is None else self.score_threshold
         tolerance = Tolerance.for_precision(model.precision, self.tolerance)
         detector = DeployedDetector(job.deployment, job.pipelines, normalises=model.host_normalises)
-        return Case(
+        return DetectorCase(
             export=job.export,
             reference=job.reference,
             accepted=[cause for cause in applicable_causes(job.export) if cause.id in job.settings.accept],

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from mmdeploy.utils import is_dynamic_batch, is_dynamic_shape
 
-from mmdeploy_parity.compare.verdict import judge
-from mmdeploy_parity.explain.case import Case, Outputs
+from mmdeploy_parity.compare.detections import judge
+from mmdeploy_parity.explain.case import DetectorCase, Outputs
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
 from mmdeploy_parity.explain.detector import Explanation, Investigation
@@ -107,7 +107,7 @@ def _probe_batch(measurement: Measurement, result: StageResult, converted: Outpu
 
 
 def _investigate(
-    measurement: Measurement, case: Case, reference: Outputs, converted: Outputs, result: StageResult
+    measurement: Measurement, case: DetectorCase, reference: Outputs, converted: Outputs, result: StageResult
 ) -> Explanation:
     investigation = Investigation(case, reference, converted)
     explanation = investigation.explanation
@@ -137,7 +137,7 @@ def _accept_discovered(measurement: Measurement, result: StageResult, explanatio
         measurement.store_reconciled(result, *explanation.reconciled)
 
 
-def _explain_backend(measurement: Measurement, onnx_case: Case, result: StageResult) -> None:
+def _explain_backend(measurement: Measurement, onnx_case: DetectorCase, result: StageResult) -> None:
     """Split a backend's gap at the ONNX model, and explain each part that is past the backend's tolerance."""
     case = measurement.case
     reference, onnx, converted = (measurement.outputs(rung) for rung in (REFERENCE, ONNX, measurement.rung))
@@ -154,7 +154,7 @@ def _explain_backend(measurement: Measurement, onnx_case: Case, result: StageRes
         result.unexplained = True
 
 
-def _explain_export(measurement: Measurement, onnx_case: Case, result: StageResult) -> None:
+def _explain_export(measurement: Measurement, onnx_case: DetectorCase, result: StageResult) -> None:
     earlier = next((stage for stage in measurement.job.run.report.stages if stage.after == ONNX and stage.ladder), None)
     if earlier:
         inherited: list[Finding] = [finding for finding in earlier.causes if finding.status != 'accepted']

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from mmdeploy_parity.compare.verdict import judge, summarise_and_rank
+from mmdeploy_parity.compare.detections import judge, summarise_and_rank
 from mmdeploy_parity.errors import InputError, RunnerError
-from mmdeploy_parity.explain.case import Case, Outputs
+from mmdeploy_parity.explain.case import DetectorCase, Outputs
 from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
 from mmdeploy_parity.report.accuracy_wording import summary_notes
 from mmdeploy_parity.report.text import plural
@@ -36,7 +36,7 @@ class Measurement:
         samples: The samples that the verdict rests on.
     """
 
-    def __init__(self, job: Job, model: ConvertedModel, rung: str, case: Case):
+    def __init__(self, job: Job, model: ConvertedModel, rung: str, case: DetectorCase):
         self.job = job
         self.model = model
         self.rung = rung
@@ -165,7 +165,7 @@ class Measurement:
             )
 
     @cached_property
-    def onnx_case(self) -> Case | None:
+    def onnx_case(self) -> DetectorCase | None:
         """The ONNX model that a backend's model was made from, with its outputs measured. None if it cannot run."""
         job, onnx_file = self.job, self.model.onnx_file
         if onnx_file is None or self.model.is_onnx_export:

@@ -6,14 +6,15 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from mmdeploy_parity.drivers.deploy import DeployOptions, deploy
 from mmdeploy_parity.errors import ConversionError, InputError, RunnerError, ToolkitError
 from mmdeploy_parity.explain.causes.crashes import foretell_crash
 from mmdeploy_parity.explain.causes.detector import faithful_repair
 from mmdeploy_parity.files import write_text
+from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.repair.price import latency_ms
 from mmdeploy_parity.repair.recipe import Recipe
-from mmdeploy_parity.repair.rknn.budget import Budget
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import Price, RepairResult
 from mmdeploy_parity.runners.deployment import Deployment
@@ -24,7 +25,6 @@ from mmdeploy_parity.samples.images import ImageSample, find_images
 from mmdeploy_parity.stages import rknn
 from mmdeploy_parity.stages.build_fix import BuildRepair, repair_build
 from mmdeploy_parity.stages.calibration import write_calibration
-from mmdeploy_parity.stages.deploy import DeployOptions, deploy
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.recheck import (
     NO_SAMPLE_LEFT,

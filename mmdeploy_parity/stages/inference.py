@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from mmdeploy_parity.compare.pairing import require_pairable
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError, ToolkitError
-from mmdeploy_parity.explain.case import Case
+from mmdeploy_parity.explain.case import DetectorCase
 from mmdeploy_parity.runners.host import MalformedOutputError
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError
 from mmdeploy_parity.stages.base import ConvertedModel
@@ -50,7 +50,7 @@ class Inferred:
 
 
 def infer(
-    job: Job, model: ConvertedModel, case: Case, samples: Sequence[ImageSample], sides: Sequence[str]
+    job: Job, model: ConvertedModel, case: DetectorCase, samples: Sequence[ImageSample], sides: Sequence[str]
 ) -> Inferred:
     """Run ``sides`` on each image in turn, so that they share its decoding."""
     imitations = {REFERENCE: case.accepted_imitations, PYTORCH: []}
@@ -86,7 +86,7 @@ def infer(
     return inferred
 
 
-def _run_converted(case: Case, sample: ImageSample, inferred: Inferred) -> Detections:
+def _run_converted(case: DetectorCase, sample: ImageSample, inferred: Inferred) -> Detections:
     try:
         return case.detector.run(sample, case.engine)
     except ToolkitError:

@@ -9,28 +9,28 @@ from typing import TYPE_CHECKING, Any
 
 from mmengine import Config
 
+from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import check_ids
-from mmdeploy_parity.explain.causes.export import Export
-from mmdeploy_parity.explain.rknn.case import Case as RknnCase
+from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.runners.checkpoint import LoadedModel, load_model
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
 from mmdeploy_parity.runners.reference import ReferenceDetector
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase as RknnCase
 from mmdeploy_parity.samples.dataloader import dataloader_dataset
 from mmdeploy_parity.samples.datasets import Dataset, find_dataset, seeded_subset
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, find_images
 from mmdeploy_parity.settings import ParitySettings, parse_settings
-from mmdeploy_parity.stages.cache_keys import CacheKeys
-from mmdeploy_parity.stages.run import Run
 from mmdeploy_parity.store.detections import load_detections, save_detections
 from mmdeploy_parity.store.samples import StoredSample, save_samples
+from mmdeploy_parity.tasks.detection.cache_keys import CacheKeys
 
 if TYPE_CHECKING:
-    from mmdeploy_parity.stages.accuracy import Scorer
-    from mmdeploy_parity.stages.ranks import Ranks
+    from mmdeploy_parity.drivers.ranks import Ranks
+    from mmdeploy_parity.tasks.detection.accuracy import Scorer
 
 
 def read_settings(deploy_cfg: Config, overrides: Mapping[str, Any] | None = None) -> ParitySettings:
@@ -155,7 +155,7 @@ class Job:
     def scorer(self) -> Scorer | None:
         if self.annotations is None:
             return None
-        from mmdeploy_parity.stages.accuracy import Scorer  # Only detectors have mmdet.
+        from mmdeploy_parity.tasks.detection.accuracy import Scorer  # Only detectors have mmdet.
 
         scorer = Scorer(self.annotations, self.model.class_names)
         if scorer.evaluator.notice:
@@ -171,8 +171,8 @@ class Job:
         return model
 
     @cached_property
-    def export(self) -> Export:
-        return Export(self.deployment, self.model.module)
+    def export(self) -> ExportedDetector:
+        return ExportedDetector(self.deployment, self.model.module)
 
     @cached_property
     def reference(self) -> ReferenceDetector:

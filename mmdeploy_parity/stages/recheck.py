@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.results.report import RepairResult, Report, StageResult
-from mmdeploy_parity.stages.run import Run
 from mmdeploy_parity.store.work_dir import WorkDir
 
 OUT_OF_BUDGET = 'The repair has spent its budget. Raise --fix-builds or --fix-seconds.'

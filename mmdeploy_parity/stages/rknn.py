@@ -15,9 +15,9 @@ from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, file_digest
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.host import HostModel
-from mmdeploy_parity.runners.rknn.build import RknnBuild, read_dataset
-from mmdeploy_parity.runners.rknn.client import Worker
-from mmdeploy_parity.runners.rknn.simulator import RUNTIME, Simulator, check_config
+from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild, read_dataset
+from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator, check_config
 from mmdeploy_parity.samples.images import ImageSample, find_images
 from mmdeploy_parity.stages.base import ConvertedModel
 from mmdeploy_parity.stages.calibration import Feed, write_calibration

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from mmdeploy_parity.compare.detections import judge, summarise
 from mmdeploy_parity.compare.matching import Criteria, compare_image
-from mmdeploy_parity.compare.verdict import judge, summarise
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.rknn.case import Case, Judgement
-from mmdeploy_parity.explain.rknn.causes import RKNN_CAUSES
-from mmdeploy_parity.explain.rknn.contract import input_contract
+from mmdeploy_parity.explain.causes.general import RKNN_CAUSES
 from mmdeploy_parity.results.report import StageResult
-from mmdeploy_parity.runners.rknn.model import Arrays, RknnModel
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Judgement
+from mmdeploy_parity.runtimes.rknn.explain.contract import input_contract
+from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays, RknnModel
 from mmdeploy_parity.samples.datasets import seeded_subset
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.stages.detection_verdict import ONNX, REFERENCE, Measurement
@@ -63,7 +63,7 @@ def _samples_to_search(measurement: Measurement) -> list[ImageSample]:
     return samples
 
 
-def rknn_case(measurement: Measurement, samples: Sequence[ImageSample]) -> Case:
+def rknn_case(measurement: Measurement, samples: Sequence[ImageSample]) -> BuildCase:
     """Return the simulator's build against its ONNX model on these samples, judged on detections."""
     job, case, model, onnx_case = measurement.job, measurement.case, measurement.model, measurement.onnx_case
     if model.simulator is None or onnx_case is None:
@@ -80,7 +80,7 @@ def rknn_case(measurement: Measurement, samples: Sequence[ImageSample]) -> Case:
     inputs = [[onnx_case.detector.feed(sample)] for sample in samples]
     fed = [[built.ports[0].feed(case.detector.feed(sample))] for sample in samples]
     modules = dict(job.model.module.named_modules()).keys()
-    return Case(built, model.simulator, inputs, fed, judge_outputs, takes_bgr(job), modules)
+    return BuildCase(built, model.simulator, inputs, fed, judge_outputs, takes_bgr(job), modules)
 
 
 def takes_bgr(job: Job) -> bool | None:

@@ -8,22 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.rknn.causes import RKNN_CAUSES
-from mmdeploy_parity.explain.rknn.contract import input_contract
+from mmdeploy_parity.explain.causes.general import RKNN_CAUSES
+from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.repair.price import latency_ms
-from mmdeploy_parity.repair.rknn.budget import Budget
-from mmdeploy_parity.repair.rknn.conversion import Conversion, save_build, settings_of
-from mmdeploy_parity.repair.rknn.mend import BUILD_CAUSES, Mended, mend
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import ConfigChange, RepairResult, StageResult
 from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runners.rknn.build import RknnBuild
-from mmdeploy_parity.runners.rknn.client import Worker
-from mmdeploy_parity.runners.rknn.model import RknnModel
-from mmdeploy_parity.runners.rknn.settings import read_build
-from mmdeploy_parity.runners.rknn.simulator import RUNTIME, Simulator
+from mmdeploy_parity.runtimes.rknn.explain.contract import input_contract
+from mmdeploy_parity.runtimes.rknn.repair.edits import EditedBuild, save_build, settings_of
+from mmdeploy_parity.runtimes.rknn.repair.mend import BUILD_CAUSES, Mended, mend
+from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
+from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
+from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator
 from mmdeploy_parity.stages.recheck import (
     NO_SAMPLE_LEFT,
     NOTHING_TRIED,
@@ -58,15 +58,15 @@ def fix_rknn(
     result.remaining = found_causes(stages, 'suspected')
     folder.private.mkdir(parents=True, exist_ok=True)
     with folder.claim(), tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as scratch:
-        mended = Mended(Conversion(rknn.model.build), True, [], [])
+        mended = Mended(EditedBuild(rknn.model.build), True, [], [])
         fitted: list[int] = []
         if stages[0].verdict == 'fail' and (set(found) - set(in_call) or stages[0].unexplained):
             with judge.run.terminal.step('Repairing the RKNN model'):
                 mended, fitted = _mend(judge, rknn, found, Path(scratch), budget)
-        if mended.conversion.changes or (in_call and budget.builds):
+        if mended.edited_build.changes or (in_call and budget.builds):
             verdict, result.verdict = result.verdict, 'inconclusive'
             try:
-                _recheck(result, judge, rknn, mended, fitted if mended.conversion.changes else [], folder)
+                _recheck(result, judge, rknn, mended, fitted if mended.edited_build.changes else [], folder)
             except RunnerError as error:
                 result.verdict, result.reason = verdict, judge.run.explain_error(error)
             else:
@@ -100,7 +100,7 @@ def _recheck(
     result: RepairResult, judge: TensorJudge, rknn: RknnRun, mended: Mended, fitted: Sequence[int], folder: WorkDir
 ) -> None:
     """Build from the saved files, which shows that they reproduce the result, and judge that build."""
-    conversion, terminal = mended.conversion, judge.run.terminal
+    conversion, terminal = mended.edited_build, judge.run.terminal
     onnx_file, settings_file = folder.path / rknn.model.build.onnx_file.name, folder.path / 'rknn.json'
     rknn_file = onnx_file.with_suffix('.rknn')
     rknn_file.unlink(missing_ok=True)  # An earlier repair's must not stand beside this one's settings.
@@ -164,7 +164,7 @@ def _changed_settings(before: RknnBuild, after: RknnBuild) -> list[ConfigChange]
     ]
 
 
-def _attachments(conversion: Conversion, model: RknnModel, rknn: RknnRun) -> list[Attachment]:
+def _attachments(conversion: EditedBuild, model: RknnModel, rknn: RknnRun) -> list[Attachment]:
     contract, code = input_contract(model, rknn.inputs, takes_bgr=rknn.takes_bgr)
     if conversion.split:
         code.text += f'\n{conversion.split.calling_code}'

@@ -9,19 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
+from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.tensors import judge_tensors, summarise_tensors, worst_error
-from mmdeploy_parity.explain.rknn.case import Case, Judgement, RknnExplanation
-from mmdeploy_parity.explain.rknn.feed import output_order_remedy
-from mmdeploy_parity.explain.rknn.search import explain_case, overflow_warning
 from mmdeploy_parity.files import replacing
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Experiment, LadderStep, Status
 from mmdeploy_parity.results.report import StageResult, StoredOutputs
-from mmdeploy_parity.runners.rknn import board
-from mmdeploy_parity.runners.rknn.model import Arrays, RknnModel
-from mmdeploy_parity.runners.rknn.simulator import RUNTIME, Simulator
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Judgement, RknnExplanation
+from mmdeploy_parity.runtimes.rknn.explain.feed import output_order_remedy
+from mmdeploy_parity.runtimes.rknn.explain.search import explain_case, overflow_warning
+from mmdeploy_parity.runtimes.rknn.toolkit import board
+from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays, RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator
 from mmdeploy_parity.settings import ParitySettings, Precision, Step, Tolerance
-from mmdeploy_parity.stages.run import Run
 
 Outputs = Sequence[Arrays]
 _ACCEPTED = 'The figures are those of a run in which the accepted causes, and only they, are undone.'
@@ -74,12 +74,12 @@ class TensorJudge:
         """Those of the samples that the verdict rests on."""
         return self._judged(range(len(self.samples)))
 
-    def case(self, rknn: RknnRun, positions: Sequence[int]) -> Case:
+    def case(self, rknn: RknnRun, positions: Sequence[int]) -> BuildCase:
         """Return the build against its ONNX model on some samples, in the form that explaining and repairing take."""
         others = set(range(len(self.samples))) - set(positions)
         judge = replace(self, left_out=others).against(rknn.onnx_outputs, rknn.model.build.precision)
         inputs, fed = ([rows[position] for position in positions] for rows in (rknn.inputs, rknn.fed))
-        return Case(rknn.model, rknn.simulator, inputs, fed, judge, rknn.takes_bgr, rknn.modules)
+        return BuildCase(rknn.model, rknn.simulator, inputs, fed, judge, rknn.takes_bgr, rknn.modules)
 
     def stage(self, after: Step, runtime: str, precision: Precision, outputs: Outputs) -> StageResult:
         """Judge a runner. Of the causes, it needs no model to see whether the outputs are in another order."""
@@ -220,7 +220,7 @@ class TensorJudge:
         return relative.as_posix()
 
 
-def seek_causes(run: Run, settings: ParitySettings, case: Case) -> RknnExplanation:
+def seek_causes(run: Run, settings: ParitySettings, case: BuildCase) -> RknnExplanation:
     """Explain a case. A search that breaks down leaves the verdict as it is."""
     try:
         with run.terminal.step('Seeking the causes in the simulator'):

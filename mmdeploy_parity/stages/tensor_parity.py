@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from mmdeploy_parity.errors import InputError, RunnerError
-from mmdeploy_parity.explain.rknn.contract import input_contract
 from mmdeploy_parity.explain.tensor_export import TracedModel
 from mmdeploy_parity.registry import STAGES
 from mmdeploy_parity.results.report import StageResult
@@ -21,8 +20,9 @@ from mmdeploy_parity.runners.host import HostModel
 from mmdeploy_parity.runners.module import evaluating, run_module
 from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
 from mmdeploy_parity.runners.rewritten import RewrittenModel
-from mmdeploy_parity.runners.rknn.model import Arrays, RknnModel
-from mmdeploy_parity.runners.rknn.simulator import Simulator
+from mmdeploy_parity.runtimes.rknn.explain.contract import input_contract
+from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays, RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 from mmdeploy_parity.samples.arrays import is_array_file
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, content_digest
 from mmdeploy_parity.stages.base import ONNX_RUNTIME, ConvertedModel, Stage

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.runners.rknn.model import Arrays, RknnModel
-from mmdeploy_parity.runners.rknn.ports import Port
+from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays, RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 from mmdeploy_parity.samples.arrays import ArraySample, in_order, is_array_file, read_arrays, read_pixels
-from mmdeploy_parity.stages.run import Run
 
 
 def read_sample(sample: ArraySample, ports: Sequence[Port], *, fed: bool = False) -> list[np.ndarray]:

@@ -5,8 +5,8 @@ import venv
 
 import pytest
 
-from mmdeploy_parity.upstream.environment import Environment, Import, inspect
-from mmdeploy_parity.upstream.traps import NEEDS, diagnose, diagnose_toolkit
+from mmdeploy_parity.cli.doctor.environment import Environment, Import, inspect
+from mmdeploy_parity.cli.doctor.traps import NEEDS, diagnose, diagnose_toolkit
 from tests.zoo import run
 
 

@@ -12,9 +12,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from mmdeploy_parity.check.run import open_run
 from mmdeploy_parity.errors import ToolkitError
-from mmdeploy_parity.runners.rknn.client import Worker
-from mmdeploy_parity.stages.run import open_run
+from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
 from tests.custom_stages import toolkit_workers
 from tests.zoo import ROOT
 
@@ -57,7 +57,7 @@ KEEP_PASSING = """
 import sys
 from pathlib import Path
 from mmdeploy_parity.results.report import StageResult
-from mmdeploy_parity.stages.run import open_run
+from mmdeploy_parity.check.run import open_run
 
 passed = StageResult(type='Any', after='torch2onnx', runtime='onnxruntime', precision='fp32', verdict='pass')
 while True:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from mmdeploy_parity.check.run import open_run
 from mmdeploy_parity.results.report import StageResult
-from mmdeploy_parity.stages.run import open_run
 from tests.custom_stages import toolkit_workers, with_stages
 from tests.zoo import EXPORT_IMAGE, ROOT, Case, Outcome
 

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 from examples.similarity import pictures
-from mmdeploy_parity.runners.rknn.settings import read_build
+from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
 from tests.tensor_cases import IMAGENET, TensorCase, each, nhwc, plain, two_way, without_packages
 from tests.zoo import ROOT, Outcome
 

@@ -7,8 +7,8 @@ import pytest
 
 from mmdeploy_parity.compare.bootstrap import drop_interval, weighted_map
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.runners.evaluator import Evaluator
 from mmdeploy_parity.samples.datasets import Annotations
+from mmdeploy_parity.tasks.detection.evaluator import Evaluator
 from tests.zoo import ZOO
 
 COCO = json.loads((ZOO / 'annotations.json').read_text())

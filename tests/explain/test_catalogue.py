@@ -9,7 +9,7 @@ from mmdeploy.core import FUNCTION_REWRITER
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import all_causes, applicable_causes, check_ids
-from mmdeploy_parity.explain.causes.export import Export
+from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.checkpoint import load_model
 from mmdeploy_parity.runners.deployment import Deployment
@@ -38,7 +38,7 @@ def test_an_unknown_id_gets_the_nearest():
 def load(case):
     deployment = Deployment.load(*case.arguments)
     model = load_model(deployment).module
-    return Export(deployment, model), ReferenceDetector(model, reference_steps(deployment), Pipelines())
+    return ExportedDetector(deployment, model), ReferenceDetector(model, reference_steps(deployment), Pipelines())
 
 
 def state(model):

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from mmdeploy_parity.check.run import open_run
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.results.report import StageResult
-from mmdeploy_parity.stages.run import open_run
 from mmdeploy_parity.store.folder import ReportFolder, default_report_dir
 
 PASSED = StageResult(type='Any', after='torch2onnx', runtime='onnxruntime', precision='fp32', verdict='pass')

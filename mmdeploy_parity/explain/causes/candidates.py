@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, UNLIMITED, HeadCause, RestoredCause, intercept
-from mmdeploy_parity.explain.causes.export import Export, Head
+from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, before_nms, top_indices, with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.upstream.patching import replaced
@@ -55,12 +55,12 @@ class NmsPrePerAnchor(_CandidateCause):
         'counts pairs of an anchor and a class, ranked by the class score.'
     )
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = export.head('BaseDenseHead', 'GFLHead', 'RepPointsHead')
         return head if head and head.test_cfg.get('nms_pre', -1) > 0 else None
 
     @contextmanager
-    def patch(self, head: Head, export: Export) -> Iterator[None]:
+    def patch(self, head: Head, export: ExportedDetector) -> Iterator[None]:
         count = head.test_cfg.nms_pre
         with _keep_best_anchors(head, count, slice(None)), with_settings(head.live_cfg, nms_pre=UNLIMITED):
             yield
@@ -75,12 +75,12 @@ class SoftmaxDoubleSlice(_CandidateCause):
     )
     nesting = 1
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = export.head('BaseDenseHead')
         is_softmax = head and not getattr(head.module, 'use_sigmoid_cls', True) and head.module.num_classes > 1
         return head if head and is_softmax and head.test_cfg.get('nms_pre', -1) > 0 else None
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return _keep_best_anchors(head, head.test_cfg.nms_pre, slice(-1))
 
 
@@ -90,10 +90,10 @@ class NmsPreIgnored(_CandidateCause):
     description = 'The export ignores nms_pre, so candidates reach NMS that mmdet has dropped by then.'
     source = f'{_DENSE_HEADS}/rtmdet_head.py, rtmdet_ins_head.py and fovea_head.py'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         return export.head('FoveaHead', 'RTMDetHead', 'RTMDetInsHead')
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return with_settings(head.live_cfg, nms_pre=UNLIMITED)
 
 
@@ -102,7 +102,7 @@ class Yolov3NmsPreIgnored(NmsPreIgnored):
     id = 'yolov3_nms_pre_ignored'
     source = f'{_DENSE_HEADS}/yolo_head.py'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         return export.head('YOLOV3Head')
 
 
@@ -112,13 +112,13 @@ class Yolov3ThresholdsIgnored(_CandidateCause):
     description = 'The export ignores score_thr and conf_thr, and so returns boxes that mmdet drops.'
     source = f'{_DENSE_HEADS}/yolo_head.py'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         return export.head('YOLOV3Head')
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return with_settings(head.live_cfg, score_thr=0, conf_thr=-1)
 
-    def warn(self, head: Head, export: Export) -> str | None:
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
         ignored = [
             f'{key}={head.test_cfg[key]:g}' for key in ('score_thr', 'conf_thr') if head.test_cfg.get(key, 0) > 0
         ]
@@ -133,11 +133,11 @@ class ScoreThrAfterCenterness(_CandidateCause):
         'and so keeps more boxes.'
     )
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = export.head('BaseDenseHead')
         return head if head and head.test_cfg.get('score_thr', 0) > 0 else None
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return before_nms(head, lambda candidates: candidates[candidates.scores > head.test_cfg.score_thr])
 
 
@@ -147,11 +147,11 @@ class MultiLabel(_CandidateCause):
     description = 'In the export every class of an anchor is a candidate. mmdet takes only the best class.'
     source = f'{_DENSE_HEADS}/yolox_head.py'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = export.head('YOLOXHead')
         return head if head and head.module.num_classes > 1 else None
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         def around(predict: Callable, cls_scores: list, batch_img_metas: list, rescale: bool, **others: Any) -> list:
             # Each pass takes the best class of every anchor, and silences it for the next.
             found: list[Instances] = []
@@ -183,11 +183,11 @@ class HeadOverrideIgnored(HeadCause):
     nesting = -1
     _METHODS = ('_predict_by_feat_single', '_bbox_post_process')
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         return next((head for head in export.heads if self._overridden(head)), None)
 
     @contextmanager
-    def patch(self, head: Head, export: Export) -> Iterator[None]:
+    def patch(self, head: Head, export: ExportedDetector) -> Iterator[None]:
         with ExitStack() as stack:
             for name, inherited in self._overridden(head).items():
                 stack.enter_context(replaced(head.module, name, MethodType(inherited, head.module)))
@@ -195,7 +195,7 @@ class HeadOverrideIgnored(HeadCause):
                 stack.enter_context(before_nms(head, _root_of_scores))  # The one part of it that the export has.
             yield
 
-    def warn(self, head: Head, export: Export) -> str | None:
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
         return f'the export never calls {type(head.module).__name__}.{next(iter(self._overridden(head)))}'
 
     def _overridden(self, head: Head) -> dict[str, Callable]:

@@ -8,9 +8,9 @@ from mmdeploy_parity.errors import InputError, suggest
 from mmdeploy_parity.explain.causes import candidates, clipping, masks, nms, preprocessing, proposals  # noqa: F401
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.detector import DetectorCause
-from mmdeploy_parity.explain.causes.export import Export
+from mmdeploy_parity.explain.causes.export import ExportedDetector
+from mmdeploy_parity.explain.causes.general import RKNN_CAUSES
 from mmdeploy_parity.explain.causes.graph import BatchCrosstalk, CheckpointMismatch, SigmoidTail, TracedShapeConstant
-from mmdeploy_parity.explain.rknn.causes import RKNN_CAUSES
 from mmdeploy_parity.registry import CAUSES
 
 # These serve users who have no mmengine too, so their own modules cannot register them.
@@ -30,7 +30,7 @@ def check_ids(ids: Iterable[str]) -> None:
             raise InputError(f'accept: there is no cause {cause_id!r}. {suggest(cause_id, known)}')
 
 
-def applicable_causes(export: Export) -> list[DetectorCause]:
+def applicable_causes(export: ExportedDetector) -> list[DetectorCause]:
     """Return the causes that can apply to an export, in the order in which their imitations are applied."""
     found = [cause for cause in all_causes() if isinstance(cause, DetectorCause) and cause.locate(export)]
     return sorted(found, key=lambda cause: cause.nesting)

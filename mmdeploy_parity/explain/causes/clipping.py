@@ -15,7 +15,7 @@ from mmdeploy_parity.explain.causes.detector import (
     faithful_repair,
     intercept,
 )
-from mmdeploy_parity.explain.causes.export import Export, Head
+from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
@@ -40,25 +40,25 @@ class ClipToPadded(DetectorCause):
     source = f'{MMDET_REWRITERS}/detectors/'
     advice = 'Run with --fix, which finds the edge of the image inside the graph.'
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         head = self._last_clipping_head(export)
         return head.path if head else None
 
-    def repair(self, export: Export) -> Repair | NoRepair:
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
         return faithful_repair(export, self._last_clipping_head(export))
 
     @staticmethod
-    def _last_clipping_head(export: Export) -> Head | None:
+    def _last_clipping_head(export: ExportedDetector) -> Head | None:
         # A faithful export has it too, if its padding looks like a black border.
         padding_shows = padding_is_recognisable(export.deployment.model_cfg.model.get('data_preprocessor') or {})
         heads = export.stock_heads if padding_shows else export.heads
         return next((head for head in heads[::-1] if head.kind not in _NEVER_CLIPPED_IN_EXPORT), None)
 
-    def rewritten_function(self, export: Export) -> str | None:
+    def rewritten_function(self, export: ExportedDetector) -> str | None:
         bases = (base.__name__ for base in type(export.model).__mro__)
         return next((f'{name}.forward' for name in bases if name in _REWRITTEN_DETECTORS), None)
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         return Imitation(self.id, patch=self._patch)
 
     @contextmanager
@@ -90,10 +90,10 @@ class BoxesNotClipped(RestoredCause):
     source = f'{MMDET_REWRITERS}/dense_heads/rtmdet_head.py'
     advice = 'Run with --fix. Clipping the results afterwards does not undo what NMS did.'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         return export.head('RTMDetHead', 'RTMDetInsHead')
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return replaced(head.module.bbox_coder, 'clip_border', False)
 
 
@@ -108,11 +108,11 @@ class ClampNegativeCoords(DetectorCause):
     advice = 'Accept it: it happens outside the model file, and only moves corners onto the image.'
     step = 'host post-processing'
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         packed = export.deployment.model_cfg.test_pipeline[-1].get('meta_keys', ())
         return 'End2EndModel' if export.heads and {'border', 'pad_param'} & set(packed) else None
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         def clamp(predict: Callable, **arguments: Any) -> list:
             samples = predict(**arguments)
             for sample in samples:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mmdeploy_parity.explain.causes.export import Export
+from mmdeploy_parity.explain.causes.export import ExportedDetector
 
 _EXPORTABLE_NMS = ('nms', 'nms_match', 'nms_rotated')
 
@@ -16,7 +16,7 @@ class Crash(NamedTuple):
     cause: str | None = None
 
 
-def foretell_crash(export: Export) -> Crash | None:
+def foretell_crash(export: ExportedDetector) -> Crash | None:
     """Say why the export will raise, and what to do about it."""
     for head in export.stock_heads:
         kind = head.test_cfg.get('nms', {}).get('type', 'nms')

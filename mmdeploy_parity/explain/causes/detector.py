@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from mmdeploy_parity.explain.causes.base import Cause
-from mmdeploy_parity.explain.causes.export import Export, Head
+from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable, padding_marker
 from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.upstream.patching import replaced
@@ -53,22 +53,22 @@ class DetectorCause(Cause, ABC):
     nesting: ClassVar[int] = 0
 
     @abstractmethod
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         """Return the module path at which the cause acts, or None if it cannot apply to this export."""
 
     @abstractmethod
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         """Return the change that gives the reference this behaviour."""
 
-    def foretell(self, export: Export) -> str | None:
+    def foretell(self, export: ExportedDetector) -> str | None:
         """Return a warning if the configs alone show that the export will ignore a setting."""
         return None
 
-    def repair(self, export: Export) -> Repair | NoRepair:
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
         """Return the config changes that rid a conversion of this cause."""
         return OUTSIDE_THE_GRAPH if self.step == 'host post-processing' else NoRepair('No repair for it is known.')
 
-    def rewritten_function(self, export: Export) -> str | None:
+    def rewritten_function(self, export: ExportedDetector) -> str | None:
         """Name the function whose rewriter behaves this way."""
         head = next((head for head in export.heads if head.path == self.locate(export)), None)
         return f'{head.kind}.predict_by_feat' if head else None
@@ -78,25 +78,25 @@ class HeadCause(DetectorCause):
     """A cause in the post-processing of one head."""
 
     @abstractmethod
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         """Return the head that the cause applies to."""
 
     @abstractmethod
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         """Change the head for the length of a ``with`` block."""
 
-    def warn(self, head: Head, export: Export) -> str | None:
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
         return None
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         head = self.find_head(export)
         return head.path if head else None
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         head = self.find_head(export)
         return Imitation(self.id, patch=(lambda _: self.patch(head, export)) if head else None)
 
-    def foretell(self, export: Export) -> str | None:
+    def foretell(self, export: ExportedDetector) -> str | None:
         head = self.find_head(export)
         return self.warn(head, export) if head else None
 
@@ -104,11 +104,11 @@ class HeadCause(DetectorCause):
 class RestoredCause(HeadCause):
     """A cause that the faithful rewriters do not have."""
 
-    def repair(self, export: Export) -> Repair | NoRepair:
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
         return faithful_repair(export, self.find_head(export))
 
 
-def faithful_repair(export: Export, head: Head | None) -> Repair | NoRepair:
+def faithful_repair(export: ExportedDetector, head: Head | None) -> Repair | NoRepair:
     """Return the change to a faithful export, with all that such an export needs to be exact."""
     if head is None or not head.restorable:
         return NoRepair('The faithful rewriters do not serve this head on this backend.')
@@ -121,7 +121,7 @@ def faithful_repair(export: Export, head: Head | None) -> Repair | NoRepair:
     return Repair(deploy_cfg, model_cfg)
 
 
-def exact_roi_align(export: Export) -> dict[str, int]:
+def exact_roi_align(export: ExportedDetector) -> dict[str, int]:
     section = 'ir_config' if 'ir_config' in export.deployment.deploy_cfg else 'onnx_config'
     return {f'{section}.opset_version': max(16, export.deployment.ir_config.get('opset_version', 11))}
 

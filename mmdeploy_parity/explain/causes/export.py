@@ -68,7 +68,7 @@ def last_stage(head: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportedDetector:
     """A detector and the way it is deployed.
 
     Attributes:

@@ -18,7 +18,7 @@ from mmdeploy_parity.explain.causes.detector import (
     faithful_repair,
     intercept,
 )
-from mmdeploy_parity.explain.causes.export import Export, last_stage
+from mmdeploy_parity.explain.causes.export import ExportedDetector, last_stage
 from mmdeploy_parity.explain.causes.seams import with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
@@ -26,16 +26,16 @@ from mmdeploy_parity.runners.reference import Imitation
 _HOST = 'mmdeploy/codebase/mmdet/deploy/object_detection_model.py'
 
 
-def _exports_masks(export: Export) -> bool:
+def _exports_masks(export: ExportedDetector) -> bool:
     return len(export.deployment.ir_config.get('output_names', ())) > 2
 
 
-def _roi_mask_head(export: Export) -> Any:
+def _roi_mask_head(export: ExportedDetector) -> Any:
     """Return the mask head that pastes the masks, which in a cascade is the last."""
     return last_stage(export.module('roi_head.mask_head')) if _exports_masks(export) else None
 
 
-def _pastes_in_graph(export: Export) -> bool:
+def _pastes_in_graph(export: ExportedDetector) -> bool:
     return _roi_mask_head(export) is not None and export.post_processing.get('export_postprocess_mask', False)
 
 
@@ -47,14 +47,14 @@ class MaskThrFixed(DetectorCause):
     advice = "Cut the model's mask output at mask_thr_binary in your application, or accept the difference."
     step = 'host post-processing'
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         differs = export.heads and export.heads[-1].test_cfg.get('mask_thr_binary', 0.5) != 0.5
         return 'End2EndModel' if differs and _exports_masks(export) and not _pastes_in_graph(export) else None
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         return Imitation(self.id, patch=lambda _: with_settings(export.heads[-1].live_cfg, mask_thr_binary=0.5))
 
-    def foretell(self, export: Export) -> str | None:
+    def foretell(self, export: ExportedDetector) -> str | None:
         return f'mmdeploy cuts masks at 0.5, not at mask_thr_binary={export.heads[-1].test_cfg.mask_thr_binary:g}'
 
 
@@ -69,11 +69,11 @@ class MaskResizedNearest(DetectorCause):
     advice = 'For an R-CNN, set export_postprocess_mask=False. Otherwise resize bilinearly yourself, or accept it.'
     step = 'host post-processing'
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         whole_image_masks = _exports_masks(export) and export.head('RTMDetInsHead')
         return 'End2EndModel' if whole_image_masks or _pastes_in_graph(export) else None
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         # The wrapper cuts the padding off only those masks that the graph pasted.
         crops = _pastes_in_graph(export)
 
@@ -98,20 +98,20 @@ class CascadeMaskLogitMean(DetectorCause):
     source = f'{MMDET_REWRITERS}/roi_heads/cascade_roi_head.py'
     advice = 'Run with --fix, which averages the probabilities.'
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         from mmdet.models.roi_heads import CascadeRoIHead
 
         predict_mask = getattr(type(export.module('roi_head')), 'predict_mask', None)
         applies = predict_mask is CascadeRoIHead.predict_mask and _roi_mask_head(export) is not None
         return 'roi_head.mask_head' if applies and export.nms_head else None
 
-    def repair(self, export: Export) -> Repair | NoRepair:
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
         return faithful_repair(export, export.nms_head)
 
-    def rewritten_function(self, export: Export) -> str | None:
+    def rewritten_function(self, export: ExportedDetector) -> str | None:
         return 'CascadeRoIHead.predict_mask'
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         @contextmanager
         def patch(model: Any) -> Iterator[None]:
             logits: list[torch.Tensor] = []

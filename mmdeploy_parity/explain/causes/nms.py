@@ -17,7 +17,7 @@ from mmdeploy_parity.explain.causes.detector import (
     RestoredCause,
     intercept,
 )
-from mmdeploy_parity.explain.causes.export import Export, Head
+from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms, top_indices, with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
@@ -30,7 +30,7 @@ _NO_CLASS_CAP = 100_000
 class _NmsCause(RestoredCause):
     source = _SOURCE
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         return export.nms_head
 
 
@@ -43,14 +43,14 @@ class ClassAgnosticIgnored(_NmsCause):
     )
     advice = 'Run with --fix, which exports a class-agnostic NMS.'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = export.nms_head
         return head if head and head.test_cfg.get('nms', {}).get('class_agnostic') else None
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return with_settings(head.live_cfg.nms, class_agnostic=False)
 
-    def warn(self, head: Head, export: Export) -> str | None:
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
         return 'the export ignores class_agnostic=True'
 
 
@@ -61,14 +61,14 @@ class NmsOptionsIgnored(_NmsCause):
     advice = 'Run with --fix, or express the setting through score_thr and max_per_img.'
     _NEUTRAL = dict(offset=0, score_threshold=0, max_num=-1)
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = export.nms_head
         return head if head and self._ignored(head) else None
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return with_settings(head.live_cfg.nms, **self._NEUTRAL)
 
-    def warn(self, head: Head, export: Export) -> str | None:
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
         return f"the export ignores the NMS's {' and '.join(self._ignored(head))}"
 
     def _ignored(self, head: Head) -> list[str]:
@@ -83,7 +83,7 @@ class PerClassCap(_NmsCause):
     description = "The export keeps at most the deploy config's max_output_boxes_per_class. mmdet has no such cap."
     advice = 'Run with --fix, or raise max_output_boxes_per_class under codebase_config.post_processing.'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = export.nms_head
         return (
             head
@@ -92,7 +92,7 @@ class PerClassCap(_NmsCause):
         )
 
     @contextmanager
-    def patch(self, head: Head, export: Export) -> Iterator[None]:
+    def patch(self, head: Head, export: ExportedDetector) -> Iterator[None]:
         total = model_cap(head)
 
         def cap(boxes: Instances) -> Instances:
@@ -105,17 +105,17 @@ class PerClassCap(_NmsCause):
         with after_nms(head, cap), with_settings(head.live_cfg, max_per_img=UNLIMITED):
             yield
 
-    def warn(self, head: Head, export: Export) -> str | None:
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
         if model_cap(head) == UNLIMITED:
             return None
         return f'max_output_boxes_per_class={self._cap(export)} is below max_per_img={model_cap(head)}'
 
-    def repair(self, export: Export) -> Repair:
+    def repair(self, export: ExportedDetector) -> Repair:
         cap = min(model_cap(export.heads[-1]), _NO_CLASS_CAP)
         return Repair({f'{_SETTINGS}.max_output_boxes_per_class': cap})
 
     @staticmethod
-    def _cap(export: Export) -> int:
+    def _cap(export: ExportedDetector) -> int:
         return export.post_processing.get('max_output_boxes_per_class', UNLIMITED)
 
 
@@ -132,24 +132,24 @@ class KeepTopK(_NmsCause):
     advice = 'Run with --fix, or set keep_top_k=-1 under codebase_config.post_processing.'
     nesting = 1
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = export.nms_head
         return head if head and 0 < self._cap(head, export) < model_cap(head) else None
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         cap = self._cap(head, export)
         return after_nms(head, lambda boxes: boxes[:cap])
 
-    def warn(self, head: Head, export: Export) -> str | None:
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
         return f'the export returns at most {self._cap(head, export)} boxes an image, and the model has no such cap'
 
-    def repair(self, export: Export) -> Repair | NoRepair:
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
         # The export prefers max_per_img, even for a head that ignores it in mmdet.
         is_overruled = 'max_per_img' in export.heads[-1].test_cfg
         return super().repair(export) if is_overruled else Repair({f'{_SETTINGS}.keep_top_k': -1})
 
     @staticmethod
-    def _cap(head: Head, export: Export) -> int:
+    def _cap(head: Head, export: ExportedDetector) -> int:
         return head.test_cfg.get('max_per_img', export.post_processing.get('keep_top_k', -1))
 
 
@@ -161,20 +161,20 @@ class PreTopK(DetectorCause):
     advice = 'Run with --fix, or set pre_top_k=-1 under codebase_config.post_processing.'
     nesting = 2
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         head = export.nms_head
         capped = export.post_processing.get('pre_top_k', -1) > 0
         return head.path if head and capped and head.kind != 'FoveaHead' else None
 
-    def foretell(self, export: Export) -> str | None:
+    def foretell(self, export: ExportedDetector) -> str | None:
         cap = export.post_processing.pre_top_k
         wanted = max((model_cap(head) for head in export.heads if model_cap(head) != UNLIMITED), default=0)
         return f'pre_top_k={cap} is below max_per_img={wanted}' if cap < wanted else None
 
-    def repair(self, export: Export) -> Repair:
+    def repair(self, export: ExportedDetector) -> Repair:
         return Repair({f'{_SETTINGS}.pre_top_k': -1})
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         cap = export.post_processing.pre_top_k
 
         def cap_anchors(candidates: Instances) -> Instances:
@@ -210,14 +210,14 @@ class MinBboxSizeIgnored(RestoredCause):
     advice = 'Drop the small boxes in your application, or run with --fix where the setting is 0 or that of an RPN.'
     _FILTERING_HEADS = ('BaseDenseHead', 'FoveaHead', 'GFLHead', 'RPNHead', 'RTMDetHead', 'RTMDetInsHead', 'YOLOV3Head')
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         for head in export.heads:
             filters = head.kind in self._FILTERING_HEADS and head.test_cfg.get('min_bbox_size', -1) >= 0
             if filters and (head in export.stock_heads or self._needs_image_scale(head)):
                 return head
         return None
 
-    def repair(self, export: Export) -> Repair | NoRepair:
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
         head = self.find_head(export)
         if head and self._needs_image_scale(head):
             return NoRepair("mmdet measures the size in the original image's pixels, which the graph does not know.")
@@ -227,9 +227,9 @@ class MinBboxSizeIgnored(RestoredCause):
     def _needs_image_scale(head: Head) -> bool:
         return head.kind != 'RPNHead' and head.test_cfg.min_bbox_size > 0
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return with_settings(head.live_cfg, min_bbox_size=-1)
 
-    def warn(self, head: Head, export: Export) -> str | None:
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
         size = head.test_cfg.min_bbox_size
         return f'the export ignores min_bbox_size={size:g}' if size > 0 else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mmdeploy_parity.explain.causes.detector import DetectorCause, NoRepair, Repair
-from mmdeploy_parity.explain.causes.export import Export
+from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.preprocessing import Steps, fit_steps, is_annotation, reference_steps, top_level_steps
 from mmdeploy_parity.runners.reference import Imitation
@@ -31,17 +31,17 @@ class PipelineDiffers(DetectorCause):
     step = 'preprocessing'
     nesting = -1
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         return WHERE if reference_steps(export.deployment) != top_level_steps(export.deployment) else None
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         steps = top_level_steps(export.deployment)
         return Imitation(self.id, edit_steps=lambda _: steps)
 
-    def foretell(self, export: Export) -> str | None:
+    def foretell(self, export: ExportedDetector) -> str | None:
         return "the export uses test_pipeline, which differs from the test dataloader's pipeline"
 
-    def repair(self, export: Export) -> Repair:
+    def repair(self, export: ExportedDetector) -> Repair:
         return Repair(model_cfg={'test_pipeline': reference_steps(export.deployment)})
 
 
@@ -51,7 +51,7 @@ class _FixedShape(DetectorCause):
     source = _SOURCE
     step = 'preprocessing'
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         return Imitation(self.id, edit_steps=lambda steps: fit_steps(steps, export.deployment.input_shape))
 
 
@@ -64,14 +64,14 @@ class KeepRatioDropped(_FixedShape):
     )
     advice = 'Run with --fix, which keeps the proportions and pads, or export with dynamic axes.'
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         deployment = export.deployment
         return WHERE if deployment.input_shape and _keeps_ratio(top_level_steps(deployment)) else None
 
-    def foretell(self, export: Export) -> str | None:
+    def foretell(self, export: ExportedDetector) -> str | None:
         return 'input_shape makes the export ignore keep_ratio=True, so images will be stretched'
 
-    def repair(self, export: Export) -> Repair | NoRepair:
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
         steps, shape = reference_steps(export.deployment), export.deployment.input_shape or (0, 0)
         position, resize = next((index, step) for index, step in enumerate(steps) if _keeps_ratio([step]))
         # The longer edge of the scale goes to the longer edge of an image, whichever way that lies.
@@ -97,7 +97,7 @@ class KeepRatioDropped(_FixedShape):
         return Repair(model_cfg=changes)
 
 
-def _neutral_colour(export: Export) -> tuple[int, ...]:
+def _neutral_colour(export: ExportedDetector) -> tuple[int, ...]:
     """Return the BGR colour that normalises to about 0, which is what mmdet's own padding holds."""
     preprocessor = export.deployment.model_cfg.model.get('data_preprocessor') or {}
     mean = [round(value) for value in preprocessor.get('mean') or (0, 0, 0)]
@@ -110,12 +110,12 @@ class InputSizeChanged(_FixedShape):
     description = "The deploy config's input_shape replaces the size at which the model's own pipeline tests."
     advice = "Set input_shape to the model's test scale."
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         steps = top_level_steps(export.deployment)
         return WHERE if not _keeps_ratio(steps) and fit_steps(steps, export.deployment.input_shape) != steps else None
 
-    def foretell(self, export: Export) -> str | None:
+    def foretell(self, export: ExportedDetector) -> str | None:
         return "input_shape differs from the size of the model's test pipeline"
 
-    def repair(self, export: Export) -> NoRepair:
+    def repair(self, export: ExportedDetector) -> NoRepair:
         return NoRepair("Only another input_shape would mend it, and that changes the model's input.")

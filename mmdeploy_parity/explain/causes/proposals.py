@@ -17,7 +17,7 @@ from mmdeploy_parity.explain.causes.detector import (
     exact_roi_align,
     intercept,
 )
-from mmdeploy_parity.explain.causes.export import Export, Head
+from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
@@ -27,7 +27,7 @@ class _ProposalCause(RestoredCause):
     source = f'{MMDET_REWRITERS}/dense_heads/rpn_head.py'
     advice = 'Run with --fix, which exports the proposals as mmdet makes them.'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         return export.head('RPNHead')
 
 
@@ -39,7 +39,7 @@ class RpnNmsAcrossLevels(_ProposalCause):
         'The second stage gets fewer proposals, and refines other ones into slightly different boxes.'
     )
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         def merge_levels(proposals: Instances) -> Instances:
             proposals.level_ids = torch.zeros_like(proposals.level_ids)
             return proposals
@@ -56,18 +56,18 @@ class RpnScoreThr(_ProposalCause):
     )
     advice = 'Run with --fix, or set score_threshold=0 under codebase_config.post_processing.'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = super().find_head(export)
         return head if head and self._threshold(head, export) > 0 else None
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return before_nms(head, lambda proposals: proposals[proposals.scores > self._threshold(head, export)])
 
-    def warn(self, head: Head, export: Export) -> str | None:
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
         return f'the export drops proposals under {self._threshold(head, export):g}, which mmdet keeps'
 
     @staticmethod
-    def _threshold(head: Head, export: Export) -> float:
+    def _threshold(head: Head, export: ExportedDetector) -> float:
         return head.test_cfg.get('score_thr', export.post_processing.get('score_threshold', 0))
 
 
@@ -80,7 +80,7 @@ class RpnDummyProposal(_ProposalCause):
     )
     source = 'mmdeploy/mmcv/ops/nms.py'
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         def append_zeros(proposals: Instances) -> Instances:
             if len(proposals) >= head.test_cfg.get('max_per_img', export.post_processing.get('keep_top_k', 0)):
                 return proposals
@@ -99,11 +99,11 @@ class ArgmaxClassBox(RestoredCause):
     source = f'{MMDET_REWRITERS}/roi_heads/bbox_head.py'
     advice = 'Run with --fix, which keeps a box for each class.'
 
-    def find_head(self, export: Export) -> Head | None:
+    def find_head(self, export: ExportedDetector) -> Head | None:
         head = export.head('BBoxHead')
         return head if head and not head.module.reg_class_agnostic and head.module.num_classes > 1 else None
 
-    def patch(self, head: Head, export: Export) -> AbstractContextManager:
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         classes = head.module.num_classes
 
         def around(predict: Callable, cls_score: torch.Tensor, bbox_pred: torch.Tensor, **others: Any) -> Instances:
@@ -127,16 +127,16 @@ class RoiAlignMinSize(DetectorCause):
     advice = 'Run with --fix, or set opset_version=16.'
     step = 'exporter or runtime'
 
-    def locate(self, export: Export) -> str | None:
+    def locate(self, export: ExportedDetector) -> str | None:
         config = export.deployment.ir_config
         if config.get('type', 'onnx') != 'onnx' or config.get('opset_version', 11) >= 16:
             return None
         return next((path.partition('.roi_layers')[0] for path in _aligned_layers(export.model)), None)
 
-    def repair(self, export: Export) -> Repair:
+    def repair(self, export: ExportedDetector) -> Repair:
         return Repair(exact_roi_align(export))
 
-    def imitate(self, export: Export) -> Imitation:
+    def imitate(self, export: ExportedDetector) -> Imitation:
         def enlarge(cell: float, align: Callable, rois: torch.Tensor, **others: Any) -> torch.Tensor:
             far_corner = torch.maximum(rois[:, 3:], rois[:, 1:3] + cell)
             return align(rois=torch.cat([rois[:, :3], far_corner], 1), **others)

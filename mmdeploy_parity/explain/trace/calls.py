@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 OUTPUT = -1
 
 
-class Port(NamedTuple):
+class ModuleTensor(NamedTuple):
     """One tensor at one call of a module.
 
     Attributes:
@@ -40,11 +40,11 @@ class Call:
     module: str
     number: int
     scope: str
-    inputs: dict[int, Port | None] = field(default_factory=dict)
+    inputs: dict[int, ModuleTensor | None] = field(default_factory=dict)
     is_leaf: bool = True
 
-    def port(self, position: int = OUTPUT) -> Port:
-        return Port(self.module, self.number, position)
+    def port(self, position: int = OUTPUT) -> ModuleTensor:
+        return ModuleTensor(self.module, self.number, position)
 
 
 def first_tensor(output: Any) -> torch.Tensor | None:
@@ -97,19 +97,21 @@ def _local_name(path: str) -> str:
 
 
 @contextmanager
-def watching(model: torch.nn.Module, visit: Callable[[Port, torch.Tensor], torch.Tensor | None]) -> Iterator[None]:
+def watching(
+    model: torch.nn.Module, visit: Callable[[ModuleTensor, torch.Tensor], torch.Tensor | None]
+) -> Iterator[None]:
     """Show ``visit`` every module's tensors as they pass. A tensor that it returns takes their place."""
     counts: Counter[str] = Counter()
 
-    def visited(port: Port, value: Any) -> Any:
+    def visited(port: ModuleTensor, value: Any) -> Any:
         replacement = visit(port, value) if torch.is_tensor(value) else None
         return value if replacement is None else replacement
 
     def before(path: str, _: Any, arguments: tuple) -> tuple:
-        return tuple(visited(Port(path, counts[path], index), value) for index, value in enumerate(arguments))
+        return tuple(visited(ModuleTensor(path, counts[path], index), value) for index, value in enumerate(arguments))
 
     def after(path: str, _: Any, arguments: tuple, output: Any) -> Any:
-        port = Port(path, counts[path], OUTPUT)
+        port = ModuleTensor(path, counts[path], OUTPUT)
         counts[path] += 1
         if type(output) is tuple and output:
             return (visited(port, output[0]), *output[1:])

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mmdeploy_parity.explain.trace.calls import Call, Port
-from mmdeploy_parity.explain.trace.graph import Graph, Stretch
-from mmdeploy_parity.runners.graph import node_inputs
+from mmdeploy_parity.explain.trace.calls import Call, ModuleTensor
+from mmdeploy_parity.graph.stretches import GraphIndex, Stretch
+from mmdeploy_parity.graph.walk import node_inputs
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Layer:
     """
 
     module: str
-    port: Port | None
+    port: ModuleTensor | None
     stretch: Stretch
     folded_norm: str | None = None
 
 
-def pair_layers(model: torch.nn.Module, calls: Sequence[Call], graph: Graph) -> list[Layer]:
+def pair_layers(model: torch.nn.Module, calls: Sequence[Call], graph: GraphIndex) -> list[Layer]:
     """Return the layers in the order in which PyTorch reaches them, with the model's outputs last."""
     pairs = _pair_tensors(model, calls, graph)
     layers: list[Layer] = []
@@ -69,10 +69,10 @@ def _runs_other_modules(module: torch.nn.Module) -> bool:
 
 
 def _pair_tensors(
-    model: torch.nn.Module, calls: Sequence[Call], graph: Graph
-) -> dict[Port, tuple[str, str | None, str | None]]:
+    model: torch.nn.Module, calls: Sequence[Call], graph: GraphIndex
+) -> dict[ModuleTensor, tuple[str, str | None, str | None]]:
     """Return, for each port that has a twin, that tensor, the module that computes it, and a folded norm."""
-    pairs: dict[Port, tuple[str, str | None, str | None]] = {}
+    pairs: dict[ModuleTensor, tuple[str, str | None, str | None]] = {}
     totals, seen = Counter(call.scope for call in calls), Counter[str]()
     for call in calls:
         # The exporter drops a call whose result is unused, and then the numbers no longer line up.

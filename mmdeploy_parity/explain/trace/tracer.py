@@ -12,9 +12,9 @@ import torch
 from scipy.spatial.distance import cdist
 
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.trace.calls import Port, record_calls, watching
-from mmdeploy_parity.explain.trace.graph import Graph
+from mmdeploy_parity.explain.trace.calls import ModuleTensor, record_calls, watching
 from mmdeploy_parity.explain.trace.layers import Layer, pair_layers
+from mmdeploy_parity.graph.stretches import GraphIndex
 from mmdeploy_parity.results.explanation import LayerError
 
 # Runs the PyTorch model on inputs in the ONNX model's order, and returns its outputs in that model's order.
@@ -36,7 +36,7 @@ class Tracer:
 
     def __init__(self, model: torch.nn.Module, graph: onnx.ModelProto, forward: Forward, inputs: Sequence[np.ndarray]):
         self._model = model
-        self._graph = Graph(graph)
+        self._graph = GraphIndex(graph)
         self.layers = pair_layers(model, record_calls(model, lambda: forward(inputs)), self._graph)
         self._by_port = {layer.port: index for index, layer in enumerate(self.layers) if layer.port}
         self._last_reader = {name: index for index, layer in enumerate(self.layers) for name in layer.stretch.sources}
@@ -66,7 +66,7 @@ class Tracer:
                 if self._last_reader[name] == index:
                     ours.pop(name, None), theirs.pop(name, None)
 
-        def visit(port: Port, tensor: torch.Tensor) -> None:
+        def visit(port: ModuleTensor, tensor: torch.Tensor) -> None:
             if port in self._by_port:
                 compare(self._by_port[port], tensor.detach().cpu().numpy())
 
@@ -97,7 +97,7 @@ class Tracer:
         values = dict(zip(self._graph.inputs, inputs))
         needed = {name for layer in layers for name in layer.stretch.sources}
 
-        def visit(port: Port, tensor: torch.Tensor) -> torch.Tensor | None:
+        def visit(port: ModuleTensor, tensor: torch.Tensor) -> torch.Tensor | None:
             layer = self.layers[self._by_port[port]] if port in self._by_port else None
             if layer and layer in layers:
                 tensor = torch.tensor(layer.stretch.run(values)).to(tensor)

@@ -1,0 +1,1 @@
+"""``doctor``, and the ways in which an installation is known to break."""

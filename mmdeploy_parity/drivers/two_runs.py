@@ -1,0 +1,111 @@
+"""Compare the converted models of two stored runs with one another."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.drivers.rejudge import Changes, judge_detections, take_over
+from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.accuracy import Accuracy
+from mmdeploy_parity.results.report import StageResult, StoredOutputs
+from mmdeploy_parity.store.detections import save_detections
+from mmdeploy_parity.store.stored_run import StoredRun
+
+_PRECISIONS = ('fp32', 'fp16', 'int8')
+
+
+def compare_runs(first: StoredRun, second: StoredRun, changes: Changes, run: Run) -> None:
+    """Judge each stage of ``second`` against the first run's stage after the same step, or else its last."""
+    take_over(second, changes, run)
+    run.depend_on('first stored run', first.folder / 'report.json')
+    for stored in (first, second):
+        if not any(stage.outputs and stage.summary.kind == 'detections' for stage in stored.report.stages):
+            raise InputError(f'The run in {stored.folder} holds no detections. Only runs of detectors can be compared.')
+    baselines = [stage for stage in first.report.stages if stage.summary.kind == 'detections']
+    stages = []
+    for number, stage in enumerate(second.report.stages):
+        if changes.after in (None, stage.after) and stage.summary.kind == 'detections':
+            baseline = next((other for other in baselines if other.after == stage.after), baselines[-1])
+            stages.append(_compare(first, baseline, second, stage, changes, run, f'run/first_{number}.npz'))
+    run.report.stages = stages
+
+
+def _compare(
+    first: StoredRun, baseline: StageResult, second: StoredRun, old: StageResult, changes: Changes, run: Run, file: str
+) -> StageResult:
+    coarser = max(old, baseline, key=lambda stage: _PRECISIONS.index(stage.precision))
+    kept = {
+        'type',
+        'after',
+        'runtime',
+        'precision',
+        'rebuilt',
+        'model_files',
+        'score_threshold',
+        'selection_rules',
+        'limits',
+    }
+    stage = StageResult(**old.model_dump(include=kept), verdict='inconclusive', tolerance=coarser.tolerance)
+    stage.baseline = str(first.folder)
+    if not baseline.outputs or not old.outputs:
+        lacking, which = (baseline, 'first') if old.outputs else (old, 'second')
+        stage.reason, stage.error = (
+            f'The {which} run has no outputs after {lacking.after}. {lacking.reason}',
+            lacking.error,
+        )
+        return stage
+    changes.apply(stage)
+    # Images are known by content: a name can stand for another picture, or differ for the same one.
+    left_out = {*baseline.left_out}
+    theirs = {
+        sample.sha256: name for name, sample in first.samples(baseline.outputs.samples).items() if name not in left_out
+    }
+    ours = second.samples(old.outputs.samples)
+    before, pytorch = first.detections(baseline.outputs.converted), first.detections(baseline.outputs.reference)
+    converted, left_out = second.detections(old.outputs.converted), {*old.left_out}
+    reference = {}
+    for name in converted:
+        twin = theirs.get(ours[name].sha256) if name in ours and name not in left_out else None
+        if twin in before and twin in pytorch:
+            # An export with NMS inside does not show what it suppressed. PyTorch's candidates tell a tie from a fault.
+            reference[name] = replace(before[twin], suppressed=before[twin].suppressed or pytorch[twin].suppressed)
+    if not reference:
+        raise InputError('The two runs have no image in common. Run both on the same images.')
+    same_images = len(reference) == old.summary.samples == baseline.summary.samples
+    if same_images and _annotations(first) == _annotations(second):
+        stage.accuracy = _accuracy(baseline, old)
+    stage.outputs = StoredOutputs(reference=file, converted=file.replace('first', 'second'))
+    shared = {name: converted[name] for name in reference}
+    save_detections(run.folder.path / stage.outputs.reference, reference)
+    save_detections(run.folder.path / stage.outputs.converted, shared)
+    second.copy(stage.outputs.samples, run.folder.path)
+    judge_detections(stage, reference, shared, second, run)
+    stage.reason = stage.reason.replace('PyTorch', 'the first run')
+    stage.notes.insert(0, f'The reference is the {baseline.runtime} {baseline.precision} model of {first.folder}.')
+    if not same_images:
+        stage.notes.append(
+            f'The runs have other images too. Only those in both are judged: {plural(len(shared), "image")}.'
+        )
+    stage.unexplained = stage.verdict == 'fail'
+    return stage
+
+
+def _annotations(stored: StoredRun) -> set[str]:
+    return {file.sha256 for file in stored.report.provenance.files if file.role == 'annotations'}
+
+
+def _accuracy(baseline: StageResult, stage: StageResult) -> list[Accuracy]:
+    results = []
+    for before in baseline.accuracy:
+        for after in stage.accuracy:
+            if (before.metric, before.images) == (after.metric, after.images):
+                sides = zip(('first run', 'second run'), (before, after))
+                models = [side.models[-1].model_copy(update={'model': name}) for name, side in sides]
+                results.append(
+                    Accuracy(
+                        metric=after.metric, images=after.images, models=models, drop=models[0].map - models[1].map
+                    )
+                )
+    return results

@@ -1,0 +1,1 @@
+"""ONNX graphs: walking, cutting and editing them. Needs neither torch nor an OpenMMLab package."""

@@ -1,1 +1,0 @@
-"""Graph edits that keep a model inside the range of fp16 and leave its fp32 result unchanged."""

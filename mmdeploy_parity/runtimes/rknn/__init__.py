@@ -1,0 +1,1 @@
+"""Rockchip's RKNN, in the toolkit's simulator. Only `backend` needs torch or an OpenMMLab package."""

@@ -1,0 +1,131 @@
+"""Faults in the calibration data: its range, its colours and its size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from mmdeploy_parity.explain.causes import general as causes
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
+from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays
+from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
+from mmdeploy_parity.samples.arrays import is_array_file
+
+ENOUGH_SAMPLES = 20
+# So few samples can differ from the test data in any way by chance.
+VERY_FEW_SAMPLES = 2
+_SAMPLES_TO_READ = 64
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The raw values of one input over many samples. ``channels`` holds each channel's mean and deviation."""
+
+    low: float
+    high: float
+    channels: np.ndarray
+
+    @classmethod
+    def of(cls, arrays: Sequence[np.ndarray]) -> Spread:
+        count = arrays[0].shape[1] if arrays[0].ndim == 4 else 1
+        rows = [(np.moveaxis(array, 1, 0) if count > 1 else array).reshape(count, -1) for array in arrays]
+        channels = np.mean([[row.mean(1, dtype=float), row.std(1, dtype=float)] for row in rows], axis=0)
+        return cls(float(min(map(np.min, rows))), float(max(map(np.max, rows))), channels)
+
+    def mismatch(self, other: Spread, gain: np.ndarray | float = 1, offset: np.ndarray | float = 0) -> float:
+        """Return the factor, 1 at best, by which these values miss the range of ``other`` once they are rescaled."""
+        low, high = np.mean(self.low * gain + offset), np.mean(self.high * gain + offset)
+        shared = min(high, other.high) - max(low, other.low)
+        return float((max(high, other.high) - min(low, other.low)) / shared) if shared > 0 else np.inf
+
+
+def calibration_remedies(case: BuildCase) -> list[Remedy]:
+    """Return a remedy for each fault of which the calibration data shows a sign."""
+    ports = case.model.calibration_ports
+    stored = _spreads(case.model.calibration())
+    wanted = _spreads([*map(Port.denormalise, ports, inputs)] for inputs in case.inputs)
+    found = [_range_remedy(case, stored, wanted), _colour_remedy(case, stored, wanted)]
+    if len(case.model.build.calibration) < ENOUGH_SAMPLES and len(case.inputs) > 1:
+        found.append(more_calibration(case))
+    return [remedy for remedy in found if remedy]
+
+
+def _spreads(rows: Iterable[Arrays]) -> list[Spread]:
+    return list(map(Spread.of, zip(*islice(rows, _SAMPLES_TO_READ))))
+
+
+def _range_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> Remedy | None:
+    ports, maps = case.model.calibration_ports, {}
+    for slot, (port, ours, theirs) in enumerate(zip(ports, stored, wanted)):
+        if port.dtype.kind != 'f' or ours.mismatch(theirs) < 1.8 or ours.high == ours.low:
+            continue
+        usual: list[tuple] = [(port.std, port.mean), (1 / port.std, -port.mean / port.std), (255, 0), (1 / 255, 0)]
+        best = min(usual, key=lambda pair: ours.mismatch(theirs, *pair))
+        if ours.mismatch(theirs, *best) < min(2, ours.mismatch(theirs) / 1.5):
+            maps[slot] = best
+        elif len(case.model.build.calibration) > VERY_FEW_SAMPLES:
+            gain = (theirs.high - theirs.low) / (ours.high - ours.low)
+            maps[slot] = gain, theirs.low - gain * ours.low
+    if not maps:
+        return None
+
+    def rescale(row: Arrays) -> list[np.ndarray]:
+        return [
+            (raw.astype(np.float32) * maps[slot][0] + maps[slot][1]).astype(np.float32) if slot in maps else raw
+            for slot, raw in enumerate(row)
+        ]
+
+    evidence = ' '.join(
+        f'{ports[slot].name} is calibrated on {stored[slot].low:.4g} to {stored[slot].high:.4g}, and needs '
+        f'{wanted[slot].low:.4g} to {wanted[slot].high:.4g}.'
+        for slot in maps
+    )
+    method = 'Calibrated on the same samples, scaled to the range of the inputs.'
+    where = ', '.join(ports[slot].name for slot in maps)
+    return Remedy(causes.CalibrationRangeMismatch(), where, evidence, method, calibration=rescale)
+
+
+def _colour_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> Remedy | None:
+    build, ports, signs = case.model.build, case.model.calibration_ports, {}
+    for slot, port in enumerate(ports):
+        if not port.is_colour:
+            continue
+        are_images = not any(is_array_file(row[slot]) for row in build.calibration)
+        if are_images and case.takes_bgr is not None:
+            setting = build.config.get('quant_img_RGB2BGR')
+            read_as_bgr = bool(setting[slot] if isinstance(setting, list) else setting)
+            if read_as_bgr != case.takes_bgr:
+                read, taken = ('BGR', 'RGB') if read_as_bgr else ('RGB', 'BGR')
+                signs[slot] = f'The calibration images are read as {read}, and {port.name} takes {taken}.'
+            continue
+        # Each side relative to its own size, since its range may be at fault too.
+        ours, theirs = (_tint(spread) for spread in (stored[slot], wanted[slot]))
+        if np.abs(ours[:, ::-1] - theirs).sum() < 0.7 * np.abs(ours - theirs).sum() - 0.01:
+            means = [', '.join(f'{mean:.3g}' for mean in side[slot].channels[0]) for side in (stored, wanted)]
+            signs[slot] = f'The channel means of {port.name} are {means[0]} in calibration, and {means[1]} in the test.'
+    if not signs:
+        return None
+
+    def flip(row: Arrays) -> list[np.ndarray]:
+        return [raw[:, ::-1] if slot in signs else raw for slot, raw in enumerate(row)]
+
+    method = 'Calibrated on the same samples with their channels reversed.'
+    where = ', '.join(ports[slot].name for slot in signs)
+    return Remedy(causes.CalibrationChannelOrder(), where, ' '.join(signs.values()), method, calibration=flip)
+
+
+def _tint(spread: Spread) -> np.ndarray:
+    return (spread.channels - spread.channels.mean(1, keepdims=True)) / (spread.channels[1].mean() or 1)
+
+
+def more_calibration(case: BuildCase) -> Remedy:
+    count = len(case.model.build.calibration)
+    method = 'Added half of the test samples to the calibration data and judged the other half, then the other way.'
+    evidence = f'The model was calibrated on {plural(count, "sample")}.'
+    return Remedy(
+        causes.CalibrationTooSmall(), ', '.join(case.model.input_names), evidence, method, adds_calibration=True
+    )

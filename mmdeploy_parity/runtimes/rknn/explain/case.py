@@ -1,0 +1,115 @@
+"""What the search for causes is given, what it tries, and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from mmdeploy_parity.explain.causes.base import Cause
+from mmdeploy_parity.results.explanation import Attachment, Finding, LayerError, Summary
+from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays, RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
+
+Edit = Callable[[Arrays], list[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """How a run compares with the ONNX model.
+
+    Attributes:
+        gap: The size of the difference, in any unit: only the ratio of two gaps is used.
+    """
+
+    passes: bool
+    summary: Summary
+    gap: float
+
+
+# Takes the outputs for each sample.
+Judge = Callable[[Sequence[Arrays]], Judgement]
+
+
+@dataclass(frozen=True)
+class BuildCase:
+    """An RKNN model that departs from its ONNX model.
+
+    Attributes:
+        simulator: The live build, which is run but never replaced. Without it the model is built again.
+        inputs: For each sample, what the ONNX model takes.
+        fed: For each sample, what the application passes to ``inference``.
+        takes_bgr: Whether the model's colour order is BGR, where that is known.
+        modules: The PyTorch model's module paths, where they are known.
+    """
+
+    model: RknnModel
+    simulator: Simulator | None
+    inputs: Sequence[Arrays]
+    fed: Sequence[Arrays]
+    judge: Judge
+    takes_bgr: bool | None = None
+    modules: Collection[str] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Remedy:
+    """A change that undoes one suspected cause and nothing else.
+
+    Attributes:
+        cause: None for a difference that has no known cause.
+        method: The change, in a sentence.
+        tensor: The first faulty tensor, if the fault lies within the graph.
+        feed: Changes one sample's raw inputs.
+        replaces_feed: Whether the right arrays are fed in place of the application's, whatever those are.
+        calibration: Changes one raw calibration sample.
+        adds_calibration: Whether test samples join the calibration data. None is judged by a build that saw it.
+        fp16_tensors: The tensors that an int8 build keeps in fp16.
+        host_nodes: The nodes that run in fp32 on the host.
+        output_order: For each output, its position among those that the model returns.
+    """
+
+    cause: Cause | None
+    where: str
+    evidence: str
+    method: str
+    feed: Edit | None = None
+    replaces_feed: bool = False
+    tensor: str = ''
+    calibration: Edit | None = None
+    adds_calibration: bool = False
+    fp16_tensors: Sequence[str] = ()
+    host_nodes: Collection[str] = ()
+    output_order: Sequence[int] = ()
+
+    @property
+    def changes_feed(self) -> bool:
+        return self.replaces_feed or self.feed is not None
+
+    @property
+    def id(self) -> str | None:
+        return self.cause.id if self.cause else None
+
+
+@dataclass
+class RknnExplanation:
+    """Where and why an RKNN model departs from its ONNX model.
+
+    Attributes:
+        unexplained: Whether a gap remains once the proven and the accepted causes are undone.
+        accepted_outputs: Each sample's outputs with only the accepted causes undone, if any of those was found.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    layers: list[LayerError] = field(default_factory=list)
+    attachments: list[Attachment] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unexplained: bool = True
+    accepted_outputs: list[Arrays] | None = None
+
+
+def stored_path(report_dir: Path, name: str) -> Path:
+    """Return where a file of the explanation goes, among those that the next run retires."""
+    return report_dir / 'run' / 'rknn' / name

@@ -1,0 +1,193 @@
+"""Run a case in the simulator with some of its suspected causes undone."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from mmdeploy_parity.errors import RunnerError, describe
+from mmdeploy_parity.graph.names import Names
+from mmdeploy_parity.graph.parts import FixedGraph
+from mmdeploy_parity.results.tensors import TensorSummary
+from mmdeploy_parity.runners.engine import Engine
+from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Judgement, Remedy, stored_path
+from mmdeploy_parity.runtimes.rknn.toolkit.build import INT8_ONLY_PLATFORMS, RknnBuild
+from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays
+from mmdeploy_parity.runtimes.rknn.toolkit.parts import SplitModel
+from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
+from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
+
+CONTROL_PLATFORM = 'rk3588'
+# An experiment's build that takes this many times as long as the user's has hung.
+_PATIENCE, _MIN_PATIENCE_SECONDS = 30, 120
+# Stands for an experiment that could not be run. It proves nothing either way.
+NOT_RUN = Judgement(False, TensorSummary(), math.nan)
+# Among the remedies of a run, this one switches quantisation off.
+IN_FP16 = Remedy(None, '', '', 'Built the model in fp16.')
+# This one changes only the chip, to show that the chip is not what an experiment in fp16 changes.
+ON_CONTROL_CHIP = Remedy(None, '', '', f'Built the model for {CONTROL_PLATFORM}.')
+
+
+class BuildExperiments:
+    """Runs experiments in a worker of its own, and remembers their results.
+
+    Attributes:
+        notes: What the user should know about the way the experiments went.
+    """
+
+    def __init__(self, case: BuildCase, report_dir: Path, python: Path | None = None):
+        self.case = case
+        self.model = case.model
+        self.report_dir = report_dir
+        self.notes: list[str] = []
+        self.graph = FixedGraph(case.model.onnx, case.inputs[0])
+        self.names = Names(self.graph, case.modules)
+        self.onnx = OnnxEngine(case.model.onnx)
+        self._python = python
+        self._usual_seconds = case.simulator.build_seconds if case.simulator else None
+        self._worker: Worker | None = None
+        self._live: tuple[object, Engine] | None = None
+        self._judgements: dict[frozenset[Remedy], Judgement] = {}
+        self._rows: dict[object, list[list[Path]]] = {}
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = self._live = None
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def free_worker(self) -> Worker:
+        """Return the worker for a new build, which ends the one that it holds."""
+        self._worker, self._live = self._worker or Worker(self._python), None
+        if self._usual_seconds is not None:
+            self._worker.patience = max(_MIN_PATIENCE_SECONDS, _PATIENCE * self._usual_seconds)
+        return self._worker
+
+    @contextmanager
+    def attempt(self, what: str) -> Iterator[None]:
+        """Go on without an experiment that the toolkit refuses or dies of."""
+        try:
+            yield
+        except RunnerError as error:
+            traceback.print_exc()
+            self.note(f'{what} could not be run. {describe(error)[:300]}')
+            self.close()
+
+    @cached_property
+    def reference(self) -> list[Arrays]:
+        return [self.onnx(inputs) for inputs in self.case.inputs]
+
+    def judge(self, remedies: Sequence[Remedy]) -> Judgement:
+        key = frozenset(remedies)
+        if key not in self._judgements:
+            self._judgements[key] = NOT_RUN
+            with self.attempt('An experiment'):
+                self._judgements[key] = self.case.judge(self.outputs(remedies))
+        return self._judgements[key]
+
+    def outputs(self, remedies: Sequence[Remedy]) -> list[Arrays]:
+        fed, outputs = self.fed(remedies), {}
+        for held_out in self._folds(remedies):
+            engine = self._engine(remedies, held_out)
+            outputs.update({index: engine(fed[index]) for index in held_out})
+        order = _output_order(remedies)
+        return [[row[position] for position in order] if order else row for _, row in sorted(outputs.items())]
+
+    def fed(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
+        """Return what the application would pass with these remedies, which apply in their order."""
+        edits, ports = [remedy.feed for remedy in remedies if remedy.feed], self.model.ports
+        if any(remedy.replaces_feed for remedy in remedies):
+            return list(map(self.model.right_feed, self.case.inputs))
+        if not edits:
+            return self.case.fed
+        changed = []
+        for fed in self.case.fed:
+            raw = [port.read(array) for port, array in zip(ports, fed)]
+            for edit in edits:
+                raw = edit(raw)
+            changed.append([port.feed(array.reshape(port.shape)) for port, array in zip(ports, raw)])
+        return changed
+
+    def build(self, remedies: Sequence[Remedy], held_out: Sequence[int] | None = None) -> RknnBuild:
+        """Return the build with these remedies. Calibration gains the samples that are not ``held_out``."""
+        build = self.model.build.model_copy(deep=True)
+        build.fp16_tensors = [*build.fp16_tensors, *(name for remedy in remedies for name in remedy.fp16_tensors)]
+        if IN_FP16 in remedies:
+            build.build, build.calibration = {'do_quantization': False}, []
+        if (build.fp16_tensors or not build.quantises or ON_CONTROL_CHIP in remedies) and self.refuses_fp16:
+            chip, build.config['target_platform'] = build.config['target_platform'], CONTROL_PLATFORM
+            self.note(f'{chip} cannot run fp16, so the experiments that need it were built for {CONTROL_PLATFORM}.')
+        edits = [remedy for remedy in remedies if remedy.calibration]
+        if edits and build.quantises:
+            build.calibration = self._store(tuple(edits), (_edited(row, edits) for row in self.model.calibration()))
+        if held_out is not None and any(remedy.adds_calibration for remedy in remedies):
+            ports, others = self.model.calibration_ports, enumerate(self.case.inputs)
+            added = ([*map(Port.denormalise, ports, inputs)] for index, inputs in others if index not in held_out)
+            build.calibration = [*build.calibration, *self._store(tuple(held_out), added)]
+        return build
+
+    @property
+    def refuses_fp16(self) -> bool:
+        return str(self.model.build.config.get('target_platform')).lower() in INT8_ONLY_PLATFORMS
+
+    def seen_calibration(self, build: RknnBuild) -> Iterator[Arrays]:
+        """Yield a build's calibration samples as the graph sees them."""
+        for row in self.model.calibration(build):
+            yield [port.normalise(raw) for port, raw in zip(self.model.calibration_ports, row)]
+
+    def _folds(self, remedies: Sequence[Remedy]) -> list[range]:
+        count = 2 if any(remedy.adds_calibration for remedy in remedies) else 1
+        return [range(start, len(self.case.inputs), count) for start in range(count)]
+
+    def _engine(self, remedies: Sequence[Remedy], held_out: Sequence[int]) -> Engine:
+        build, hosted, model = self.build(remedies, held_out), host_nodes(remedies), self.model
+        if build == model.build and not hosted and (shipped := self.case.simulator):
+            return lambda fed: model.infer(shipped, fed)
+        if self._live is None or self._live[0] != (build, hosted):
+            if hosted:
+                split = SplitModel(self.free_worker(), self.graph, hosted, build, self.seen_calibration(build))
+                self._live = (build, hosted), lambda fed: split(model.seen(fed))
+            else:
+                simulator = Simulator(self.free_worker(), build)
+                self._usual_seconds = self._usual_seconds or simulator.build_seconds
+                self._live = (build, hosted), lambda fed: model.infer(simulator, fed)
+        return self._live[1]
+
+    def _store(self, key: object, rows: Iterable[Arrays]) -> list[list[Path]]:
+        if key not in self._rows:
+            self._rows[key] = [[self._save(array) for array in row] for row in rows]
+        return self._rows[key]
+
+    def _save(self, array: np.ndarray) -> Path:
+        array = np.ascontiguousarray(array)
+        digest = hashlib.sha256(repr(array.shape).encode() + array.tobytes()).hexdigest()[:16]
+        file = stored_path(self.report_dir, f'calibration/{digest}.npy')
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.save(file, array)
+        return file
+
+
+def host_nodes(remedies: Iterable[Remedy]) -> set[str]:
+    return {key for remedy in remedies for key in remedy.host_nodes}
+
+
+def _output_order(remedies: Iterable[Remedy]) -> Sequence[int]:
+    return next((remedy.output_order for remedy in remedies if remedy.output_order), ())
+
+
+def _edited(row: Arrays, remedies: Iterable[Remedy]) -> Arrays:
+    for remedy in remedies:
+        row = remedy.calibration(row) if remedy.calibration else row
+    return row

@@ -1,0 +1,137 @@
+"""Find what keeps an fp16 build from agreeing: values that fp16 cannot hold, or a faulty operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mmdeploy_parity.explain.causes.base import Cause
+from mmdeploy_parity.explain.causes.general import Fp16Cancellation, Fp16Overflow, Fp16Underflow, OperatorMismatch
+from mmdeploy_parity.graph.parts import Values
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.explanation import Attachment
+from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments, host_nodes
+from mmdeploy_parity.runtimes.rknn.explain.fp16 import Site, emulate, scan
+from mmdeploy_parity.runtimes.rknn.explain.operators import (
+    OWN_ERROR_LIMIT,
+    bisect_graph,
+    first_true,
+    smallest_failing,
+    write_reproducer,
+)
+from mmdeploy_parity.runtimes.rknn.explain.trace import Trace, trace_layers
+
+_TRACES = 3
+
+
+class FloatSearch:
+    """Moves suspect nodes to the host, cause by cause, until the simulator agrees with ONNX Runtime.
+
+    Args:
+        base: The remedies that every run has: those of the feed, and for an int8 model the switch to fp16.
+    """
+
+    def __init__(self, experiments: BuildExperiments, base: Sequence[Remedy]):
+        self._experiments, self._base = experiments, list(base)
+        self._scanned = scan(experiments.graph, experiments.case.inputs)
+        self._chosen: dict[type[Cause], list[Site]] = {}
+        self._made: dict[tuple[Site, ...], Remedy] = {}
+        self._failing: dict[str, tuple[list[str], Values]] = {}
+
+    def run(self) -> list[Remedy]:
+        """Return a remedy for each cause that may be at work. The caller finds out which are needed."""
+        experiments = self._experiments
+        for cause in (Fp16Overflow, Fp16Underflow, Fp16Cancellation):
+            sites = [site for site in self._scanned if site.cause is cause and not site.inside]
+            if sites and not self._passes() and (cause is Fp16Overflow or self._emulation_fails()):
+                self._chosen[cause] = sites
+        for _ in range(_TRACES):
+            found: list[Site] = []
+            if not self._passes():
+                with experiments.attempt('The layer trace'):
+                    found = self._traced_sites(trace_layers(experiments, [*self._base, *self._remedies()]))
+            if not found:
+                break
+            for site in found:
+                self._chosen.setdefault(site.cause, []).append(site)
+        order = list(experiments.graph.nodes)
+        for sites in self._chosen.values():
+            sites.sort(key=lambda site: order.index(site.key))
+        if self._passes():
+            for chosen in reversed(list(self._chosen)):
+                self._drop_harmless(chosen)
+        return self._remedies()
+
+    def reproducer(self) -> Attachment | None:
+        for site in self._chosen.get(OperatorMismatch, [])[:1]:
+            return write_reproducer(self._experiments, self._base, *self._failing[site.key])
+        return None
+
+    def _remedies(self) -> list[Remedy]:
+        return [self._remedy(tuple(sites)) for sites in self._chosen.values() if sites]
+
+    def _remedy(self, sites: tuple[Site, ...]) -> Remedy:
+        if sites not in self._made:
+            first, nodes = sites[0], frozenset().union(*(site.nodes for site in sites))
+            more = f' The same may happen at {plural(len(sites) - 1, "later node")}.' if sites[1:] else ''
+            method = f'Ran {plural(len(nodes), "node")} in fp32 on the host, and the rest in the simulator.'
+            where = self._experiments.names.place(first.key)
+            self._made[sites] = Remedy(
+                first.cause(), where, first.evidence + more, method, host_nodes=nodes, tensor=first.key
+            )
+        return self._made[sites]
+
+    def _passes(self) -> bool:
+        return self._experiments.judge([*self._base, *self._remedies()]).passes
+
+    def _emulation_fails(self) -> bool:
+        experiments = self._experiments
+        with experiments.attempt('The fp16 emulation'):
+            return not experiments.case.judge(
+                emulate(experiments.graph, experiments.case.inputs, host_nodes(self._remedies()))
+            ).passes
+        return True
+
+    def _traced_sites(self, trace: Trace) -> list[Site]:
+        experiments, hosted = self._experiments, host_nodes(self._remedies())
+        keys = [experiments.graph.producer[name] for name in trace.simulated if trace.own(name) > OWN_ERROR_LIMIT]
+        outputs = [name for name in experiments.graph.outputs if name in trace.simulated]
+        if not keys and not hosted and all(trace.accumulated(name) <= OWN_ERROR_LIMIT for name in outputs):
+            keys = list(filter(None, [bisect_graph(experiments, self._base, trace.expected, 4 * OWN_ERROR_LIMIT)]))
+        found: list[Site] = []
+        for key in dict.fromkeys(keys):
+            known = [site for site in self._scanned if key in site.nodes and site.cause is not Fp16Cancellation]
+            # A faulty operator can lie near tiny values by chance, but it is not their first victim.
+            known = [site for site in known if site.key == key or not self._is_plain(key, trace)]
+            found += known[:1] or self._mismatch(key, trace.expected, found)
+        return list(dict.fromkeys(found))
+
+    def _is_plain(self, key: str, trace: Trace) -> bool:
+        """Tell whether a node's result is of a size that fp16 holds well."""
+        return 1e-2 < float(abs(trace.expected[key]).mean()) < 1e3 and trace.own(key) < 10
+
+    def _mismatch(self, key: str, values: Values, found: Sequence[Site]) -> list[Site]:
+        operator = self._experiments.graph.nodes[key].op_type
+        # Each confirmation takes a build, and a network repeats its layers.
+        for site in found:
+            if site.cause is OperatorMismatch and self._experiments.graph.nodes[site.key].op_type == operator:
+                self._failing[key] = self._failing[site.key]
+                return [Site(OperatorMismatch, key, frozenset([key]), f'{operator} is wrong on correct inputs.')]
+        failing = smallest_failing(self._experiments, self._base, key, values)
+        if failing is None:
+            return []
+        self._failing[key] = failing[0], values
+        company = f'with the {plural(len(failing[0]) - 1, "node")} before it' if failing[0][1:] else 'alone'
+        evidence = f'Built {company} and given correct inputs, {operator} has a relative L2 error of {failing[1]:.2g}.'
+        return [Site(OperatorMismatch, key, frozenset([key]), evidence)]
+
+    def _drop_harmless(self, cause: type[Cause]) -> None:
+        """Drop the leading sites that the run passes without, so that the first one left is a faulty one."""
+        sites = self._chosen[cause]
+
+        def needed(position: int) -> bool:
+            self._chosen[cause] = sites[position + 1 :]
+            return not self._passes()
+
+        if needed(len(sites) - 1):
+            self._chosen[cause] = sites[0 if needed(0) else first_true(len(sites), needed) :]

@@ -1,0 +1,51 @@
+"""Find what keeps an int8 build from agreeing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES, calibration_remedies
+from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
+from mmdeploy_parity.runtimes.rknn.explain.quantisation import sensitive_layer_remedies, shared_scale_remedy
+from mmdeploy_parity.runtimes.rknn.explain.trace import trace_layers
+
+# A remedy that only seems called for is kept for the next step if it leaves no more of the gap than this.
+_HELPS = 0.9
+_STRONG_SIGNS = ('calibration_range_mismatch', 'shared_quant_scale')
+
+
+def search_int8(experiments: BuildExperiments, base: Sequence[Remedy]) -> tuple[list[Remedy], list[Remedy]]:
+    """Return the remedies that together come nearest to a pass, and those that would each do instead of them."""
+    suspects = [*calibration_remedies(experiments.case), *filter(None, [shared_scale_remedy(experiments)])]
+    # More calibration data, or a layer in fp16, also covers up other faults. So these are tried last.
+    specific = [remedy for remedy in suspects if not remedy.adds_calibration]
+    more_data = [remedy for remedy in suspects if remedy.adds_calibration]
+
+    def passes(remedies: Sequence[Remedy]) -> bool:
+        return experiments.judge([*base, *remedies]).passes
+
+    enough = [remedy for remedy in specific if passes([remedy])]
+    if enough:
+        if enough[0].id == 'calibration_channel_order' and len(experiments.model.build.calibration) <= VERY_FEW_SAMPLES:
+            enough += [remedy for remedy in more_data if passes([remedy])]
+        return enough[:1], enough[1:]
+    if passes(specific):
+        return specific, []
+    chosen = specific
+    for remedy in specific:
+        others = [other for other in chosen if other is not remedy]
+        if not experiments.judge([*base, *chosen]).gap < _HELPS * experiments.judge([*base, *others]).gap:
+            chosen = others
+    if passes([*chosen, *more_data]):
+        return [*chosen, *more_data], []
+    if experiments.judge([*base, *chosen, *more_data]).gap < _HELPS * experiments.judge([*base, *chosen]).gap:
+        chosen = [*chosen, *more_data]
+    # A sensitive layer can drown what the other remedies gain. Only the sign of wrong colours is often mere chance.
+    likely = [remedy for remedy in suspects if remedy in chosen or remedy.id in _STRONG_SIGNS]
+    with experiments.attempt('The search for sensitive layers'):
+        traced = [remedy for remedy in (*base, *likely) if not remedy.adds_calibration]
+        for remedy in sensitive_layer_remedies(experiments, trace_layers(experiments, traced)):
+            if passes([*likely, remedy]):
+                return [*likely, remedy], []
+    return chosen, []

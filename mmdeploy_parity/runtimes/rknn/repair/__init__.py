@@ -1,0 +1,1 @@
+"""Repairs that need the toolkit: new calibration, its settings, and mixed precision."""

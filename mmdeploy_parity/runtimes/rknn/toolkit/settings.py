@@ -1,0 +1,92 @@
+"""Read a user's own toolkit settings: the keyword arguments of the toolkit's calls, in JSON, YAML or Python."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mmdeploy_parity.errors import InputError, describe, suggest
+from mmdeploy_parity.files import absolute, read_text, require_file
+from mmdeploy_parity.runners.onnx import graph_inputs, load_graph
+from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild, check_platform, read_dataset
+from mmdeploy_parity.runtimes.rknn.toolkit.toolkit1 import refuse_toolkit1
+from mmdeploy_parity.settings import parse_settings
+
+# The toolkit itself judges the keys of config, of which each release has more.
+_KEYS: dict[str, tuple[str, ...]] = {
+    'config': (),
+    'load_onnx': ('inputs', 'input_size_list', 'outputs'),
+    'build': ('do_quantization', 'dataset', 'rknn_batch_size', 'auto_hybrid'),
+    'inference': ('data_format', 'inputs_pass_through'),
+    'hybrid': ('fp16_tensors',),
+}
+
+
+def read_build(source: str | Path | Mapping[str, Any], onnx_file: Path) -> RknnBuild:
+    """Return the build that a settings file, or a mapping of the same form, asks for."""
+    if isinstance(source, Mapping):
+        values, folder = source, Path.cwd()
+    else:
+        file = require_file(source, 'RKNN settings file')
+        values, folder = _read_file(file), file.parent
+    calls = _as_calls(values)
+    calls['load_onnx'].pop('model', None)
+    inputs = {value.name: len(value.type.tensor_type.shape.dim) for value in graph_inputs(load_graph(onnx_file))}
+    refuse_toolkit1(calls, inputs)
+    for call, known in _KEYS.items():
+        for key in calls[call]:
+            if known and key not in known:
+                raise InputError(f'RKNN settings: {call} has no setting {key!r} here. {suggest(key, known)}')
+    arguments = calls['build']
+    dataset = arguments.pop('dataset', None)
+    if arguments.setdefault('do_quantization', dataset is not None) not in (True, False):
+        raise InputError(f'build.do_quantization must be true or false, not {arguments["do_quantization"]!r}.')
+    if arguments.get('rknn_batch_size') not in (None, 1):
+        raise InputError('build.rknn_batch_size cannot be checked. Remove it, or export the model with that batch.')
+    build = parse_settings(RknnBuild, dict(calls.pop('hybrid'), **calls, onnx_file=onnx_file), 'RKNN settings')
+    check_platform(build.config.get('target_platform'), quantises=build.quantises)
+    if build.quantises:
+        if not isinstance(dataset, str):
+            raise InputError('int8 needs calibration data. Set build.dataset, or set build.do_quantization to false.')
+        count = len(build.load_onnx.get('inputs') or inputs)
+        build.calibration = read_dataset(absolute(folder / Path(dataset).expanduser()), inputs=count)
+    return build
+
+
+def _read_file(file: Path) -> Any:
+    suffix = file.suffix.lower()
+    if suffix not in ('.json', '.yaml', '.yml', '.py'):
+        raise InputError(f'The RKNN settings must be a .json, .yaml or .py file, not {file}.')
+    try:
+        if suffix == '.py':
+            scope = {'__file__': str(file), '__name__': file.stem}
+            exec(compile(read_text(file), file, 'exec'), scope)
+            return {name: value for name, value in scope.items() if name in _KEYS}
+        return (json.loads if suffix == '.json' else yaml.safe_load)(read_text(file))
+    except (Exception, SystemExit) as error:  # A Python file can raise anything.
+        raise InputError(f'Cannot load the RKNN settings {file}: {describe(error)}') from error
+
+
+def _as_calls(values: Any) -> dict[str, dict[str, Any]]:
+    form = 'They hold the keyword arguments of config, load_onnx, build and inference, each under that name.'
+    if not isinstance(values, Mapping):
+        raise InputError(f'The RKNN settings are not a mapping. {form}')
+    for name, arguments in values.items():
+        if name not in _KEYS:
+            raise InputError(f'The RKNN settings have no section {name!r}. {form}')
+        if not isinstance(arguments or {}, Mapping):
+            raise InputError(f'RKNN settings: {name} is not a mapping. {form}')
+    # They travel to the worker as JSON.
+    return {name: json.loads(json.dumps(dict(values.get(name) or {}), default=_plain)) for name in _KEYS}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Path):
+        return str(value)
+    if hasattr(value, 'tolist'):
+        return value.tolist()
+    raise InputError(f'The RKNN settings can hold numbers, text, lists and mappings, but not {value!r}.')

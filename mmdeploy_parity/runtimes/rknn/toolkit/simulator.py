@@ -1,0 +1,120 @@
+"""Build an RKNN model and run it in the toolkit's simulator."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from mmdeploy_parity.errors import InputError, ToolkitError
+from mmdeploy_parity.files import absolute, replacing
+from mmdeploy_parity.runtimes.rknn.toolkit.build import PLATFORMS, RknnBuild, check_platform
+from mmdeploy_parity.runtimes.rknn.toolkit.client import BUILD_SECONDS, Worker
+
+RUNTIME = 'rknn-simulator'
+_HYBRID_SUFFIX = '.quantization.cfg'
+
+
+def check_config(worker: Worker, config: dict, *, quantises: bool) -> None:
+    """Find out, before any slow work, whether the toolkit takes these arguments of ``config``."""
+    platform = config.get('target_platform')
+    check_platform(platform, quantises=quantises)
+    try:
+        worker.call('configure', config=config)
+    except ToolkitError as error:
+        if 'failed in' not in str(error):
+            raise
+        choices = '' if str(platform).lower() in PLATFORMS else f' The chips are: {", ".join(PLATFORMS)}.'
+        raise InputError(f'{error}{choices}') from error
+
+
+class Simulator:
+    """The live build. A saved ``.rknn`` file cannot be simulated, so export from here what is to be judged.
+
+    A worker holds one build at a time: a new `Simulator` on it ends the one before.
+
+    Attributes:
+        kept_in_fp16: The toolkit's names for ``build.fp16_tensors``, without those that it has fused away.
+        build_seconds: How long the build took.
+    """
+
+    def __init__(self, worker: Worker, build: RknnBuild):
+        self.build = build
+        self._worker = worker
+        self._started = False
+        self.kept_in_fp16: list[str] = []
+        start, arguments = time.monotonic(), dict(build.build)
+        if build.calibration:
+            arguments['dataset'] = self._stage_calibration(build.calibration)
+        worker.call('configure', config=build.config)
+        model = str(absolute(build.onnx_file))
+        if build.quantises and build.fp16_tensors:
+            self._build_hybrid(model, arguments)
+        else:
+            worker.call('build', seconds=BUILD_SECONDS, model=model, load_onnx=build.load_onnx, build=arguments)
+        self.build_seconds = time.monotonic() - start
+
+    def _build_hybrid(self, model: str, arguments: dict) -> None:
+        worker = self._worker
+        for earlier in worker.folder.glob(f'*{_HYBRID_SUFFIX}'):
+            earlier.unlink()
+        worker.call(
+            'calibrate',
+            seconds=BUILD_SECONDS,
+            model=model,
+            load_onnx=self.build.load_onnx,
+            dataset=arguments.get('dataset'),
+            batch_size=arguments.get('rknn_batch_size'),
+        )
+        file = next(worker.folder.glob(f'*{_HYBRID_SUFFIX}'))
+        plan = yaml.safe_load(file.read_text(encoding='utf-8'))
+        # Where the toolkit rewrites a layer, it adds endings such as "-rs" or "_mm" to the tensor's name.
+        wanted = re.compile(f'({"|".join(map(re.escape, self.build.fp16_tensors))})([-_#][a-z]{{2,4}}[0-9]?)*')
+        self.kept_in_fp16 = [
+            str(name) for name in plan['quantize_parameters'] if wanted.fullmatch(str(name)) and name[-5:] != '_int8'
+        ]
+        plan['custom_quantize_layers'] = {
+            **(plan['custom_quantize_layers'] or {}),
+            **dict.fromkeys(self.kept_in_fp16, 'float16'),
+        }
+        file.write_text(yaml.safe_dump(plan, sort_keys=False), encoding='utf-8')
+        worker.call('build_hybrid', seconds=BUILD_SECONDS, stem=file.name.removesuffix(_HYBRID_SUFFIX))
+
+    def _stage_calibration(self, rows: Sequence[Sequence[Path]]) -> str:
+        # The toolkit splits the list's lines at spaces, so it gets links with plain names.
+        folder = self._worker.folder / 'calibration'
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        lines = []
+        for number, row in enumerate(rows):
+            names = [f'{number}_{position}{file.suffix.lower()}' for position, file in enumerate(row)]
+            for name, file in zip(names, row):
+                (folder / name).symlink_to(absolute(file))
+            lines.append(' '.join(names) + '\n')
+        (folder / 'dataset.txt').write_text(''.join(lines), encoding='ascii')
+        return 'calibration/dataset.txt'
+
+    def export(self, path: Path) -> None:
+        self._worker.call('export', path='model.rknn')
+        with replacing(path) as partial:
+            shutil.move(self._worker.folder / 'model.rknn', partial)
+
+    def infer(self, inputs: Sequence[np.ndarray], **options: object) -> list[np.ndarray]:
+        """Call the toolkit's ``inference`` with exactly these arrays and options."""
+        if not self._started:
+            self._worker.call('start_simulator')
+            self._started = True
+        np.savez(self._worker.folder / 'inputs.npz', *inputs)
+        self._worker.call('infer', options=options)
+        with np.load(self._worker.folder / 'outputs.npz', allow_pickle=False) as archive:
+            return [archive[f'arr_{index}'] for index in range(len(archive.files))]
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run on inputs in the ONNX model's layout. Images go in as NHWC, as mmdeploy's wrapper sends them."""
+        fed = [np.ascontiguousarray(array.transpose(0, 2, 3, 1)) if array.ndim == 4 else array for array in inputs]
+        return self.infer(fed, data_format=['nhwc' if array.ndim == 4 else 'nchw' for array in inputs])

@@ -1,0 +1,1 @@
+"""The detectors of mmdet, judged on their boxes, scores, labels and masks."""
