@@ -22,6 +22,7 @@ setup(
     # torch, mmcv, mmdet and mmdeploy are left out on purpose: their pins conflict with the RKNN toolkit's,
     # and pip must not replace the builds that work on the user's machine.
     install_requires=[
+        'charset-normalizer>=3',
         'filelock',
         'jinja2>=3',
         'numpy',
@@ -30,7 +31,7 @@ setup(
         'pydantic>=2',
         'pyyaml',
         'rich>=13',
-        'scipy>=1.4',
+        'scipy>=1.6',
     ],
     extras_require={
         'tensors': TENSORS,

@@ -9,15 +9,20 @@ from typing import Any
 import torch
 
 from mmdeploy_parity.check.run import open_run
-from mmdeploy_parity.drivers.module import ModuleCheck
-from mmdeploy_parity.drivers.tensors import Board
+from mmdeploy_parity.drivers.module import OWN_EXPORT, ModuleCheck
+from mmdeploy_parity.drivers.module_samples import ModuleSamples
+from mmdeploy_parity.drivers.repair.loop import Repairing, mention_earlier_repair
+from mmdeploy_parity.drivers.repair.module import ModuleConversion
+from mmdeploy_parity.drivers.repair.settings import written_names
+from mmdeploy_parity.drivers.simulate import Board
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.explain.causes.general import check_ids
-from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
+from mmdeploy_parity.explain.causes.catalogue import check_ids
 from mmdeploy_parity.files import absolute, require_file
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.results.report import Report
+from mmdeploy_parity.runners.module import evaluating
+from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 from mmdeploy_parity.settings import ParitySettings, parse_settings
 
 __all__ = ['check_module']
@@ -33,6 +38,7 @@ def check_module(
     report_dir: str | Path = 'parity',
     accept: Iterable[str] = (),
     explain: bool = True,
+    explain_seconds: float | None = None,
     fix: bool = False,
     fix_builds: int = 20,
     fix_seconds: float = 1800,
@@ -51,6 +57,7 @@ def check_module(
         fed: For each sample, what your application passes to ``inference``. By default the right feed is derived.
         accept: The ids of causes that you can live with.
         explain: Whether to seek the causes of a failure.
+        explain_seconds: The time after which that search stops. By default 300, unless the result depends on it.
         fix: Whether to repair the proven causes, into ``fixed/`` under ``report_dir``.
         fix_builds: The most builds that the repair may start.
         fix_seconds: The time after which it starts none.
@@ -71,13 +78,21 @@ def check_module(
         raise InputError("Give the toolkit's settings as rknn, such as dict(config=dict(target_platform='rk3588')).")
     if fix and not explain:
         raise InputError('fix=True repairs the causes that it finds, so it cannot go with explain=False.')
-    options = dict(accept=accept if isinstance(accept, str) else list(accept), explain=explain, rknn_python=rknn_python)
+    accepted = accept if isinstance(accept, str) else list(accept)
+    options = dict(accept=accepted, explain=explain, explain_seconds=explain_seconds, rknn_python=rknn_python)
     settings = parse_settings(ParitySettings, options, 'check_module')
-    check_ids(settings.accept, also=[CheckpointMismatch.id])
+    check_ids(settings.accept, detectors=False)
     file = require_file(onnx_file, 'ONNX model') if onnx_file else None
-    hardware = Board(absolute(bundle) if bundle else None, absolute(recorded) if recorded else None)
+    board = Board(absolute(bundle) if bundle else None, absolute(recorded) if recorded else None)
     budget = Budget(fix_builds, fix_seconds) if fix else None
-    with open_run(Path(report_dir)) as run:
-        ModuleCheck(module, samples, file, rknn, fed, hardware, budget).run(run, settings)
+    reads = [path for path in (file, rknn, recorded) if isinstance(path, (str, Path))]
+    with open_run(Path(report_dir), reads=reads) as run, reusing_workers(), evaluating(module):
+        check = ModuleCheck(module, ModuleSamples(module, samples, fed, file), file, rknn, board, settings)
+        if budget:
+            repairing = Repairing(run, run.folder.path, budget, written_names((file or Path(OWN_EXPORT)).name))
+            repairing.repair(ModuleConversion(check, check.check(run)))
+        else:
+            mention_earlier_repair(run, run.folder.path)
+            check.check(run)
     Terminal().summary(run.report, run.folder.page)
     return run.report

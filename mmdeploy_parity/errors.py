@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 import errno
 import re
+import sys
+import traceback
 from collections.abc import Iterable
 
 _COLOUR_CODE = re.compile(r'\x1b\[[0-9;]*m')
@@ -18,6 +20,14 @@ class InputError(ParityError):
     """A file, argument or setting cannot be used. The command line exits with 2."""
 
 
+class UnusableSampleError(InputError):
+    """One sample cannot be read or prepared. A run goes on without it, and names it."""
+
+    def __init__(self, message: str, reason: str):
+        super().__init__(message)
+        self.reason = reason
+
+
 class ConversionError(ParityError):
     """The exporter or a backend's converter failed."""
 
@@ -26,8 +36,17 @@ class RunnerError(ParityError):
     """A model could not be loaded or run."""
 
 
+class MalformedOutputError(RunnerError):
+    """The converted model ran, but its outputs do not have the form that its post-processing reads."""
+
+
 class ToolkitError(RunnerError):
     """The RKNN toolkit refused a call, crashed or hung."""
+
+
+def log_error(error: BaseException) -> None:
+    """Print a traceback to standard error, which a run sends to its log."""
+    traceback.print_exception(type(error), error, error.__traceback__, file=sys.stderr)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import hashlib
+import math
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from mmdeploy_parity.errors import InputError
+
+_ENCODINGS = ['utf_8', 'utf_16', 'gb18030']
 
 
 @contextmanager
@@ -50,19 +54,23 @@ def write_text(path: Path, text: str) -> None:
         partial.write_bytes(text.encode('utf-8', 'replace'))
 
 
+def decode_text(data: bytes) -> str | None:
+    """Return bytes in UTF-8, UTF-16 or GBK as text, or None if they are in none of these."""
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    # The library's own ranking takes UTF-8 that mixes scripts for GBK.
+    best = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
+    return None if best is None else str(best)
+
+
 def read_text(path: Path) -> str:
-    """Read text as editors save it: UTF-8 or UTF-16 with a BOM, UTF-8 without one, or GBK."""
+    """Read text as editors save it."""
     try:
-        data = path.read_bytes()
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise InputError(f'Cannot read {path}: {error.strerror}.') from None
-    has_utf16_mark = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ['utf-16'] if has_utf16_mark else ['utf-8-sig', 'gb18030']:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f'{path} is not text in UTF-8, UTF-16 or GBK. Save it as UTF-8.')
+    if text is None:
+        raise InputError(f'{path} is not text in UTF-8, UTF-16 or GBK. Save it as UTF-8.')
+    return text
 
 
 def require_file(path: str | Path, role: str) -> Path:
@@ -98,11 +106,10 @@ def absolute(path: str | Path) -> Path:
 
 def readable_name(name: str) -> str:
     """Return a file's name as text that can be saved. An archive from a Chinese Windows unpacks to names in GBK."""
+    if name.isprintable():
+        return name
     data = os.fsencode(name)
-    for encoding in ('utf-8', 'gb18030'):
-        with suppress(UnicodeDecodeError):
-            return data.decode(encoding)
-    return data.decode('utf-8', 'backslashreplace')
+    return decode_text(data) or data.decode('utf-8', 'backslashreplace')
 
 
 def file_digest(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, ValuesView
 from pathlib import Path
 from typing import Annotated, Any, Literal, Optional, TypeVar
 
@@ -16,6 +16,11 @@ Precision = Literal['fp32', 'fp16', 'int8']
 Fraction = Annotated[float, Field(ge=0, le=1)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, (str, Path)) else value)
+
+DEFAULT_EXPLAIN_SECONDS = 300
+
+_MAX_DEPTH = 64
+_MAX_VALUES = 10_000_000
 
 
 class Settings(BaseModel):
@@ -34,6 +39,22 @@ class Settings(BaseModel):
 
 
 SettingsT = TypeVar('SettingsT', bound=BaseModel)
+
+
+def require_shallow(values: object, name: str) -> None:
+    """Refuse settings that nest, or refer to themselves, so far that reading them would never end."""
+    level: list[Any] = [values]
+    count = 0
+    for _ in range(_MAX_DEPTH):
+        containers = [value.values() if isinstance(value, Mapping) else value for value in level]
+        containers = [one for one in containers if isinstance(one, (list, tuple, ValuesView))]
+        count += sum(map(len, containers))
+        if not containers:
+            return
+        if count > _MAX_VALUES:
+            break
+        level = [value for container in containers for value in container]
+    raise InputError(f'{name} is nested too deeply to be settings. Check that it is the right file.')
 
 
 def parse_settings(kind: type[SettingsT], values: object, name: str) -> SettingsT:
@@ -117,6 +138,7 @@ class ParitySettings(Settings):
     stages: Optional[Annotated[list[StageSettings], Field(min_length=1)]] = None
     score_threshold: Fraction = 0.3
     explain: bool = True
+    explain_seconds: Optional[Annotated[float, Field(ge=0)]] = None
     report_dir: Optional[Path] = None
     quant_image_dir: Optional[Path] = None
     rknn_python: Optional[Path] = None

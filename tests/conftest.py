@@ -20,6 +20,18 @@ settings.register_profile('seeded', derandomize=True, database=None, deadline=No
 settings.load_profile('seeded')
 
 
+def pytest_addoption(parser):
+    parser.addoption('--no-skips', action='store_true', help='fail a test that would be skipped')
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption('--no-skips'):
+        report.outcome, report.longrepr = 'failed', f'Skipped under --no-skips: {report.longrepr[-1]}'
+    return report
+
+
 @pytest.fixture(scope='session')
 def exported(tmp_path_factory):
     """Return a function that gives a zoo model's stock ONNX export, which is made once."""

@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 
+from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills the catalogue
 from mmdeploy_parity.explain.causes.catalogue import all_causes
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.files import write_text

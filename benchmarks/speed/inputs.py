@@ -5,11 +5,13 @@ It is a process of its own, since a child's peak memory starts from its parent's
 
 from __future__ import annotations
 
+import json
 import sys
 from pathlib import Path
 
 import cv2
 import numpy as np
+import torch
 
 from tools import coco_detr
 from zoo.training.scenes import write_test_set
@@ -32,6 +34,22 @@ def detr(folder: Path, count: str) -> None:
         top, left = (int(rng.integers(side // 5)) for side in photograph.shape[:2])
         crop = cv2.resize(photograph[top:, left:], _SIZES[number % len(_SIZES)])
         cv2.imwrite(str(folder / 'images' / f'{number:02d}.jpg'), cv2.flip(crop, 1) if number % 2 else crop)
+
+
+def tensors(folder: Path, count: str) -> None:
+    """Write a model with 3 MB of outputs for an image, crops of the photographs, and those with reversed channels."""
+    for name in ('images', 'reversed'):
+        (folder / name).mkdir(parents=True)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, 2, 1), torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 1))
+    torch.onnx.export(model, torch.zeros(1, 3, 640, 640), str(folder / 'model.onnx'))
+    config = dict(target_platform='rk3588', mean_values=[[0] * 3], std_values=[[255] * 3])
+    (folder / 'rknn.json').write_text(json.dumps(dict(config=config)), encoding='utf-8')
+    for number in range(int(count)):
+        photograph = cv2.imread(str(coco_detr.PHOTOGRAPHS[number % len(coco_detr.PHOTOGRAPHS)]))
+        crop = cv2.resize(photograph[number // 2 :, number // 2 :], (640, 640))
+        cv2.imwrite(str(folder / 'images' / f'{number:03d}.png'), crop)
+        cv2.imwrite(str(folder / 'reversed' / f'{number:03d}.png'), crop[..., ::-1])
 
 
 if __name__ == '__main__':

@@ -113,6 +113,31 @@ def scale(folder: Path) -> Iterator[str]:
     yield row('`--help`', parity('--help').seconds)
 
 
+def tensors(folder: Path) -> Iterator[str]:
+    for title, flags in (('passing', []), ('failing and explained', ['--fed'])):
+        costs = []
+        for count in (20, 200):
+            images = _images(folder, 'tensors', count)
+            command = [
+                'tensors',
+                images.with_name('model.onnx'),
+                '--rknn',
+                images.with_name('rknn.json'),
+                '--inputs',
+                images,
+            ]
+            fed = [*flags, images.with_name('reversed')] if flags else []
+            costs.append(parity(*command, *fed, '--report-dir', folder / 'tensors_report'))
+        yield row(
+            f'`tensors` at 640x640, {title}, 200 images against 20, peak memory',
+            costs[1].peak_mb,
+            costs[0].peak_mb,
+            'MB',
+        )
+    stored = sum(file.stat().st_size for file in (folder / 'tensors_report' / 'run').rglob('*'))
+    yield row('What it stores for 200', stored / 1e6, unit='MB')
+
+
 JOBS: dict[str, Callable[[Path], Iterator[str]]] = {
-    job.__name__: job for job in (detr, yolox, explain, trace, overflow, scale)
+    job.__name__: job for job in (detr, yolox, explain, trace, overflow, scale, tensors)
 }

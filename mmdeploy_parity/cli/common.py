@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import faulthandler
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,13 @@ from mmdeploy_parity.errors import InputError, describe
 
 if TYPE_CHECKING:
     from mmdeploy_parity.check.run import Run
+    from mmdeploy_parity.repair.budget import Budget
 
 _INTERRUPTED = 130
+_INPUT_OPTIONS = (
+    *('deploy_cfg', 'model_cfg', 'checkpoint', 'img', 'images', 'quant_image_dir'),
+    *('model', 'inputs', 'rknn', 'fed', 'recorded'),
+)
 
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +37,12 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         '--no-explain', dest='explain', action='store_const', const=False, help='give the verdict, but seek no cause'
     )
     group.add_argument(
+        '--explain-seconds',
+        type=float,
+        metavar='S',
+        help='stop seeking causes after this (default: 300, and no limit where --fix or --accept depends on them)',
+    )
+    group.add_argument(
         '--no-cache', dest='cache', action='store_const', const=False, help='neither read nor write cached outputs'
     )
     group.add_argument('--fix', action='store_true', help='repair the proven causes, convert again and check again')
@@ -48,30 +59,49 @@ def given_settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     """Return the settings that the command line gives a value."""
     if options.fix and options.explain is False:
         raise InputError('--fix repairs the causes that it finds, so it cannot go with --no-explain.')
-    names = ('report_dir', 'accept', 'explain', 'cache', 'rknn_python', *names)
+    names = ('report_dir', 'accept', 'explain', 'explain_seconds', 'cache', 'rknn_python', *names)
     given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     return {**given, 'explain': True} if options.fix else given
 
 
+def repair_budget(options: argparse.Namespace) -> Budget | None:
+    from mmdeploy_parity.repair.budget import Budget
+
+    budget = Budget(options.fix_builds, options.fix_seconds)
+    return budget if options.fix else None
+
+
+def _named_inputs(options: argparse.Namespace) -> Iterator[str | Path]:
+    for name in _INPUT_OPTIONS:
+        value = getattr(options, name, None) or []
+        yield from value if isinstance(value, list) else [value]
+
+
 def execute(
-    find_report_dir: Callable[[], Path], work: Callable[[Run], None], interruption: str = 'Interrupted.'
+    options: argparse.Namespace,
+    find_report_dir: Callable[[], Path],
+    work: Callable[[Run], None],
+    interruption: str = 'Interrupted.',
 ) -> int:
     """Do ``work`` within a run, tell the user how it ended, and return the exit code."""
     from mmdeploy_parity.check.run import AbortedRun, open_run
     from mmdeploy_parity.report.terminal import Terminal
     from mmdeploy_parity.results.base import EXIT_BAD_INPUT, EXIT_CODES
+    from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 
     if not faulthandler.is_enabled():
         faulthandler.enable(2)  # A crash in native code then leaves its stack in the log.
     terminal, run = Terminal(), None
     try:
-        with open_run(find_report_dir()) as run:
+        with open_run(find_report_dir(), reads=_named_inputs(options)) as run, reusing_workers():
             work(run)
     except InputError as error:
         terminal.error(describe(error))
         return EXIT_BAD_INPUT
     except KeyboardInterrupt:
-        terminal.error(f'{interruption} The report holds the stages that had finished. Run the same command to resume.')
+        if run and run.report.stages:
+            terminal.summary(run.report, run.folder.page)
+        terminal.error(f'{interruption} The report holds all that was known by then. Run the same command to resume.')
         return _INTERRUPTED
     except (Exception, AbortedRun) as error:
         if run is None:

@@ -6,16 +6,17 @@ import argparse
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmdeploy_parity.cli.common import add_common_arguments, given_settings
-from mmdeploy_parity.errors import ConversionError, InputError
+from mmdeploy_parity.cli.common import add_common_arguments, given_settings, repair_budget
+from mmdeploy_parity.errors import ConversionError, InputError, ToolkitError
 from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
     from mmdeploy_parity.check.run import Run
-    from mmdeploy_parity.drivers.deploy import DeployOptions
+    from mmdeploy_parity.runtimes.backend import DeployOptions
     from mmdeploy_parity.stages.job import Job
 
 _SETTINGS = ('images', 'test_dataloader', 'image_root', 'subset', 'seed', 'max_map_drop', 'quant_image_dir')
@@ -60,10 +61,12 @@ def choose_report_dir(options: argparse.Namespace, model_dir: Path) -> Path:
     if options.report_dir:
         return options.report_dir
     try:
-        from mmdeploy_parity.upstream.mmengine_fixes import load_config
+        from mmdeploy_parity.upstream.config_files import load_config
 
-        configured = configured_report_dir(load_config(absolute(options.deploy_cfg), import_custom_modules=False))
-    except (Exception, SystemExit):  # `open_job` loads the config again, and then says what is wrong with it.
+        configured = configured_report_dir(
+            load_config(absolute(options.deploy_cfg), 'deploy config', import_custom_modules=False)
+        )
+    except (ImportError, InputError):  # `open_job` loads the config again, and then says what is wrong with it.
         configured = None
     return configured or default_report_dir(model_dir)
 
@@ -93,7 +96,8 @@ def open_job(options: argparse.Namespace, run: Run, export_image: str | None = N
     deployment = Deployment.load(options.deploy_cfg, options.model_cfg, options.checkpoint, options.device)
     settings = read_settings(deployment.deploy_cfg, given_settings(options, *_SETTINGS))
     job = Job(deployment, settings, run, image)
-    job.ranks = getattr(options, 'ranks', None)
+    if ranks := getattr(options, 'ranks', None):
+        job.sharing = partial(ranks.sharing, job)
     return job
 
 
@@ -102,18 +106,20 @@ def repairing(
     options: argparse.Namespace, job: Job, parent: Path, passed_on: DeployOptions | None = None
 ) -> Iterator[None]:
     """With ``--fix``, repair what the block finds, into ``fixed/`` under ``parent``. Some crashes have a repair too."""
-    if not options.fix:
+    from mmdeploy_parity.drivers.repair.configs import ConfigConversion
+    from mmdeploy_parity.drivers.repair.loop import Repairing, mention_earlier_repair
+    from mmdeploy_parity.runtimes.backend import DeployOptions
+
+    budget = repair_budget(options)
+    if budget is None:
+        mention_earlier_repair(job.run, parent)
         yield
         return
-    from mmdeploy_parity.drivers.deploy import DeployOptions
-    from mmdeploy_parity.repair.budget import Budget
-    from mmdeploy_parity.stages.fix import fix
-    from mmdeploy_parity.stages.recheck import fixed_dir
-
-    originals = [options.deploy_cfg, options.model_cfg, *getattr(options, 'model', ())]
-    folder, budget = fixed_dir(parent, originals), Budget(options.fix_builds, options.fix_seconds)
+    conversion = ConfigConversion(job, passed_on or DeployOptions())
+    job.new_backend().record_inputs()
+    repairing = Repairing(job.run, parent, budget, conversion.written_names)
     try:
         yield
-    except ConversionError as error:
+    except (ConversionError, ToolkitError) as error:
         job.run.report.error = job.run.explain_error(error)
-    fix(job, folder, passed_on or DeployOptions(), budget)
+    repairing.repair(conversion)

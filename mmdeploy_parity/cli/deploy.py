@@ -46,7 +46,8 @@ def run(options: argparse.Namespace) -> int:
 
         from mmdeploy.utils import get_root_logger
 
-        from mmdeploy_parity.drivers.deploy import DeployOptions, deploy
+        from mmdeploy_parity.drivers.deploy import deploy
+        from mmdeploy_parity.runtimes.backend import DeployOptions
         from mmdeploy_parity.store.work_dir import WorkDir
 
         level = getattr(logging, options.log_level)

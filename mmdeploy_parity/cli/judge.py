@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
         else:
             rejudge_run(stored[0], changes[0], run)
 
-    return execute(find_report_dir, work)
+    return execute(options, find_report_dir, work)
 
 
 def _pairs(arguments: list[str]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def launch(
 ) -> int:
     """Return the exit code. Rank 0's is the run's, and the others give 0 unless they lose touch with it."""
     if options.launcher == 'none':
-        return execute(find_report_dir, work)
+        return execute(options, find_report_dir, work)
     from mmdeploy_parity.drivers.ranks import DismissedError, LostRankError, joining
     from mmdeploy_parity.drivers.serving import serve
     from mmdeploy_parity.report.terminal import Terminal
@@ -44,7 +44,7 @@ def launch(
                 serve(ranks, lambda run: open_job(options, run, export_image))
                 return 0
             options.ranks = ranks
-            code = execute(find_report_dir, lead, _STOPPED)
+            code = execute(options, find_report_dir, lead, _STOPPED)
             ranks.dismiss(finished=bool(finished))
             return code
     except DismissedError:

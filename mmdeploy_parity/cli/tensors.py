@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmdeploy_parity.cli.common import add_common_arguments, execute, given_settings
+from mmdeploy_parity.cli.common import add_common_arguments, execute, given_settings, repair_budget
 from mmdeploy_parity.files import absolute, require_file
 
 if TYPE_CHECKING:
@@ -56,23 +56,23 @@ def run(options: argparse.Namespace) -> int:
         return default_report_dir(model_dir)
 
     def work(run: Run) -> None:
-        from mmdeploy_parity.drivers.tensors import Board, check_rknn, load_model, load_samples
-        from mmdeploy_parity.explain.causes.general import check_ids
-        from mmdeploy_parity.repair.budget import Budget
+        from mmdeploy_parity.drivers.simulate import Board
+        from mmdeploy_parity.drivers.tensors import check_tensors
+        from mmdeploy_parity.explain.causes.catalogue import check_ids
         from mmdeploy_parity.settings import ParitySettings, parse_settings
-        from mmdeploy_parity.stages.recheck import begin_repair, fixed_dir
 
         run.mention_fallback(model_dir)
-        folder = fixed_dir(run.folder.path, [options.model, options.rknn]) if options.fix else None
-        budget = Budget(options.fix_builds, options.fix_seconds)
         settings = parse_settings(ParitySettings, given_settings(options), 'options')
-        check_ids(settings.accept)
-        model = load_model(run, require_file(options.model, 'ONNX model'), options.rknn)
-        samples = load_samples(run, model, options.inputs, options.fed)
-        checked = check_rknn(run, settings, model, samples, Board(options.bundle, options.recorded))
-        if folder and checked and (result := begin_repair(run)):
-            from mmdeploy_parity.stages.tensor_fix import fix_rknn
+        check_ids(settings.accept, detectors=False)
+        check_tensors(
+            run,
+            settings,
+            require_file(options.model, 'ONNX model'),
+            options.rknn,
+            inputs=options.inputs,
+            fed=options.fed,
+            board=Board(options.bundle, options.recorded),
+            budget=repair_budget(options),
+        )
 
-            fix_rknn(result, *checked, run.report.stages, folder, budget)
-
-    return execute(find_report_dir, work)
+    return execute(options, find_report_dir, work)

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.compare.matching import Criteria, ImageComparison, compare_image
+from mmdeploy_parity.compare.comparator import Comparator, Criteria
+from mmdeploy_parity.compare.matching import ImageComparison, compare_image
+from mmdeploy_parity.compare.pairing import require_pairable
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.results.base import Verdict
-from mmdeploy_parity.results.detections import DetectionSummary
-
-Key = TypeVar('Key')
+from mmdeploy_parity.results.detections import DetectionSummary, SampleResult
+from mmdeploy_parity.store.detections import pack_detections, unpack_detections
 
 
 def summarise(comparisons: Iterable[ImageComparison], criteria: Criteria) -> DetectionSummary:
@@ -47,20 +48,6 @@ def summarise(comparisons: Iterable[ImageComparison], criteria: Criteria) -> Det
     return summary
 
 
-def summarise_and_rank(
-    samples: Iterable[Key], reference: Mapping[Key, Detections], converted: Mapping[Key, Detections], criteria: Criteria
-) -> tuple[DetectionSummary, list[Key]]:
-    """Return the summary, and the samples with the worst last. Only one image's comparison is held at a time."""
-    severities = {}
-
-    def compare(sample: Key) -> ImageComparison:
-        comparison = compare_image(reference[sample], converted[sample], criteria)
-        severities[sample] = comparison.severity
-        return comparison
-
-    return summarise(map(compare, samples), criteria), sorted(severities, key=severities.__getitem__)
-
-
 def wilson_interval(successes: int, trials: int, z: float = 1.96) -> tuple[float, float]:
     """Return the 95% interval of a share."""
     centre = successes + z**2 / 2
@@ -83,3 +70,56 @@ def judge(summary: DetectionSummary, criteria: Criteria) -> tuple[Verdict, str]:
     reason = f'{summary.matched} of {summary.matched + summary.disagreeing} detections agree'
     reason += f' ({summary.share:.1%}); {needed:.0%} must.' if needed < 1 else '; all must.'
     return 'pass' if summary.share >= needed else 'fail', reason
+
+
+class DetectionComparator(Comparator[Detections]):
+    kind = 'detections'
+    sample_noun = 'image'
+    packs_all = True
+
+    def summarise(
+        self, names: Sequence[str], reference: Mapping[str, Detections], converted: Mapping[str, Detections]
+    ) -> tuple[DetectionSummary, list[str]]:
+        severities = {}
+
+        # Only one image's comparison is held at a time.
+        def compare(name: str) -> ImageComparison:
+            comparison = compare_image(reference[name], converted[name], self.criteria)
+            severities[name] = comparison.severity
+            return comparison
+
+        summary = summarise(map(compare, names), self.criteria)
+        return summary, sorted(severities, key=severities.__getitem__)
+
+    def decide(self, summary: DetectionSummary) -> tuple[Verdict, str]:
+        return judge(summary, self.criteria)
+
+    def gap(self, summary: DetectionSummary) -> float:
+        if summary.non_finite_samples:
+            return math.inf
+        # Half a box, so that two runs without a fault have a ratio.
+        return (summary.disagreeing + 0.5) / max(summary.matched + summary.disagreeing, 1)
+
+    def is_close_call(self, summary: DetectionSummary) -> bool:
+        return summary.too_close_to_call
+
+    def nothing(self) -> Detections:
+        return Detections()
+
+    def pack(self, predictions: Mapping[str, Detections]) -> Iterable[tuple[str, np.ndarray]]:
+        return pack_detections(predictions).items()
+
+    def unpack(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Detections]:
+        return unpack_detections(arrays)
+
+    def require_comparable(self, prediction: Detections) -> None:
+        require_pairable(prediction)
+
+    def draw(self, shown: SampleResult, reference: Detections, converted: Detections) -> SampleResult:
+        return shown.model_copy(update=dict(boxes=compare_image(reference, converted, self.criteria).box_results()))
+
+    def stage_fields(self) -> dict[str, Any]:
+        criteria = self.criteria
+        return dict(
+            tolerance=criteria.tolerance, score_threshold=criteria.score_threshold, selection_rules=criteria.rules
+        )

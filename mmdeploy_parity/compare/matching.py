@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from mmdeploy_parity.compare.boxes import box_iou, boxes_agree, corner_shift
+from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.pairing import UNPAIRED, canonical, pair_detections
 from mmdeploy_parity.compare.ties import Ties
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.results.detections import Box, BoxResult, Outcome, SelectionRules
+from mmdeploy_parity.results.detections import Box, BoxResult, Outcome
 from mmdeploy_parity.settings import Tolerance
-
-
-@dataclass(frozen=True)
-class Criteria:
-    """All that decides a comparison of detections."""
-
-    tolerance: Tolerance = field(default_factory=Tolerance)
-    score_threshold: float = 0.3
-    rules: SelectionRules = field(default_factory=SelectionRules)
 
 
 class Match(NamedTuple):

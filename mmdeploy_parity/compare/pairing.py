@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.sparse import csr_matrix
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
 from mmdeploy_parity.compare.boxes import SAME_PLACE_PX, box_iou, boxes_agree, corner_shift
 from mmdeploy_parity.detections import Detections
@@ -13,8 +18,13 @@ from mmdeploy_parity.settings import Tolerance
 MIN_PAIR_IOU = 0.5
 SCORE_WEIGHT = 0.3
 UNPAIRED = -1
-# Pairing holds matrices of every box against every other.
+# Pairing measures every box against every other.
 MAX_BOXES = 20_000
+
+_CELLS_AT_ONCE = 1 << 20
+# Past this, each box keeps only its best candidates: 200 of them at `MAX_BOXES`.
+_MAX_PAIRS = 4_000_000
+_COST_STEPS = 1e6
 
 
 def require_pairable(detections: Detections) -> None:
@@ -41,32 +51,80 @@ def pair_detections(reference: Detections, converted: Detections, threshold: flo
     partners = np.full(len(reference), UNPAIRED)
     if not len(reference) or not len(converted):
         return partners
-    iou, shift = _iou(reference, converted), corner_shift(reference.boxes[:, None], converted.boxes)
-    overlap = np.where(iou > MIN_PAIR_IOU, iou, MIN_PAIR_IOU * ((shift <= SAME_PLACE_PX) & reference.boxes.any()))
-    gain = overlap - SCORE_WEIGHT * np.abs(reference.scores[:, None] - converted.scores)
-    same_label = reference.labels[:, None] == converted.labels
-    slack = tolerance.max_score_delta
-    strong = (reference.scores[:, None] >= threshold - slack) & (converted.scores >= threshold - slack)
-    judged = (reference.scores[:, None] >= threshold) | (converted.scores >= threshold)
-    in_place = boxes_agree(iou, shift, tolerance)
-
-    free = overlap >= MIN_PAIR_IOU
+    pairs = _overlapping_pairs(reference, converted)
+    our_scores, their_scores = reference.scores[pairs.rows], converted.scores[pairs.columns]
+    same_label = reference.labels[pairs.rows] == converted.labels[pairs.columns]
+    strong = np.minimum(our_scores, their_scores) >= threshold - tolerance.max_score_delta
+    judged = np.maximum(our_scores, their_scores) >= threshold
+    in_place = boxes_agree(pairs.iou, pairs.shift, tolerance)
+    taken = np.zeros(len(converted), bool)
     for wanted in (strong & same_label, strong & judged, in_place & judged & same_label, ~judged & same_label):
-        allowed = wanted & free
-        if not allowed.any():
-            continue
-        rows, columns = np.flatnonzero(allowed.any(axis=1)), np.flatnonzero(allowed.any(axis=0))
-        block = np.ix_(rows, columns)
-        chosen = linear_sum_assignment(np.where(allowed[block], gain[block], 0), maximize=True)
-        rows, columns = rows[chosen[0]], columns[chosen[1]]
-        real = allowed[rows, columns]
-        partners[rows[real]] = columns[real]
-        free[rows[real], :] = free[:, columns[real]] = False
+        allowed = wanted & (partners[pairs.rows] == UNPAIRED) & ~taken[pairs.columns]
+        if allowed.any():
+            rows, columns = _assign(pairs.rows[allowed], pairs.columns[allowed], pairs.gain[allowed])
+            partners[rows], taken[columns] = columns, True
     return partners
 
 
-def _iou(reference: Detections, converted: Detections) -> np.ndarray:
-    if reference.masks and converted.masks and not reference.boxes.any():
-        # SOLO and its kin predict masks alone, and fill their boxes with zeros.
-        return np.array([[ours.iou(theirs) for theirs in converted.masks] for ours in reference.masks])
-    return box_iou(reference.boxes[:, None], converted.boxes)
+class _Pairs(NamedTuple):
+    """The pairs that overlap enough to be partners, as parallel arrays."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    iou: np.ndarray
+    shift: np.ndarray
+    gain: np.ndarray
+
+
+def row_blocks(rows: int, columns: int) -> Iterator[np.ndarray]:
+    """Yield the rows of a matrix in runs that are small enough to hold."""
+    step = max(1, _CELLS_AT_ONCE // max(columns, 1))
+    return (np.arange(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def _overlapping_pairs(reference: Detections, converted: Detections) -> _Pairs:
+    # SOLO and its kin predict masks alone, and fill their boxes with zeros.
+    has_boxes = reference.boxes.any()
+    most = _MAX_PAIRS // len(reference)
+    blocks = []
+    for block in row_blocks(len(reference), len(converted)):
+        boxes = reference.boxes[block, None]
+        if reference.masks and converted.masks and not has_boxes:
+            iou = np.array([[reference.masks[row].iou(theirs) for theirs in converted.masks] for row in block])
+        else:
+            iou = box_iou(boxes, converted.boxes)
+        shift = corner_shift(boxes, converted.boxes)
+        overlap = np.where(iou > MIN_PAIR_IOU, iou, MIN_PAIR_IOU * ((shift <= SAME_PLACE_PX) & has_boxes))
+        gain = overlap - SCORE_WEIGHT * np.abs(reference.scores[block, None] - converted.scores)
+        kept = overlap >= MIN_PAIR_IOU
+        if most < len(converted) and kept.sum(axis=1).max() > most:
+            same_label = reference.labels[block, None] == converted.labels
+            kept &= _best_in_row(np.where(kept, gain + same_label, 0), block, most)
+        rows, columns = np.nonzero(kept)
+        blocks.append((block[rows], columns, iou[kept], shift[kept], gain[kept]))
+    return _Pairs(*map(np.concatenate, zip(*blocks)))
+
+
+def _best_in_row(merit: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    """Mark each row's best columns. Among equals the nearest in rank wins, or all rows would want the same few."""
+    merit = merit - 1e-12 * np.abs(rows[:, None] - np.arange(merit.shape[1]))
+    return merit >= np.partition(merit, -count, axis=1)[:, -count, None]
+
+
+def _assign(rows: np.ndarray, columns: np.ndarray, gain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs, among those given, whose gains have the greatest sum with no row or column taken twice."""
+    row_ids, rows = np.unique(rows, return_inverse=True)
+    column_ids, columns = np.unique(columns, return_inverse=True)
+    height, width = len(row_ids), len(column_ids)
+    if height * width <= _MAX_PAIRS:
+        matrix = np.zeros((height, width))
+        matrix[rows, columns] = gain
+        rows, columns = linear_sum_assignment(matrix, maximize=True)
+        real = matrix[rows, columns] != 0
+    else:
+        # Every row must be matched, so each gets a spare column that gains nothing. Whole costs keep the solver quick.
+        costs = np.rint(np.concatenate([2 - gain, np.full(height, 2)]) * _COST_STEPS)
+        places = np.concatenate([rows, np.arange(height)]), np.concatenate([columns, width + np.arange(height)])
+        rows, columns = min_weight_full_bipartite_matching(csr_matrix((costs, places)))
+        real = columns < width
+    return row_ids[rows[real]], column_ids[columns[real]]

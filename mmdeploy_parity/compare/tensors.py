@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from mmdeploy_parity.compare.comparator import Comparator, Criteria
 from mmdeploy_parity.compare.slices import AxisErrors
 from mmdeploy_parity.results.base import Verdict
 from mmdeploy_parity.results.tensors import OutputGap, TensorSummary
 from mmdeploy_parity.settings import Tolerance
+from mmdeploy_parity.store.spool import SpoolByName
 
 Arrays = Sequence[np.ndarray]
+# The most that a stored run keeps of one model's outputs. The verdict's figures cover every sample all the same.
+MAX_STORED_BYTES = 32 << 20
+
 _ZERO = 1e-6
 
 
@@ -25,68 +31,97 @@ def relative_l2(reference: np.ndarray, converted: np.ndarray) -> float:
 
 
 def summarise_tensors(
-    reference: Sequence[Arrays], converted: Sequence[Arrays], outputs: Sequence[str], samples: Sequence[str] = ()
+    reference: Iterable[Arrays], converted: Iterable[Arrays], outputs: Sequence[str], samples: Sequence[str] = ()
 ) -> TensorSummary:
-    """Compare two runs, each a list of outputs for every sample.
+    """Compare two runs, each the outputs for every sample. One sample is held at a time.
 
     Args:
         outputs: The outputs' names.
         samples: The samples' names. By default their positions.
     """
-    names = list(samples) or [str(index) for index in range(len(reference))]
-    summary = TensorSummary(samples=len(reference))
-    for ours, theirs in zip(reference, converted):
+    summary = TensorSummary(blank=True)
+    tallies = [_OutputTally(name) for name in outputs]
+    mismatch = None
+    for position, (ours, theirs) in enumerate(zip(reference, converted)):
+        summary.samples += 1
         if not len(ours) == len(theirs) == len(outputs):
-            mismatch = f'a count of {len(theirs)}, not {len(ours)}'
-            summary.outputs = [OutputGap(name='The list of outputs', mismatch=mismatch)]
-            return summary
-    summary.outputs = [
-        _compare_output(name, [row[index] for row in reference], [row[index] for row in converted], names)
-        for index, name in enumerate(outputs)
-    ]
+            mismatch = mismatch or f'a count of {len(theirs)}, not {len(ours)}'
+            continue
+        for tally, *pair in zip(tallies, ours, theirs):
+            tally.add(samples[position] if samples else str(position), *pair)
+        summary.non_finite_samples += not _finite(*ours, *theirs)
+        summary.non_finite_reference |= not _finite(*ours)
+        summary.blank = summary.blank and all(_rms(array) < _ZERO for array in (*ours, *theirs))
+    if mismatch:
+        return TensorSummary(
+            samples=summary.samples, outputs=[OutputGap(name='The list of outputs', mismatch=mismatch)]
+        )
+    summary.outputs = [tally.gap() for tally in tallies]
     summary.max_relative_l2 = max((gap.error for gap in summary.outputs if gap.relative_l2 is not None), default=None)
-    summary.non_finite_samples = sum(not _finite(*ours, *theirs) for ours, theirs in zip(reference, converted))
-    summary.non_finite_reference = not all(_finite(*row) for row in reference)
-    summary.blank = all(_rms(array) < _ZERO for row in (*reference, *converted) for array in row)
     return summary
 
 
-def _compare_output(name: str, references: Arrays, converted: Arrays, samples: Sequence[str]) -> OutputGap:
-    gap = OutputGap(name=name, shape=list(references[0].shape) if references else [])
-    sizes = [_rms(array) for array in references if _finite(array)]
-    # An output that happens to be near zero on one sample is measured against what it usually is.
-    floor = max(min(0.1 * float(np.median(sizes or [0])), 0.1), _ZERO)
-    axes: dict[tuple[int, int], AxisErrors] = {}
-    for sample, ours, theirs in zip(samples, references, converted):
+class _SampleError(NamedTuple):
+    """One output on one sample. ``size`` is None for labels, whose ``error`` is the share that differs."""
+
+    sample: str
+    error: float
+    size: float | None
+    reference_value: float
+    converted_value: float
+
+
+class _OutputTally:
+    """Running figures of one output."""
+
+    def __init__(self, name: str):
+        self._gap = OutputGap(name=name)
+        self._sizes: list[float] = []
+        self._errors: list[_SampleError] = []
+        self._axes: dict[tuple[int, int], AxisErrors] = {}
+
+    def add(self, sample: str, ours: np.ndarray, theirs: np.ndarray) -> None:
+        gap = self._gap
+        gap.shape = gap.shape or list(ours.shape)
+        if _finite(ours):
+            self._sizes.append(_rms(ours))
         if np.squeeze(ours).shape != np.squeeze(theirs).shape:
             gap.mismatch = f'the shape {list(theirs.shape)}, not {list(ours.shape)}'
         elif not _finite(ours, theirs):
             gap.non_finite_samples += 1
         elif ours.size:
             is_label = ours.dtype.kind != 'f'
-            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64).reshape(ours.shape)
-            difference = theirs - ours
-            error = float(np.mean(difference != 0)) if is_label else _rms(difference) / max(_rms(ours), floor)
-            _record(gap, sample, error, ours, theirs)
-            for axis, length in enumerate(ours.shape):
-                if length > 1 and not is_label:
-                    axes.setdefault((axis, length), AxisErrors(axis, length)).add(ours, difference)
-    slices = [found for errors in axes.values() for found in errors.worst(_ZERO)]
-    if slices:
-        gap.slice_relative_l2, gap.worst_slice = max(slices, key=lambda found: found[0])
-    return gap
+            self._measure(sample, ours.astype(np.float64), theirs.astype(np.float64).reshape(ours.shape), is_label)
 
+    def _measure(self, sample: str, ours: np.ndarray, theirs: np.ndarray, is_label: bool) -> None:
+        gap, difference = self._gap, theirs - ours
+        place = np.abs(difference).argmax()
+        gap.max_abs_error = max(gap.max_abs_error or 0.0, abs(float(difference.flat[place])))
+        norms = np.linalg.norm(ours) * np.linalg.norm(theirs)
+        if norms:
+            gap.cosine = min(1.0 if gap.cosine is None else gap.cosine, float(np.vdot(ours, theirs) / norms))
+        values = float(ours.flat[place]), float(theirs.flat[place])
+        if is_label:
+            self._errors.append(_SampleError(sample, float(np.mean(difference != 0)), None, *values))
+            return
+        self._errors.append(_SampleError(sample, _rms(difference), _rms(ours), *values))
+        for axis, length in enumerate(ours.shape):
+            if length > 1:
+                self._axes.setdefault((axis, length), AxisErrors(axis, length)).add(ours, difference)
 
-def _record(gap: OutputGap, sample: str, error: float, ours: np.ndarray, theirs: np.ndarray) -> None:
-    distances = np.abs(theirs - ours)
-    gap.max_abs_error = max(gap.max_abs_error or 0.0, float(distances.max()))
-    norms = np.linalg.norm(ours) * np.linalg.norm(theirs)
-    if norms:
-        gap.cosine = min(1.0 if gap.cosine is None else gap.cosine, float(np.vdot(ours, theirs) / norms))
-    if gap.relative_l2 is None or error > gap.relative_l2:
-        gap.relative_l2, gap.worst_sample = error, sample
-        place = distances.argmax()
-        gap.reference_value, gap.converted_value = float(ours.flat[place]), float(theirs.flat[place])
+    def gap(self) -> OutputGap:
+        gap = self._gap
+        # An output that happens to be near zero on one sample is measured against what it usually is.
+        floor = max(min(0.1 * float(np.median(self._sizes or [0])), 0.1), _ZERO)
+        for one in self._errors:
+            error = one.error if one.size is None else one.error / max(one.size, floor)
+            if gap.relative_l2 is None or error > gap.relative_l2:
+                gap.relative_l2, gap.worst_sample = error, one.sample
+                gap.reference_value, gap.converted_value = one.reference_value, one.converted_value
+        slices = [found for errors in self._axes.values() for found in errors.worst(_ZERO)]
+        if slices:
+            gap.slice_relative_l2, gap.worst_slice = max(slices, key=lambda found: found[0])
+        return gap
 
 
 def _rms(array: np.ndarray) -> float:
@@ -124,3 +159,43 @@ def judge_tensors(summary: TensorSummary, tolerance: Tolerance) -> tuple[Verdict
         f'{worst.name} agrees as a whole, but {worst.name}{worst.worst_slice} has a relative L2 error of '
         f'{worst.error:.3g}; {limit:g} is allowed.'
     )
+
+
+class TensorComparator(Comparator[Arrays]):
+    """Compares raw outputs, which ``output_names`` names."""
+
+    kind = 'tensors'
+    file_prefix = 'tensors_'
+
+    def __init__(self, criteria: Criteria, output_names: Sequence[str] = ()):
+        super().__init__(criteria)
+        self._output_names = output_names
+
+    def summarise(
+        self, names: Sequence[str], reference: Mapping[str, Arrays], converted: Mapping[str, Arrays]
+    ) -> tuple[TensorSummary, Sequence[str]]:
+        count = len(reference[names[0]])
+        is_named = len(self._output_names) == count
+        outputs = self._output_names if is_named else [f'output {index}' for index in range(count)]
+        ours, theirs = map(reference.__getitem__, names), map(converted.__getitem__, names)
+        return summarise_tensors(ours, theirs, outputs, names), ()
+
+    def decide(self, summary: TensorSummary) -> tuple[Verdict, str]:
+        return judge_tensors(summary, self.criteria.tolerance)
+
+    def gap(self, summary: TensorSummary) -> float:
+        return worst_error(summary)
+
+    def nothing(self) -> Arrays:
+        return []
+
+    def new_predictions(self) -> SpoolByName:
+        return SpoolByName()
+
+    def pack(self, predictions: Mapping[str, Arrays]) -> Iterator[tuple[str, np.ndarray]]:
+        room = MAX_STORED_BYTES
+        for number, row in enumerate(predictions.values()):
+            room -= sum(array.nbytes for array in row)
+            if room < 0:
+                return
+            yield from ((f'{number}_{slot}', array) for slot, array in enumerate(row))

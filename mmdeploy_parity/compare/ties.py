@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from mmdeploy_parity.compare.boxes import box_iou, boxes_agree, corner_shift
+from mmdeploy_parity.compare.pairing import row_blocks
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.results.detections import SelectionRules
 from mmdeploy_parity.settings import Tolerance
@@ -45,7 +46,7 @@ class Ties:
 
     def explain_swap(self, reference_index: int, converted_index: int) -> bool:
         """Whether two paired boxes differ because they are two candidates, of which each model kept one."""
-        if self._equals[reference_index, converted_index]:
+        if self._equals_of(converted_index)[reference_index]:
             return False  # Only their masks differ.
         return self._won_in_nms(converted_index) and self.explain_loss(reference_index)
 
@@ -62,7 +63,7 @@ class Ties:
         outranks = self._converted.scores >= box.scores[0] - self._score_slack
         for rival in np.flatnonzero(outranks & (iou > self._rules.nms_iou - self._iou_slack)):
             # The reference kept both, with an overlap just under the limit.
-            kept_beside = self._equals[:, rival] & (self._rival_iou(box, self._reference) <= self._rules.nms_iou)
+            kept_beside = self._equals_of(int(rival)) & (self._rival_iou(box, self._reference) <= self._rules.nms_iou)
             if kept_beside.any() or self._won_in_nms(int(rival)):
                 return True
         return False
@@ -82,8 +83,7 @@ class Ties:
         return False
 
     def _tie_width(self, known_error: float = 0) -> float:
-        errors = np.abs(self._reference.scores[:, None] - self._converted.scores)[self._equals]
-        return min(self._score_slack, max(_TIE_FLOOR, _TIE_FACTOR * errors.max(initial=known_error)))
+        return min(self._score_slack, max(_TIE_FLOOR, _TIE_FACTOR * max(self._largest_score_error, known_error)))
 
     def _narrowly_suppressed(self, candidate: Detections, nms_iou: float, tie_width: float) -> bool:
         iou = self._rival_iou(candidate, self._reference)
@@ -97,9 +97,19 @@ class Ties:
         compared = self._rules.class_agnostic | (others.labels == box.labels[0])
         return np.where(compared, box_iou(box.boxes, others.boxes), 0)
 
+    def _equals_of(self, converted_index: int) -> np.ndarray:
+        """Mark the reference boxes that agree with one converted box."""
+        return self._agreement(self._reference, self._converted.take(np.array([converted_index])))[:, 0]
+
     @cached_property
-    def _equals(self) -> np.ndarray:
-        return self._agreement(self._reference, self._converted)
+    def _largest_score_error(self) -> float:
+        """The largest among the boxes that agree."""
+        largest = 0.0
+        for block in row_blocks(len(self._reference), len(self._converted)):
+            ours = self._reference.take(block)
+            errors = np.abs(ours.scores[:, None] - self._converted.scores)
+            largest = max(largest, float(errors[self._agreement(ours, self._converted)].max(initial=0)))
+        return largest
 
     def _agreement(self, rows: Detections, columns: Detections) -> np.ndarray:
         boxes = rows.boxes[:, None]

@@ -5,30 +5,27 @@ from __future__ import annotations
 import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Optional
+from typing import Any
 
 import numpy as np
 import torch
 from mmengine import dist
 from pydantic import BaseModel
 
+from mmdeploy_parity.check.checker import Checker, Sharing
+from mmdeploy_parity.check.interfaces import ConvertedModel, Rung
+from mmdeploy_parity.check.measure import Failure, Measured, measure
 from mmdeploy_parity.check.run import AbortedRun
+from mmdeploy_parity.compare.comparator import Comparator
 from mmdeploy_parity.errors import InputError, describe
-from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import Precision
-from mmdeploy_parity.stages.inference import Inferred, infer
-from mmdeploy_parity.store.detections import pack_detections, unpack_detections
-from mmdeploy_parity.upstream.patching import replaced
-
-if TYPE_CHECKING:
-    from mmdeploy_parity.explain.case import DetectorCase
-    from mmdeploy_parity.stages.base import ConvertedModel
-    from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.upstream.mmengine_fixes import seen_as_distributed, without_choosing_a_gpu
 
 _VARIABLES = {
     'pytorch': ('RANK', 'LOCAL_RANK', 'WORLD_SIZE', 'MASTER_ADDR', 'MASTER_PORT'),
@@ -54,16 +51,17 @@ class Order(BaseModel):
     Attributes:
         inputs: The SHA-256 of the configs and the checkpoint, by role, which every rank must have alike.
         files: The converted files, with their SHA-256.
+        details: What else the backend needs to open the model.
         samples: Every image's path and name. A rank takes each ``world size``-th.
     """
 
     inputs: dict[str, str]
+    stage_type: str
     runtime: str
     precision: Precision
     files: dict[Path, str]
-    host_normalises: bool
-    build: Optional[RknnBuild]
-    sides: list[str]
+    details: dict[str, Any]
+    rungs: list[str]
     samples: list[tuple[str, str]]
 
 
@@ -75,28 +73,36 @@ class Ranks:
         self._in_step = True
         self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
 
-    def infer(self, job: Job, model: ConvertedModel, case: DetectorCase, sides: Sequence[str]) -> Inferred:
-        """On rank 0: have every rank run its share of the job's images, and return it all."""
-        order = Order(
-            inputs=job.input_digests,
-            runtime=model.runtime,
-            precision=model.precision,
-            files={file: job.run.digest(file) if file.is_file() else '' for file in model.files},
-            host_normalises=model.host_normalises,
-            build=model.simulator.build if model.simulator else None,
-            sides=list(sides),
-            samples=[(str(sample.path), sample.name) for sample in job.samples],
-        )
-        self._exchange(json.dumps(order.model_dump(mode='json')).encode(), 0)
-        self._in_step = False
-        try:
-            inferred = infer(job, model, case, self.share(order), sides)
-        except Exception:
-            self._collect(b'')  # The others must not be left in the middle of an exchange.
-            raise
-        for rank, message in enumerate(self._collect(b''), 1):
-            inferred.add(_decode(message, rank))
-        return inferred
+    def sharing(self, job: Job, stage_type: str) -> Sharing:
+        """On rank 0: return what has every rank run its share of a stage's images, and gives it all."""
+
+        def measure_together(
+            checker: Checker, model: ConvertedModel, comparator: Comparator, rungs: Mapping[str, Rung]
+        ) -> Measured:
+            order = Order(
+                inputs=job.input_digests,
+                stage_type=stage_type,
+                runtime=model.runtime,
+                precision=model.precision,
+                files={file: job.run.digest(file) if file.is_file() else '' for file in model.files},
+                details=model.for_other_ranks(),
+                rungs=list(rungs),
+                samples=[(str(sample.path), sample.name) for sample in checker.samples],
+            )
+            self._exchange(json.dumps(order.model_dump(mode='json')).encode(), 0)
+            self._in_step = False
+            try:
+                measured = measure(
+                    checker.task, comparator, rungs, self.share(order), job.run, f'Comparing with {model.runtime}'
+                )
+            except Exception:
+                self._collect(b'')  # The others must not be left in the middle of an exchange.
+                raise
+            for rank, message in enumerate(self._collect(b''), 1):
+                measured.add(_decode(message, rank, comparator, order.rungs))
+            return measured
+
+        return measure_together
 
     def share(self, order: Order) -> list[ImageSample]:
         return [ImageSample(Path(path), name) for path, name in order.samples[self.rank :: self.size]]
@@ -108,9 +114,9 @@ class Ranks:
                 raise DismissedError
             yield Order.model_validate(json.loads(message))
 
-    def answer(self, result: Inferred | str) -> None:
-        """Send this rank's outputs, or the reason why it has none."""
-        self._collect(_encode(result))
+    def answer(self, message: bytes) -> None:
+        """Send what `encode` or `encode_failure` has made."""
+        self._collect(message)
 
     def dismiss(self, *, finished: bool) -> None:
         """On rank 0: let the others go. Those in the middle of an order end when the connection closes."""
@@ -129,7 +135,7 @@ class Ranks:
     def _exchange(self, message: bytes, source: int) -> bytes:
         """Return, on every rank, the message of rank ``source``."""
         try:
-            with replaced(dist.utils, 'is_distributed', lambda: True):
+            with seen_as_distributed(True):
                 length = torch.tensor([len(message)])
                 dist.broadcast(length, source, self._group)
                 content = bytearray(message) if source == self.rank else bytearray(int(length))
@@ -151,39 +157,42 @@ def joining(launcher: str, device: str) -> Iterator[Ranks]:
     with ExitStack() as stack:
         with ExitStack() as patches:
             if device != 'cuda' or not torch.cuda.is_available():
-                # mmengine gives each rank a GPU, whether or not there is one.
-                patches.enter_context(replaced(torch.cuda, 'set_device', lambda _: None))
+                patches.enter_context(without_choosing_a_gpu())
             try:
                 dist.init_dist(launcher, backend='gloo', timeout=_JOIN_SECONDS)
                 stack.callback(torch.distributed.destroy_process_group)
                 ranks = Ranks(torch.distributed.new_group(timeout=_WAIT))
             except (RuntimeError, ValueError, OSError) as error:
                 raise LostRankError(f'The ranks could not reach one another: {describe(error)}') from error
-        # mmengine would otherwise shard rank 0's calibration data, and wait for the others when it downloads.
-        stack.enter_context(replaced(dist.utils, 'is_distributed', lambda: False))
+        stack.enter_context(seen_as_distributed(False))
         yield ranks
 
 
-def _encode(result: Inferred | str) -> bytes:
-    arrays: dict[str, Any] = {}
-    if isinstance(result, str):
-        facts: dict[str, Any] = {'failure': result}
-    else:
-        facts = dict(errors=result.errors, unreadable=result.unreadable, reused=result.reused)
-        for side, outputs in result.outputs.items():
-            arrays.update({f'{side}.{key}': array for key, array in pack_detections(outputs).items()})
+def encode(measured: Measured, comparator: Comparator) -> bytes:
+    arrays = {}
+    for rung, predictions in measured.predictions.items():
+        arrays.update({f'{rung}.{key}': array for key, array in comparator.pack(predictions)})
+    return _message({key: value for key, value in vars(measured).items() if key != 'predictions'}, arrays)
+
+
+def encode_failure(reason: str) -> bytes:
+    return _message({'failure': reason}, {})
+
+
+def _message(facts: Mapping[str, Any], arrays: Mapping[str, Any]) -> bytes:
     stream = io.BytesIO()
     np.savez(stream, facts=json.dumps(facts), **arrays)
     return stream.getvalue()
 
 
-def _decode(message: bytes, rank: int) -> Inferred:
+def _decode(message: bytes, rank: int, comparator: Comparator, rungs: Sequence[str]) -> Measured:
     arrays = dict(np.load(io.BytesIO(message), allow_pickle=False))
     facts = json.loads(arrays.pop('facts').item())
     if 'failure' in facts:
         raise LostRankError(f'Rank {rank} could not do its share: {facts["failure"]}')
-    inferred = Inferred(**facts)
-    for side in inferred.outputs:
-        own = {key.partition('.')[2]: array for key, array in arrays.items() if key.startswith(f'{side}.')}
-        inferred.outputs[side] = unpack_detections(own)
-    return inferred
+    measured: Measured = Measured({}, **facts)
+    measured.failures = {name: Failure(*failure) for name, failure in measured.failures.items()}
+    for rung in rungs:
+        own = {key.partition('.')[2]: array for key, array in arrays.items() if key.startswith(f'{rung}.')}
+        measured.predictions[rung] = comparator.unpack(own)
+    return measured

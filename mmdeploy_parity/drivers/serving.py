@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import tempfile
-import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 
+from mmdeploy_parity.check.measure import measure
 from mmdeploy_parity.check.run import Run, open_run
-from mmdeploy_parity.drivers.ranks import Order, Ranks
-from mmdeploy_parity.errors import InputError, describe
-from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
-from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
-from mmdeploy_parity.stages.base import ConvertedModel
-from mmdeploy_parity.stages.detection import DetectionParity
-from mmdeploy_parity.stages.inference import Inferred, infer
+from mmdeploy_parity.drivers.ranks import Order, Ranks, encode, encode_failure
+from mmdeploy_parity.errors import InputError, describe, log_error
+from mmdeploy_parity.registry import STAGES
+from mmdeploy_parity.runtimes import onnxruntime
+from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
+from mmdeploy_parity.stages import parity  # noqa: F401 - it registers its stages
 from mmdeploy_parity.stages.job import Job
 
 
@@ -24,35 +22,27 @@ def serve(ranks: Ranks, open_job: Callable[[Run], Job]) -> None:
     with tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as scratch, open_run(Path(scratch), quiet=True) as run:
         job = None
         for order in ranks.orders():
-            result: Inferred | str
             try:
                 job = job or open_job(run)
-                result = _carry_out(job, order, ranks, Path(scratch))
+                message = _carry_out(job, order, ranks)
             except Exception as error:
-                traceback.print_exc()
-                result = describe(error)
-            ranks.answer(result)
+                log_error(error)
+                message = encode_failure(describe(error))
+            ranks.answer(message)
 
 
-def _carry_out(job: Job, order: Order, ranks: Ranks, scratch: Path) -> Inferred:
+def _carry_out(job: Job, order: Order, ranks: Ranks) -> bytes:
     different = [role for role, digest in order.inputs.items() if job.input_digests.get(role) != digest]
     different += [str(file) for file, digest in order.files.items() if digest and _digest(job, file) != digest]
     if different:
         raise InputError(f"its {different[0]} is not rank 0's. All ranks must see the same files.")
-    with ExitStack() as stack:
-        # A saved .rknn file cannot be simulated, so each rank makes the same build.
-        simulator = (
-            Simulator(stack.enter_context(Worker(job.settings.rknn_python)), order.build) if order.build else None
-        )
-        model = ConvertedModel(
-            order.runtime,
-            order.precision,
-            list(order.files),
-            simulator=simulator,
-            host_normalises=order.host_normalises,
-        )
-        case = DetectionParity(after='to_backend').case(job, model, scratch)
-        return infer(job, model, case, ranks.share(order), order.sides)
+    checker, files = job.checker(STAGES.module_dict[order.stage_type].task, order.stage_type), list(order.files)
+    with job.new_backend() as backend:
+        is_onnx = order.runtime == onnxruntime.RUNTIME
+        model = OnnxModel(files, precision=order.precision) if is_onnx else backend.reopen(files, order.details)
+        comparator = checker.task.comparator(model, None)
+        rungs = {name: checker.rung(name, model) for name in order.rungs}
+        return encode(measure(checker.task, comparator, rungs, ranks.share(order), job.run, 'Comparing'), comparator)
 
 
 def _digest(job: Job, file: Path) -> str | None:

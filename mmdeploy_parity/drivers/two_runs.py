@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from mmdeploy_parity.check.conclude import conclude, without_outputs
 from mmdeploy_parity.check.run import Run
-from mmdeploy_parity.drivers.rejudge import Changes, judge_detections, take_over
+from mmdeploy_parity.compare.kinds import comparator_of
+from mmdeploy_parity.drivers.rejudge import Changes, judge_stored, take_over
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.accuracy import Accuracy
 from mmdeploy_parity.results.report import StageResult, StoredOutputs
-from mmdeploy_parity.store.detections import save_detections
+from mmdeploy_parity.store.arrays import save_arrays
 from mmdeploy_parity.store.stored_run import StoredRun
 
 _PRECISIONS = ('fp32', 'fp16', 'int8')
@@ -45,26 +47,26 @@ def _compare(
         'model_files',
         'score_threshold',
         'selection_rules',
-        'limits',
+        'not_checked',
     }
     stage = StageResult(**old.model_dump(include=kept), verdict='inconclusive', tolerance=coarser.tolerance)
     stage.baseline = str(first.folder)
     if not baseline.outputs or not old.outputs:
         lacking, which = (baseline, 'first') if old.outputs else (old, 'second')
-        stage.reason, stage.error = (
-            f'The {which} run has no outputs after {lacking.after}. {lacking.reason}',
-            lacking.error,
-        )
-        return stage
+        reason = f'The {which} run has no outputs after {lacking.after}. {lacking.reason}'
+        return without_outputs(stage, reason, crashed=bool(lacking.error))
     changes.apply(stage)
+    comparator = comparator_of(stage)
     # Images are known by content: a name can stand for another picture, or differ for the same one.
     left_out = {*baseline.left_out}
     theirs = {
         sample.sha256: name for name, sample in first.samples(baseline.outputs.samples).items() if name not in left_out
     }
     ours = second.samples(old.outputs.samples)
-    before, pytorch = first.detections(baseline.outputs.converted), first.detections(baseline.outputs.reference)
-    converted, left_out = second.detections(old.outputs.converted), {*old.left_out}
+    before, pytorch = (
+        first.predictions(name, comparator) for name in (baseline.outputs.converted, baseline.outputs.reference)
+    )
+    converted, left_out = second.predictions(old.outputs.converted, comparator), {*old.left_out}
     reference = {}
     for name in converted:
         twin = theirs.get(ours[name].sha256) if name in ours and name not in left_out else None
@@ -78,18 +80,21 @@ def _compare(
         stage.accuracy = _accuracy(baseline, old)
     stage.outputs = StoredOutputs(reference=file, converted=file.replace('first', 'second'))
     shared = {name: converted[name] for name in reference}
-    save_detections(run.folder.path / stage.outputs.reference, reference)
-    save_detections(run.folder.path / stage.outputs.converted, shared)
-    second.copy(stage.outputs.samples, run.folder.path)
-    judge_detections(stage, reference, shared, second, run)
-    stage.reason = stage.reason.replace('PyTorch', 'the first run')
-    stage.notes.insert(0, f'The reference is the {baseline.runtime} {baseline.precision} model of {first.folder}.')
+    for name, predictions in ((stage.outputs.reference, reference), (stage.outputs.converted, shared)):
+        with run.files.writing(name) as partial:
+            save_arrays(partial, comparator.pack(predictions))
+    second.copy(stage.outputs.samples, run.files)
+    judgement = judge_stored(stage, reference, shared, stored=second, run=run)
+    stage.not_checked = [
+        'Whether either model agrees with PyTorch: the first run is the reference.',
+        *stage.not_checked,
+    ]
+    stage.notes.append(f'The reference is the {baseline.runtime} {baseline.precision} model of {first.folder}.')
     if not same_images:
         stage.notes.append(
             f'The runs have other images too. Only those in both are judged: {plural(len(shared), "image")}.'
         )
-    stage.unexplained = stage.verdict == 'fail'
-    return stage
+    return conclude(stage, replace(judgement, reason=judgement.reason.replace('PyTorch', 'the first run')), old.limits)
 
 
 def _annotations(stored: StoredRun) -> set[str]:

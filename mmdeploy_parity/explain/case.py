@@ -8,15 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.detections import summarise
-from mmdeploy_parity.compare.matching import Criteria, ImageComparison, compare_image
+from mmdeploy_parity.compare.matching import ImageComparison, compare_image
 from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.errors import MalformedOutputError, RunnerError
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
-from mmdeploy_parity.report.terminal import Terminal
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.results.detections import DetectionSummary
-from mmdeploy_parity.runners.engine import Engine
-from mmdeploy_parity.runners.host import DeployedDetector, MalformedOutputError
+from mmdeploy_parity.runners.engine import Arrays, Engine
+from mmdeploy_parity.runners.host import DeployedDetector
 from mmdeploy_parity.runners.reference import Imitation, ReferenceDetector
 from mmdeploy_parity.samples.images import ImageSample
 
@@ -29,6 +31,7 @@ class DetectorCase:
 
     Attributes:
         accepted: The causes that are already part of the reference.
+        engine: Runs the converted model on any tensors, where its runtime allows that.
         onnx_file: The file behind ``engine``, if it is an fp32 ONNX model.
         export_image: The image that the model was traced with, where it is known.
         scratch: A folder for derived images.
@@ -38,16 +41,21 @@ class DetectorCase:
     reference: ReferenceDetector
     accepted: Sequence[DetectorCause]
     detector: DeployedDetector
-    engine: Engine
+    engine: Engine | None
     onnx_file: Path | None
     criteria: Criteria
     export_image: ImageSample | None
     scratch: Path
-    terminal: Terminal
+    progress: Progress
 
     @property
     def accepted_imitations(self) -> list[Imitation]:
         return [cause.imitate(self.export) for cause in self.accepted]
+
+    def run_converted(self, inputs: Arrays) -> list[np.ndarray]:
+        if self.engine is None:
+            raise RunnerError('This runtime runs only whole images.')
+        return self.engine(inputs)
 
     def compare(self, ours: Detections, theirs: Detections) -> ImageComparison:
         return compare_image(ours, theirs, self.criteria)

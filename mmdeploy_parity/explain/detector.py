@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mmdeploy_parity.compare.detections import judge
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain import file_faults
 from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
-from mmdeploy_parity.explain.causes.catalogue import applicable_causes
 from mmdeploy_parity.explain.causes.general import OutputOrder
-from mmdeploy_parity.explain.causes.graph import SigmoidTail, TracedShapeConstant
+from mmdeploy_parity.explain.causes.graph import TracedShapeConstant
+from mmdeploy_parity.explain.causes.proposals import SigmoidTail
+from mmdeploy_parity.explain.causes.registered import applicable_causes
 from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
+from mmdeploy_parity.explain.explanation import Explanation
 from mmdeploy_parity.explain.file_faults import Graft
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.rewriters import blame_rewriters
@@ -21,33 +23,37 @@ from mmdeploy_parity.explain.search import Answer, search
 from mmdeploy_parity.explain.trace.layers import Layer
 from mmdeploy_parity.explain.trace_size import prove_size_dependence
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Experiment, Finding, LadderStep, LayerError, Status
+from mmdeploy_parity.results.explanation import Experiment, Finding, Status
 from mmdeploy_parity.samples.images import ImageSample
 
 _IMAGES_FOR_A_PARTIAL_PROOF = 32
 
 
-@dataclass
-class Explanation:
-    """What is known about a gap. It fills as the work goes on, so an error loses only what was still to come.
+_NOT_RUN = 'Some experiments could not run'
+_KNOWN = 'the known causes'
+_STEP = 'the step that brings the gap'
+_FILE = 'faults of the exported file'
+_REWRITERS = 'unknown rewriters'
+
+
+class Investigation:
+    """Tries the known causes first. Only for what they leave does it look inside the file and the rewriters.
 
     Attributes:
         reconciled: The two sides' outputs on every sample with all the findings accounted for, if they then agree.
     """
 
-    findings: list[Finding] = field(default_factory=list)
-    ladder: list[LadderStep] = field(default_factory=list)
-    layers: list[LayerError] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    unexplained: bool = True
-    reconciled: tuple[Outputs, Outputs] | None = None
-
-
-class Investigation:
-    """Tries the known causes first. Only for what they leave does it look inside the file and the rewriters."""
-
-    def __init__(self, case: DetectorCase, baseline: Outputs, converted: Outputs):
-        self.explanation = Explanation()
+    def __init__(
+        self,
+        case: DetectorCase,
+        baseline: Outputs,
+        converted: Outputs,
+        explanation: Explanation,
+        save: Callable[[], None],
+    ):
+        self.explanation = explanation
+        self.reconciled: tuple[Outputs, Outputs] | None = None
+        self._save = save
         self._case = case
         self._baseline = baseline
         self._converted = converted
@@ -57,21 +63,26 @@ class Investigation:
 
     def run(self) -> None:
         case, explanation = self._case, self.explanation
+        case.progress.plan(_KNOWN, _STEP, _FILE, _REWRITERS)
         experiments, answer = self._search(self._converted)
-        if answer.closes:
-            self._conclude(experiments, answer)
-        with case.terminal.step('Finding the step that brings the gap'):
+        self._conclude(experiments, answer)
+        self._save()
+        case.progress.plan(_STEP, *(() if answer.closes else (_FILE, _REWRITERS)))
+        with case.progress.step('Finding the step that brings the gap'):
             ladder = Ladder(case, answer.samples, self._baseline, self._converted)
             exporter_differs = ladder.exporter_differs
         if not answer.closes and not (exporter_differs and self._explain_file(ladder)):
-            self._conclude(experiments, answer)
             explanation.findings += self._suspected_layer()
+        self._save()
+        case.progress.plan(_STEP, *([_REWRITERS] if explanation.unexplained else []))
 
         named = [self._causes[finding.id] for finding in explanation.findings if finding.id in self._causes]
         steps = ladder.steps(named)
         explanation.ladder = list(steps.values())
         steps['exporter or runtime'].places = [_describe(layer) for layer in self._departures[:3]]
         if explanation.unexplained and steps['rewritten functions'].differs:
+            self._save()
+            case.progress.plan(_REWRITERS)
             known = [cause for cause in self._causes.values() if cause.id not in {other.id for other in case.accepted}]
             expected = ladder.on_deployed_input([cause for cause in known if cause.step != 'exporter or runtime'])
             if differs(case.gap(expected, ladder.rewritten_outputs)):
@@ -81,7 +92,7 @@ class Investigation:
         imitations = [cause.imitate(self._case.export) for cause in self._causes.values()]
         imitations += [graft.imitation for graft in grafts]
         experiments = Experiments(self._case, imitations, self._baseline, target, self._features)
-        return experiments, search(experiments, list(target), self._case.terminal)
+        return experiments, search(experiments, list(target), self._case.progress)
 
     def _explain_file(self, ladder: Ladder) -> bool:
         """Look for a fault of the file itself. Return whether one was proven."""
@@ -93,7 +104,7 @@ class Investigation:
             return False
         if self._prove_sigmoid_tail(ladder, case.onnx_file):
             return True
-        with case.terminal.step('Tracing the layers'):
+        with case.progress.step('Tracing the layers'):
             tracer = file_faults.trace(case, ladder, case.onnx_file, ladder.samples)
         explanation.layers, self._departures = tracer.errors(), tracer.departures()
         if not any(layer.port for layer in tracer.layers):
@@ -113,14 +124,14 @@ class Investigation:
             # What the file would give at every size is what the rewritten model gives.
             self._conclude(*self._search(ladder.rewritten_outputs))
             explanation.findings.append(TracedShapeConstant().finding('proven', where, experiment=by_size))
-            explanation.reconciled = None
+            self.reconciled = None
         return by_size is not None
 
     def _prove_output_order(self, ladder: Ladder, order: list[int]) -> bool:
         case = self._case
 
         def reordered(samples: Sequence[ImageSample]) -> Outputs:
-            raw = ((sample, case.engine(ladder.prepared(sample)[0])) for sample in samples)
+            raw = ((sample, case.run_converted(ladder.prepared(sample)[0])) for sample in samples)
             return {sample: case.decode(sample, [outputs[index] for index in order]) for sample, outputs in raw}
 
         gap = case.gap(ladder.rewritten_outputs, reordered(ladder.samples))
@@ -174,12 +185,13 @@ class Investigation:
         explanation.unexplained = not answer.closes
         if answer.closes:
             imitated = {sample: experiments.output(sample, answer.needed) for sample in experiments.target}
-            explanation.reconciled = imitated, experiments.target
+            self.reconciled = imitated, experiments.target
         elif case.criteria.tolerance.min_share < 1:  # Such a model passes with a few boxes astray.
             remaining = experiments.gap(list(experiments.target), answer.needed)
             explanation.unexplained = judge(remaining, case.criteria)[0] != 'pass'
+        explanation.notes = [note for note in explanation.notes if not note.startswith(_NOT_RUN)]
         if experiments.errors and explanation.unexplained:
-            explanation.notes.append(f'Some experiments could not run: {min(experiments.errors)}')
+            explanation.notes.append(f'{_NOT_RUN}: {min(experiments.errors)}')
 
     def _finding(
         self, suspect: str, experiments: Experiments, answer: Answer, grafts: Sequence[Graft]

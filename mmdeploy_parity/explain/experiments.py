@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from mmdeploy_parity.compare.detections import summarise
 from mmdeploy_parity.compare.matching import ImageComparison
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import describe
+from mmdeploy_parity.errors import describe, log_error
 from mmdeploy_parity.explain.case import DetectorCase, Outputs
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.runners.reference import Imitation
@@ -109,6 +108,7 @@ class Experiments:
         return self._outputs[sample, hypothesis]
 
     def _run(self, sample: ImageSample, hypothesis: Hypothesis, rounding: list[Imitation]) -> Detections:
+        self._case.progress.check_time()
         reference = self._case.reference
         active = [imitation for imitation in self._imitations if imitation.id in hypothesis | self._accepted]
         try:
@@ -117,7 +117,7 @@ class Experiments:
             return reference.run(sample, active + rounding)
         except Exception as error:  # An imitation may not fit this version of mmdet, or a user's subclass.
             if describe(error) not in self.errors:
-                traceback.print_exc()
+                log_error(error)
                 self.errors.add(describe(error))
             return Detections(finite=False)
 

@@ -51,7 +51,7 @@ def trace(case: DetectorCase, ladder: Ladder, onnx_file: Path, samples: Sequence
     patch = known.imitate(case.export).patch if known.locate(case.export) else None
     with ladder.rewritten.active(), patch(ladder.rewritten.model) if patch else nullcontext():
         tracer = Tracer(ladder.rewritten.model, load_graph(onnx_file), *runs[0])
-        for forward, inputs in runs:
+        for forward, inputs in case.progress.timed(runs):
             tracer.add_sample(forward, inputs)
     return tracer
 
@@ -87,7 +87,7 @@ def find_output_order(case: DetectorCase, ladder: Ladder) -> list[int] | None:
     sample = ladder.samples[0]
     expected = ladder.raw_outputs[sample]
     try:
-        found = case.engine(ladder.prepared(sample)[0])
+        found = case.run_converted(ladder.prepared(sample)[0])
     except RunnerError:
         return None
     if len(found) != len(expected):

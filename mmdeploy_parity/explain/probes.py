@@ -16,6 +16,7 @@ from mmdeploy_parity.explain.causes.graph import BatchCrosstalk
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.results.explanation import Experiment, Finding, Probe
 from mmdeploy_parity.samples.images import ImageSample, write_image
+from mmdeploy_parity.samples.names import seeded_subset
 
 # The share of the height and of the width that each crop keeps. Odd shares make odd sizes, which need padding.
 _CROPS = {'wide': (0.71, 0.97), 'tall': (0.97, 0.57)}
@@ -36,12 +37,15 @@ def busiest(case: DetectorCase, outputs: Outputs) -> ImageSample:
     return max(outputs, key=lambda sample: int((outputs[sample].scores >= case.criteria.score_threshold).sum()))
 
 
-def probe_sizes(case: DetectorCase, reference: Outputs) -> SizeProbe | None:
-    """Compare on other sizes and aspect ratios, unless the samples already give inputs of several shapes."""
-    known = [*filter(None, [case.export_image]), *list(reference)[:: max(1, len(reference) // _SAMPLES_EXAMINED)]]
-    shape = case.detector.feed(known[0]).shape
-    if any(case.detector.feed(sample).shape != shape for sample in known[1:]):
-        return None
+def have_one_shape(case: DetectorCase, samples: Sequence[ImageSample]) -> bool:
+    """Whether the export image and a seeded part of the samples all give the model inputs of the same shape."""
+    examined = [*filter(None, [case.export_image]), *seeded_subset(samples, 2 * _SAMPLES_EXAMINED)]
+    shape = case.detector.feed(examined[0]).shape
+    return all(case.detector.feed(sample).shape == shape for sample in examined[1:])
+
+
+def probe_sizes(case: DetectorCase, reference: Outputs) -> SizeProbe:
+    """Compare on other sizes and aspect ratios."""
     sample = busiest(case, reference)
     pixels = sample.read()
     crops = []
@@ -53,7 +57,7 @@ def probe_sizes(case: DetectorCase, reference: Outputs) -> SizeProbe | None:
     theirs, errors = {}, []
     for crop in crops:
         try:
-            theirs[crop] = case.detector.run(crop, case.engine)
+            theirs[crop] = case.detector.run(crop, case.run_converted)
         except RunnerError as error:
             theirs[crop] = Detections()
             errors.append(str(error))
@@ -67,14 +71,14 @@ def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding 
     batches = _batches(case, converted)
 
     def run_alone(row: _Row) -> Detections:
-        return case.decode(row.sample, case.engine([row.tensor]))
+        return case.decode(row.sample, case.run_converted([row.tensor]))
 
     rows = [row for batch in batches for row in batch]
     alone = {row.key: converted[row.key] if row.key in converted else run_alone(row) for row in rows}
     together, error = dict.fromkeys(alone, Detections()), None
     try:
         for batch in batches:
-            outputs = case.engine([np.concatenate([row.tensor for row in batch])])
+            outputs = case.run_converted([np.concatenate([row.tensor for row in batch])])
             together.update({row.key: case.decode(row.sample, _row(outputs, n)) for n, row in enumerate(batch)})
     except RunnerError as caught:
         error = str(caught)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from mmdeploy_parity.errors import log_error
 from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.runners.rewritten import Rewriter
@@ -36,7 +37,7 @@ def blame_rewriters(case: DetectorCase, ladder: Ladder, expected: Outputs) -> li
 def _try_without_each(case: DetectorCase, ladder: Ladder, rewriters: Sequence[Rewriter]) -> tuple[list, list]:
     """Return the rewriters without which the result changes, and those without which the model does not run."""
     changing, untestable = [], []
-    for rewriter in case.terminal.track(rewriters, 'Switching rewriters off in turn') if rewriters else ():
+    for rewriter in case.progress.track(rewriters, 'Switching rewriters off in turn') if rewriters else ():
         outputs = _without(ladder, [rewriter])
         if outputs is None:
             untestable.append(rewriter)
@@ -48,5 +49,6 @@ def _try_without_each(case: DetectorCase, ladder: Ladder, rewriters: Sequence[Re
 def _without(ladder: Ladder, rewriters: Sequence[Rewriter]) -> Outputs | None:
     try:
         return ladder.run_rewritten(ladder.samples, without=rewriters)
-    except Exception:
+    except Exception as error:  # Without a rewriter the model may return anything, or nothing.
+        log_error(error)
         return None

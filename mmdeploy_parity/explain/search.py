@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mmdeploy_parity.explain.experiments import Experiments, Hypothesis
-from mmdeploy_parity.report.terminal import Terminal
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.samples.images import ImageSample
 
 SEARCH_SAMPLES = 3
@@ -43,14 +43,14 @@ def worst_samples(experiments: Experiments, samples: Sequence[ImageSample]) -> l
     return differing[:SEARCH_SAMPLES]
 
 
-def search(experiments: Experiments, samples: Sequence[ImageSample], terminal: Terminal) -> Answer:
+def search(experiments: Experiments, samples: Sequence[ImageSample], progress: Progress) -> Answer:
     trial = _Trial(experiments, worst_samples(experiments, samples))
     for _ in range(_MAX_ROUNDS):
-        with terminal.step(f'Trying {len(experiments.suspects)} possible causes'):
+        with progress.step(f'Trying {len(experiments.suspects)} possible causes'):
             needed = trial.smallest(trial.best())
         if trial.loss(needed):
             break
-        checked = terminal.track(samples, 'Confirming the causes')
+        checked = progress.track(samples, 'Confirming the causes')
         counterexample = next((one for one in checked if not experiments.agrees_after_rounding(one, needed)), None)
         if counterexample is None:
             return Answer(needed, trial.samples, True, trial.alternatives(needed, samples))

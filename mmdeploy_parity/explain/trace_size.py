@@ -36,7 +36,7 @@ def prove_size_dependence(
     resized = list(_resized(case, sample, [case.export_image] if case.export_image else others[:_MAX_SAMPLES_READ]))
     has_layer = any(not layer.stretch.selects for layer in departures)
     for image, wanted in (ladder.run_rewritten(resized) if resized else {}).items():
-        gap = case.gap({image: wanted}, {image: _run(case, image, case.engine)})
+        gap = case.gap({image: wanted}, {image: _run(case, image, case.run_converted)})
         if differs(gap) or not gap.matched:
             continue
         if has_layer:
@@ -69,7 +69,7 @@ def _follows_the_trace(case: DetectorCase, ladder: Ladder, sample: ImageSample, 
         file = export_with(case.export.deployment, image.path, case.scratch)
         return _run(case, sample, OnnxEngine(file, case.detector.host.onnx_output_names))
 
-    with case.terminal.step('Exporting at two sizes'):
+    with case.progress.step('Exporting at two sizes'):
         return (
             case.compare(ladder.rewritten_outputs[sample], traced_with(sample)).agrees
             and case.compare(ladder.converted[sample], traced_with(resized)).agrees

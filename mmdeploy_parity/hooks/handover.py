@@ -16,6 +16,7 @@ from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, write_text
 from mmdeploy_parity.hooks.script import ending_the_script
 from mmdeploy_parity.runners.deployment import Deployment, read_config
+from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 from mmdeploy_parity.samples.images import ImageSample, write_image
 from mmdeploy_parity.settings import ParitySettings
 from mmdeploy_parity.stages.job import Job, read_settings
@@ -97,13 +98,20 @@ def find_handover(settings: ParitySettings, *work_dirs: WorkDir, model_cfg: Any 
 def open_plan(deploy_cfg: Config, work_dir: WorkDir, handover: Handover, *, summarise: bool = True) -> Iterator[Plan]:
     """Go on with the handover's run, or begin one, and leave the handover for the next step."""
     folder = report_folder(deploy_cfg, work_dir)
-    with ending_the_script(folder), work_dir.claim(), open_run(folder.path, resume=handover.run_id) as run:
+    with (
+        ending_the_script(folder),
+        work_dir.claim(),
+        open_run(folder.path, resume=handover.run_id) as run,
+        reusing_workers(),
+    ):
         run.mention_fallback(work_dir.path)
         settings = read_settings(deploy_cfg)
         handover.run_id = run.report.provenance.run_id
         work_dir.save(_RECORD, handover)
         deployment = Deployment.load(deploy_cfg, handover.model_cfg, handover.checkpoint, handover.device)
         image = ImageSample(handover.export_image, handover.export_image.name) if handover.export_image else None
-        yield Plan(Job(deployment, settings, run, image))
+        job = Job(deployment, settings, run, image)
+        with job.new_backend() as backend:
+            yield Plan(job, backend)
         if summarise:
             run.terminal.summary(run.report, folder.page)

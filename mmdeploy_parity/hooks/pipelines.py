@@ -17,7 +17,7 @@ from mmdeploy.apis.core import PIPELINE_MANAGER
 from mmdeploy.apis.utils import to_backend
 from mmengine import Config
 
-from mmdeploy_parity.drivers.deploy import recording_a_crash
+from mmdeploy_parity.drivers.deploy import UNEXPORTED
 from mmdeploy_parity.errors import ParityError
 from mmdeploy_parity.files import absolute
 from mmdeploy_parity.hooks.handover import (
@@ -30,10 +30,9 @@ from mmdeploy_parity.hooks.handover import (
 )
 from mmdeploy_parity.hooks.script import end_script_unless_passed
 from mmdeploy_parity.runners import export
-from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
+from mmdeploy_parity.runtimes.backends import backend_type
+from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.settings import Step
-from mmdeploy_parity.stages import rknn
-from mmdeploy_parity.stages.base import ONNX_RUNTIME, ConvertedModel
 from mmdeploy_parity.stages.job import read_settings
 from mmdeploy_parity.store.work_dir import WorkDir
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, reset_marks, wrap_pipeline
@@ -62,9 +61,7 @@ class ExportHooks:
         with open_plan(deploy_cfg, work_dir, handover, summarise=False) as plan:
             job = plan.job
             job.run.expect(plan.steps)
-            if job.deployment.backend == 'rknn':
-                with Worker(job.settings.rknn_python) as worker:
-                    rknn.check_settings(job, worker)
+            plan.backend.refuse_settings()
             plan.prepare()
         self._call = deploy_cfg, work_dir, handover, call['save_file']
         reset_marks()
@@ -81,7 +78,7 @@ class ExportHooks:
                 # mmdeploy partitions only after this hook, and ONNX Runtime rejects the marks in the whole export.
                 exported = export.exported_file(work_dir.path, save_file)
                 files = export.partition(plan.job.deployment, exported, work_dir.private)
-                plan.run_after(['torch2onnx'], export.onnx_model(files))
+                plan.run_after(['torch2onnx'], OnnxModel(files))
         return result
 
 
@@ -98,11 +95,11 @@ class BackendHooks:
         if deploy_cfg is None:
             return args, kwargs
         work_dir, onnx_file = WorkDir(absolute(call['work_dir'])), None
-        if deploy_cfg.backend_config.type != 'rknn':  # Its manager runs the stages, on the live build.
+        if not backend_type(deploy_cfg.backend_config.type).runs_stages_itself:
             handover = find_handover(read_settings(deploy_cfg), work_dir)
             with open_plan(deploy_cfg, work_dir, handover, summarise=False) as plan:
                 plan.job.run.expect(plan.backend_steps)
-                onnx_file = export.keep_onnx(plan.job.deployment, list(map(absolute, call['ir_files'])), work_dir)
+                onnx_file = plan.backend.keep_export(list(map(absolute, call['ir_files'])), work_dir)
         self._call = deploy_cfg, work_dir, onnx_file
         return args, kwargs
 
@@ -115,7 +112,7 @@ class BackendHooks:
         folder = report_folder(deploy_cfg, work_dir)
         if 'to_backend' in folder.load_report().pending:
             with open_plan(deploy_cfg, work_dir, find_handover(settings, work_dir)) as plan:
-                model = export.backend_model(plan.job.deployment, list(map(absolute, files)), onnx_file)
+                model = plan.backend.model_of(list(map(absolute, files)), onnx_file)
                 plan.run_after(plan.backend_steps, model)
         end_script_unless_passed(folder)
         return files
@@ -138,10 +135,10 @@ def _reporting_a_crash(step: Callable) -> Callable:
             work_dir = WorkDir(absolute(call['work_dir']))
             with open_plan(deploy_cfg, work_dir, find_handover(read_settings(deploy_cfg), work_dir)) as plan:
                 steps: list[Step] = ['torch2onnx']
-                model = ConvertedModel(ONNX_RUNTIME, 'fp32', [])
+                model = UNEXPORTED
                 if step.__name__ == 'to_backend':
-                    steps, model = plan.backend_steps, export.backend_model(plan.job.deployment, [], None)
-                with recording_a_crash(plan, steps, model), export.converting(step.__name__):
+                    steps, model = plan.backend_steps, plan.backend.unconverted()
+                with plan.recording_a_crash(steps, model), export.converting(step.__name__):
                     raise
 
     return run

@@ -9,21 +9,20 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from mmdeploy.backend.base import BACKEND_MANAGERS
 from mmdeploy.backend.rknn import RKNNManager
 from mmdeploy.utils import get_common_config, get_root_logger
 from mmengine import Config
 
-from mmdeploy_parity.drivers.deploy import deploy_to_rknn
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, file_digest
 from mmdeploy_parity.hooks.handover import find_handover, open_plan, participating
 from mmdeploy_parity.runners.host import EngineWrapper
+from mmdeploy_parity.runtimes.rknn.backend import RknnBackend
+from mmdeploy_parity.runtimes.rknn.record import find_record
 from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
-from mmdeploy_parity.stages import rknn
 from mmdeploy_parity.stages.job import read_settings
 from mmdeploy_parity.store.work_dir import WorkDir
 from mmdeploy_parity.upstream import mmdeploy_fixes
@@ -34,14 +33,17 @@ def _convert_and_check(
 ) -> None:
     work_dir = WorkDir(onnx_file.parent)
     handover = find_handover(read_settings(deploy_cfg), work_dir, WorkDir(rknn_file.parent), model_cfg=model_cfg)
-    with open_plan(deploy_cfg, work_dir, handover) as plan, Worker(plan.job.settings.rknn_python) as worker:
+    with open_plan(deploy_cfg, work_dir, handover) as plan:
+        backend = cast(RknnBackend, plan.backend)
         plan.job.run.expect(plan.backend_steps)
-        rknn.check_settings(plan.job, worker)
-        calibration = rknn.configured_calibration(deploy_cfg, dataset_file)
+        backend.refuse_settings()
+        calibration = backend.configured_calibration(dataset_file)
         # Calibration images pass through the pipeline without mean and std, so the model has to hold them.
         uses_own_calibration = plan.job.settings.quant_image_dir and 'mean_values' not in get_common_config(deploy_cfg)
         inject = model_cfg is not None or bool(uses_own_calibration)
-        deploy_to_rknn(plan, worker, onnx_file, rknn_file, calibration, inject_normalisation=inject)
+        with plan.recording_a_crash(plan.backend_steps, backend.unconverted()):
+            model = backend.convert_file(onnx_file, rknn_file, calibration, inject_normalisation=inject)
+        plan.run_after(plan.backend_steps, model)
 
 
 def onnx2rknn(
@@ -86,7 +88,7 @@ class SimulatingManager(RKNNManager):
         if config is None:
             return super().build_wrapper(backend_files, device, input_names, output_names, deploy_cfg, **kwargs)
         rknn_file = absolute(backend_files[0])
-        record = rknn.find_record(rknn_file)
+        record = find_record(rknn_file)
         if (
             not record
             or not record.build.onnx_file.is_file()
@@ -104,6 +106,6 @@ class SimulatingManager(RKNNManager):
 
 
 def install() -> None:
-    BACKEND_MANAGERS.register('rknn')(SimulatingManager)
+    mmdeploy_fixes.replace_backend_manager('rknn', SimulatingManager)
     mmdeploy_fixes.let_deploy_script_find_a_mean()
     mmdeploy_fixes.replace_onnx2rknn(onnx2rknn)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from mmdeploy_parity.errors import InputError, RunnerError, describe
 from mmdeploy_parity.graph.edit import EditableGraph
 from mmdeploy_parity.graph.walk import node_inputs
 from mmdeploy_parity.runners.onnx import open_session
+from mmdeploy_parity.store.spool import Mapped, Spool
 
 Sample = Mapping[str, np.ndarray]
 
@@ -102,12 +104,12 @@ class Baseline:
 
     def __init__(self, model: onnx.ModelProto, samples: Sequence[Sample]):
         self._samples = samples
-        self._expected = list(run(model, samples))
+        self._expected = Spool(run(model, samples))
         norms = np.array([[_norm(output) for output in outputs] for outputs in self._expected])
         self._allowed = _FP32_RELATIVE_L2 * np.maximum(norms, _NEAR_ZERO * norms.max(axis=0))
         noise = np.zeros_like(norms)
         for steps in _NUDGES:
-            nudged = [{name: _nudge(array, steps) for name, array in sample.items()} for sample in samples]
+            nudged = Mapped(partial(_nudged, steps=steps), samples)
             noise = np.maximum(noise, self._distances(run(model, nudged)))
         # A jump, as when a tie in an ArgMax breaks the other way, is not rounding noise.
         self._allowed = np.maximum(self._allowed, np.where(noise < _NOISIEST * self._allowed, 2 * noise, 0))
@@ -121,6 +123,10 @@ class Baseline:
             return bool((self._distances(run(model, self._samples)) <= self._allowed).all())
         except RunnerError:
             return False
+
+
+def _nudged(sample: Sample, steps: int) -> Sample:
+    return {name: _nudge(array, steps) for name, array in sample.items()}
 
 
 def _nudge(array: np.ndarray, steps: int) -> np.ndarray:

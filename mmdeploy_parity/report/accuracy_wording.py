@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from mmdeploy_parity.compare.detections import wilson_interval
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.accuracy import Accuracy
-from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.results.report import StageResult
 
 _LABELS = {'bbox': 'Box mAP', 'segm': 'Mask mAP'}
@@ -30,21 +29,6 @@ def accuracy_facts(stage: StageResult) -> list[tuple[str, str]]:
             if any(abs(drop) >= _NO_CHANGE for drop in drops.values()):
                 facts.append((label, ', '.join(f'{name} {_figure(drop)}' for name, drop in drops.items())))
     return facts
-
-
-def summary_notes(summary: DetectionSummary, threshold: float, left_out: int) -> list[str]:
-    """Return what qualifies a verdict on detections."""
-    notes = []
-    if summary.too_close_to_call:
-        notes.append('The share is too close to call: its 95% interval includes the limit. Test on more images.')
-    if left_out:
-        notes.append(f'Left out, since the model was calibrated on them: {plural(left_out, "image")}.')
-    if summary.differences_below_threshold:
-        notes.append(
-            f'Differences below score {threshold:g}: {summary.differences_below_threshold}. '
-            'They take no part in the verdict, but can move mAP.'
-        )
-    return notes
 
 
 def _strength(stage: StageResult) -> list[tuple[str, str]]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.detections import DetectionSummary
+from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.settings import Tolerance
 
 
@@ -37,3 +40,15 @@ def describe_tolerance(tolerance: Tolerance, summary: DetectionSummary) -> str:
         f'mask IoU >= {tolerance.min_mask_iou:g}' if summary.min_mask_iou is not None else '',
     ]
     return ', '.join(filter(None, rules))
+
+
+def summary_notes(stage: StageResult) -> list[str]:
+    summary, notes = cast(DetectionSummary, stage.summary), []
+    if summary.too_close_to_call:
+        notes.append('The share is too close to call: its 95% interval includes the limit. Test on more images.')
+    if summary.differences_below_threshold:
+        notes.append(
+            f'Differences below score {stage.score_threshold or 0:g}: {summary.differences_below_threshold}. '
+            'They take no part in the verdict, but can move mAP.'
+        )
+    return notes

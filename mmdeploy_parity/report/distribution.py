@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mmdeploy_parity.compare.matching import Criteria, Match, compare_image
+from mmdeploy_parity.compare.comparator import Criteria
+from mmdeploy_parity.compare.matching import Match, compare_image
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.store.detections import load_detections
 

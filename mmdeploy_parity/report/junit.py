@@ -5,7 +5,7 @@ from __future__ import annotations
 from xml.etree import ElementTree
 
 from mmdeploy_parity.report.text import printable
-from mmdeploy_parity.report.wording import repair_facts, stage_facts, stage_title
+from mmdeploy_parity.report.wording import not_checked_facts, repair_facts, stage_facts, stage_title
 from mmdeploy_parity.results.base import Verdict
 from mmdeploy_parity.results.report import Report
 
@@ -16,7 +16,7 @@ _ELEMENTS: dict[Verdict, str] = {'pass': 'system-out', 'fail': 'failure', 'incon
 def render_junit(report: Report) -> str:
     suite = ElementTree.Element('testsuite', name='mmdeploy_parity')
     for stage in report.stages:
-        lines = [f'{label}: {text}' for label, text in stage_facts(stage)]
+        lines = [f'{label}: {text}' for label, text in (*not_checked_facts(stage), *stage_facts(stage))]
         lines += [f'{cause.status}: {cause.id} at {cause.where}' for cause in stage.causes]
         _add_case(suite, f'{stage.type} {stage_title(stage)}', stage.verdict, stage.reason, lines + stage.notes)
     if report.repair:

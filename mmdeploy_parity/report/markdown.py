@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from mmdeploy_parity.report.text import printable
-from mmdeploy_parity.report.wording import blame, repair_facts, stage_facts, stage_title
+from mmdeploy_parity.report.wording import blame, not_checked_facts, repair_facts, stage_facts, stage_title
 from mmdeploy_parity.results.base import Verdict
 from mmdeploy_parity.results.report import Report
 
@@ -19,7 +19,8 @@ def render_markdown(report: Report) -> str:
     if report.error:
         blocks.append(_text(report.error))
     for stage in report.stages:
-        rows = [('Result', stage.reason), *stage_facts(stage), *(('Step', step) for step in blame(stage))]
+        rows = [('Result', stage.reason), *not_checked_facts(stage), *stage_facts(stage)]
+        rows += [('Step', step) for step in blame(stage)]
         rows += [(cause.status.capitalize(), f'{cause.id} at {cause.where}') for cause in stage.causes]
         if stage.unexplained:
             rows.append(('Unexplained', 'Some of the gap has no proven cause.'))

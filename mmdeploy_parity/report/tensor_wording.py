@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.results.tensors import OutputGap, TensorSummary
 from mmdeploy_parity.settings import Tolerance
 
@@ -34,3 +35,7 @@ def describe_basis(summary: TensorSummary) -> str:
 
 def describe_tolerance(tolerance: Tolerance, summary: TensorSummary) -> str:
     return f'relative L2 <= {tolerance.max_relative_l2:g}, whole and slice by slice'
+
+
+def summary_notes(stage: StageResult) -> list[str]:
+    return []

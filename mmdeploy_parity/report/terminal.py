@@ -20,6 +20,7 @@ from mmdeploy_parity.report.wording import (
     blame,
     describe_gap,
     next_step,
+    not_checked_facts,
     repair_facts,
     repair_files,
     stage_facts,
@@ -91,8 +92,16 @@ class Terminal:
     def notice(self, text: str) -> None:
         self._errors.print(Text.assemble(('Warning: ', 'yellow'), printable(text)), soft_wrap=True)
 
+    def remark(self, text: str) -> None:
+        self._errors.print(printable(text), soft_wrap=True)
+
     def error(self, text: str) -> None:
         self._errors.print(Text.assemble(('Error: ', 'bold red'), printable(text)), soft_wrap=True)
+
+    def verdict(self, stage: StageResult, *, repaired: bool = False) -> None:
+        """Give a stage's verdict at once. The summary comes only after the search for causes and any repair."""
+        title = f'the repaired model {stage_title(stage)}' if repaired else stage_title(stage)
+        self._output.print(_headline(stage.verdict, f'{title}: {stage.reason}'), soft_wrap=True)
 
     def summary(self, report: Report, page: Path) -> None:
         repair = report.repair
@@ -136,7 +145,8 @@ def _headline(verdict: Verdict, text: str) -> Text:
 
 
 def _stage_rows(stage: StageResult, *, advise: bool) -> Rows:
-    rows = [('Result', stage.reason), *stage_facts(stage), *(('Step', step) for step in blame(stage))]
+    rows = [('Result', stage.reason), *not_checked_facts(stage), *stage_facts(stage)]
+    rows += [('Step', step) for step in blame(stage)]
     for cause in stage.causes:
         details = '' if cause.status == 'accepted' else f'. {cause.description} {cause.evidence}'.rstrip()
         rows.append((cause.status.capitalize(), f'{cause.id} at {cause.where}{details}'))

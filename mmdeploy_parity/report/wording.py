@@ -10,9 +10,11 @@ from mmdeploy_parity.report.accuracy_wording import accuracy_facts
 from mmdeploy_parity.results.explanation import Experiment, Summary
 from mmdeploy_parity.results.report import RepairResult, Report, StageResult
 
+_WORDINGS = {'detections': detection_wording, 'tensors': tensor_wording}
+
 
 def _wording(summary: Summary) -> ModuleType:
-    return detection_wording if summary.kind == 'detections' else tensor_wording
+    return _WORDINGS[summary.kind]
 
 
 def describe_gap(summary: Summary) -> str:
@@ -36,6 +38,15 @@ def stage_facts(stage: StageResult) -> list[tuple[str, str]]:
         facts.append(('Tolerance', _wording(stage.summary).describe_tolerance(stage.tolerance, stage.summary)))
     facts += [('Probe', f'{probe.name}: {probe.verdict}. {probe.reason}') for probe in stage.probes]
     return facts + accuracy_facts(stage)
+
+
+def not_checked_facts(result: StageResult | RepairResult) -> list[tuple[str, str]]:
+    return [('Not checked', ' '.join(result.not_checked))] if result.not_checked else []
+
+
+def summary_notes(stage: StageResult) -> list[str]:
+    """Return the notes that follow from a stage's figures."""
+    return _wording(stage.summary).summary_notes(stage)
 
 
 def blame(stage: StageResult) -> list[str]:
@@ -75,7 +86,7 @@ def next_command(report: Report) -> list[str] | None:
 
 def repair_facts(repair: RepairResult) -> list[tuple[str, str]]:
     """Return what a repair did and what it costs, as labelled lines."""
-    facts = [('Result', repair.reason)]
+    facts = [('Result', repair.reason), *not_checked_facts(repair)]
     facts += [('Repaired', ', '.join(repair.applied))] if repair.applied else []
     facts += [('Remains', f'{cause}: {repair.reasons.get(cause, "")}') for cause in repair.remaining]
     if repair.remaining and repair.verdict != 'pass':

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.report.html import render_html
 from mmdeploy_parity.report.junit import render_junit
 from mmdeploy_parity.report.markdown import render_markdown
 from mmdeploy_parity.results.report import Report
+from mmdeploy_parity.store.owner import OwnedFolder
 
 
 def render_json(report: Report) -> str:
@@ -21,8 +21,13 @@ def render_json(report: Report) -> str:
     return json.dumps({**first, **content}, indent=1, allow_nan=False) + '\n'
 
 
-def write_report(report: Report, folder: Path) -> None:
-    write_text(folder / 'report.json', render_json(report))
-    write_text(folder / 'junit.xml', render_junit(report))
-    write_text(folder / 'summary.md', render_markdown(report))
-    write_text(folder / 'report.html', render_html(report, folder))
+def write_report(report: Report, files: OwnedFolder) -> None:
+    forms = {
+        'report.json': render_json(report),
+        'junit.xml': render_junit(report),
+        'summary.md': render_markdown(report),
+        'report.html': render_html(report, files.path),
+    }
+    for name, text in forms.items():
+        # These stay ours whatever happens to them: a CI job may add its own lines to the summary.
+        write_text(files.claim(name), text)

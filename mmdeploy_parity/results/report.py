@@ -40,7 +40,8 @@ class StageResult(Result):
         versus_onnx: A backend model against the ONNX model that it was made from.
         unexplained: Whether a failed stage has a gap that the proven and accepted causes do not account for.
         rebuilt: Whether a rebuild from the ONNX file was judged in place of the saved ``.rknn`` file.
-        left_out: The samples that took no part in the verdict because they calibrated the model.
+        not_checked: What the verdict says nothing about, in short sentences.
+        left_out: The samples that took no part in the verdict because the model was calibrated or repaired on them.
         limits: What was found apart from the stored outputs, such as a failed probe. ``judge`` keeps to them.
         baseline: The stored run whose converted model took the place of PyTorch, when ``judge`` compares two runs.
     """
@@ -52,6 +53,7 @@ class StageResult(Result):
     verdict: Verdict
     reason: str = ''
     error: Optional[str] = None
+    not_checked: list[str] = []
     summary: Summary = DetectionSummary()
     versus_onnx: Optional[Summary] = None
     causes: list[Finding] = []
@@ -100,10 +102,12 @@ class RepairResult(Result):
         applied: The causes that the repaired model is rid of.
         remaining: The causes that it still has. ``reasons`` says why, by id.
         stages: The check of the repaired model.
+        not_checked: What that check says nothing about.
     """
 
     verdict: Verdict = 'inconclusive'
     reason: str = 'The repair has not finished.'
+    not_checked: list[str] = []
     applied: list[str] = []
     remaining: list[str] = []
     reasons: dict[str, str] = {}
@@ -149,6 +153,7 @@ class Report(Result):
     Attributes:
         pending: The steps whose stages have not run. While there are any, the run cannot pass.
         error: What stopped the run, if anything did.
+        interrupted: Whether that was Ctrl-C or a request to terminate.
     """
 
     schema_version: int = SCHEMA_VERSION
@@ -157,6 +162,7 @@ class Report(Result):
     repair: Optional[RepairResult] = None
     pending: list[Step] = []
     error: Optional[str] = None
+    interrupted: bool = False
     notices: list[str] = []
     skipped_samples: list[SkippedSample] = []
     class_names: list[str] = []

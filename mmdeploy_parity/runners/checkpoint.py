@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from mmengine.runner import checkpoint as mmengine_checkpoint
 
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.upstream.patching import replaced
+from mmdeploy_parity.upstream.mmengine_fixes import checkpoints_loaded_by
 
 # What torch.load says of a file that is cut short depends on its format and on where it ends.
 _SIGNS_OF_DAMAGE = ('PytorchStreamReader', 'unexpected EOF', 'Invalid argument')
@@ -51,9 +50,8 @@ def load_model(deployment: Deployment) -> LoadedModel:
     ones there, and despite its name ``ema_state_dict`` holds the raw ones, which only a resumed training reads.
     """
     found: dict[str, Any] = {}
-    stock_load = mmengine_checkpoint.load_checkpoint
 
-    def load_and_inspect(model: torch.nn.Module, *args: Any, **kwargs: Any) -> dict:
+    def load_and_inspect(stock_load: Callable, model: torch.nn.Module, *args: Any, **kwargs: Any) -> dict:
         # Modules rename old keys as they load, so only the loader knows what is really missing.
         def record(_: torch.nn.Module, keys: Any) -> None:
             found.update(missing=list(keys.missing_keys), unused=list(keys.unexpected_keys))
@@ -68,7 +66,7 @@ def load_model(deployment: Deployment) -> LoadedModel:
         return content
 
     try:
-        with replaced(mmengine_checkpoint, 'load_checkpoint', load_and_inspect):
+        with checkpoints_loaded_by(load_and_inspect):
             module = deployment.task.build_pytorch_model(deployment.checkpoint)
     except InputError:
         raise

@@ -15,14 +15,12 @@ from mmengine import Config
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import require_file
 from mmdeploy_parity.settings import Precision
-from mmdeploy_parity.upstream import mmdet_fixes
+from mmdeploy_parity.upstream import mmdeploy_fixes, mmdet_fixes
+from mmdeploy_parity.upstream.config_files import load_config
 from mmdeploy_parity.upstream.mmdeploy_fixes import (
-    let_rewriters_exit,
     private_copy,
     supply_test_pipeline,
 )
-from mmdeploy_parity.upstream.mmengine_fixes import load_config
-from mmdeploy_parity.upstream.rewriter_speed import speed_up_rewriters
 
 _ORDER = 'The order is: deploy config, model config, checkpoint.'
 _DETECTION_CODEBASES = ('mmdet', 'mmyolo')
@@ -37,10 +35,7 @@ def read_config(source: str | Path | Config, role: str) -> Config:
     path = require_file(source, role)
     if path.suffix not in ('.py', '.json', '.yaml', '.yml'):
         raise InputError(f'The {role} must be a .py, .json or .yaml file, not {source}. {_ORDER}')
-    try:
-        return load_config(path)
-    except (Exception, SystemExit) as error:  # A config is code, and can raise anything.
-        raise InputError(f'Cannot load the {role} {source}: {describe(error)}') from error
+    return load_config(path, role)
 
 
 def _require_device(device: str) -> None:
@@ -84,8 +79,7 @@ class Deployment:
         # mmengine also loads from addresses such as https:// and open-mmlab://.
         weights = str(checkpoint) if '://' in str(checkpoint) else str(require_file(checkpoint, 'checkpoint'))
         _require_device(device)
-        let_rewriters_exit()
-        speed_up_rewriters()
+        mmdeploy_fixes.install()
         deployment = cls(deploy, model, weights, device)
         if torch.device(device).type != 'cpu' and deployment.backend in ('onnxruntime', 'rknn'):
             deployment.notices.append(f'Only PyTorch runs on {device}. The converted model is checked on the CPU.')
@@ -114,6 +108,11 @@ class Deployment:
     @property
     def ir_config(self) -> dict[str, Any]:
         return get_ir_config(self.deploy_cfg)
+
+    @property
+    def ir_section(self) -> str:
+        """The key of the deploy config that holds `ir_config`."""
+        return 'ir_config' if 'ir_config' in self.deploy_cfg else 'onnx_config'
 
     @property
     def input_shape(self) -> tuple[int, int] | None:

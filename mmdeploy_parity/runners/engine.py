@@ -6,5 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+Arrays = Sequence[np.ndarray]
+
 # Takes the inputs in the ONNX model's order and layout, and returns the outputs in order.
-Engine = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+Engine = Callable[[Arrays], list[np.ndarray]]

@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from mmdeploy import apis
 from mmdeploy.apis.core.pipeline_manager import no_mp
 from mmdeploy.utils import get_calib_filename, get_partition_config
-from mmengine import Config
 
 from mmdeploy_parity.errors import ConversionError, ParityError, describe
 from mmdeploy_parity.files import staging
 from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.onnx import graph_precision, load_graph
-from mmdeploy_parity.stages.base import ONNX_RUNTIME, ConvertedModel
-from mmdeploy_parity.store.work_dir import WorkDir
-from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, reset_marks
+from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, reset_marks, without_hooks
 
-
-def stock_deploy_cfg(deployment: Deployment) -> Config:
-    """Return a copy of the deploy config that does not set the hooks off, for a driver that runs the stages itself."""
-    deploy_cfg = private_copy(deployment.deploy_cfg)
-    for key in ('parity_config', 'custom_imports'):
-        deploy_cfg.pop(key, None)
-    return deploy_cfg
+_SDK_FILES = ('deploy.json', 'detail.json', 'pipeline.json')
 
 
 @contextmanager
@@ -46,7 +35,7 @@ def dump_info(deployment: Deployment, work_dir: Path) -> None:
     from mmdeploy.backend.sdk.export_info import export2SDK
 
     with converting('--dump-info'):
-        deploy_cfg, model_cfg = stock_deploy_cfg(deployment), private_copy(deployment.model_cfg)
+        deploy_cfg, model_cfg = without_hooks(deployment.deploy_cfg), private_copy(deployment.model_cfg)
         export2SDK(deploy_cfg, model_cfg, str(work_dir), pth=deployment.checkpoint, device=deployment.device)
 
 
@@ -58,9 +47,18 @@ def export_ir(deployment: Deployment, image: Path, work_dir: Path) -> list[Path]
     reset_marks()
     # A full disk or a kill must not put half a model in place of the last whole one.
     with staging(work_dir) as folder, converting(export.__name__):
-        deploy_cfg, model_cfg = stock_deploy_cfg(deployment), private_copy(deployment.model_cfg)
+        deploy_cfg, model_cfg = without_hooks(deployment.deploy_cfg), private_copy(deployment.model_cfg)
         export(str(image), str(folder), save_file, deploy_cfg, model_cfg, deployment.checkpoint, deployment.device)
     return partition(deployment, exported_file(work_dir, save_file, '.onnx' if is_onnx else '.pt'), work_dir)
+
+
+def exported_names(deployment: Deployment, *, dump_info: bool) -> list[str]:
+    """Return the names of the files that an export writes into its work dir."""
+    suffix = '.onnx' if deployment.ir_config.get('type', 'onnx') == 'onnx' else '.pt'
+    names = [exported_file(Path(), deployment.ir_config['save_file'], suffix).name]
+    parts = (get_partition_config(deployment.deploy_cfg) or {}).get('partition_cfg') or ()
+    names += [part['save_file'] for part in parts if 'save_file' in part]
+    return [*names, *_SDK_FILES] if dump_info else names
 
 
 def exported_file(work_dir: Path, save_file: str, suffix: str = '.onnx') -> Path:
@@ -95,31 +93,10 @@ def write_calibration_data(deployment: Deployment, work_dir: Path, dataset_cfg: 
         with converting('create_calib_input_data'):
             apis.create_calib_input_data(
                 str(work_dir / name),
-                stock_deploy_cfg(deployment),
+                without_hooks(deployment.deploy_cfg),
                 private_copy(deployment.model_cfg),
                 deployment.checkpoint,
                 dataset_cfg=dataset_cfg,
                 dataset_type='val',
                 device=deployment.device,
             )
-
-
-def onnx_model(files: Sequence[Path]) -> ConvertedModel:
-    """Describe ONNX files as a model that ONNX Runtime runs."""
-    precision = graph_precision(load_graph(files[0], weights=False))
-    return ConvertedModel(ONNX_RUNTIME, precision, files, onnx_file=files[0] if precision == 'fp32' else None)
-
-
-def keep_onnx(deployment: Deployment, ir_files: Sequence[Path], work_dir: WorkDir) -> Path | None:
-    """Return the ONNX file as it is before the backend's step. ONNX Runtime's fp16 step overwrites it."""
-    if ir_files[0].suffix != '.onnx':
-        return None
-    if deployment.backend != ONNX_RUNTIME or deployment.backend_precision == 'fp32':
-        return ir_files[0]
-    work_dir.private.mkdir(parents=True, exist_ok=True)
-    return Path(shutil.copyfile(ir_files[0], work_dir.private / f'{ir_files[0].stem}_fp32.onnx'))
-
-
-def backend_model(deployment: Deployment, files: Sequence[str | Path], onnx_file: Path | None) -> ConvertedModel:
-    """Describe what ``to_backend`` returned."""
-    return ConvertedModel(deployment.backend, deployment.backend_precision, list(map(Path, files)), onnx_file)

@@ -11,18 +11,14 @@ import torch
 from mmdeploy.backend.base import BaseWrapper, get_backend_manager
 
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import InputError, RunnerError, describe
+from mmdeploy_parity.errors import InputError, MalformedOutputError, RunnerError, describe
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.engine import Engine
 from mmdeploy_parity.runners.instances import NmsWatcher, to_detections
-from mmdeploy_parity.runners.preprocessing import Batch, Pipelines, deployed_steps
+from mmdeploy_parity.runners.preprocessing import Batch, Pipelines, deployed_steps, pipeline_error
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.upstream import mmdet_fixes
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, wrappers_built_by
-
-
-class MalformedOutputError(RunnerError):
-    """The converted model ran, but its outputs do not have the form that mmdeploy's post-processing reads."""
 
 
 class EngineWrapper(BaseWrapper):
@@ -84,6 +80,15 @@ class HostModel:
         """Return the tensor that the converted model is fed, under "inputs", with its "data_samples"."""
         return self._model.data_preprocessor(batch, False)
 
+    def feed(self, image: ImageSample) -> list[np.ndarray]:
+        """Return the tensors that the converted model is fed for an image, as any codebase makes them."""
+        image.read()
+        try:
+            batch, _ = self.task.create_input(str(image.path), self._deployment.input_shape)
+        except Exception as error:  # A transform is code, and can raise anything.
+            raise pipeline_error(image, error) from error
+        return input_arrays(self.preprocess(batch)['inputs'])
+
     def predict(self, batch: Batch, engine: Engine) -> list[Any]:
         self._wrappers[0].engine = engine
         with torch.no_grad():
@@ -106,6 +111,11 @@ class HostModel:
             return [outputs[name].detach().cpu().numpy() for name in output_names or outputs]
 
         return run
+
+
+def input_arrays(tensors: Any) -> list[np.ndarray]:
+    """Return a model's one input, or its several, as a list."""
+    return [tensor.cpu().numpy() for tensor in ([tensors] if isinstance(tensors, torch.Tensor) else tensors)]
 
 
 def require_host_head(deployment: Deployment) -> None:

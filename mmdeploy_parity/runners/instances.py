@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from mmcv.ops import batched_nms
 from mmdeploy_parity.detections import Detections, Mask
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.runners.module import as_array
-from mmdeploy_parity.upstream.patching import replaced
+from mmdeploy_parity.upstream.mmdet_fixes import batched_nms_replaced, modules_that_call
 
 MAX_SUPPRESSED = 500
 
@@ -30,20 +29,13 @@ class NmsWatcher:
     """Sees the last call of mmcv's ``batched_nms`` that a detector makes, and changes nothing."""
 
     def __init__(self) -> None:
-        # Heads import the function by name, so each module holds a reference of its own.
-        self._modules = [
-            module
-            for name, module in list(sys.modules.items())
-            if name.startswith(('mmdet.models', 'mmyolo.models')) and vars(module).get('batched_nms') is batched_nms
-        ]
+        self._modules = modules_that_call(batched_nms)
         self._last: _NmsCall | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         self._last = None
-        with ExitStack() as stack:
-            for module in self._modules:
-                stack.enter_context(replaced(module, 'batched_nms', self._record))
+        with batched_nms_replaced(self._modules, self._record):
             yield
 
     def _record(self, boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

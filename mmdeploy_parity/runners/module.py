@@ -34,18 +34,26 @@ def argument_names(module: torch.nn.Module) -> list[str]:
 
 
 @contextmanager
-def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """Run as a deployed model does, and leave each submodule in the mode that it was in."""
-    modes = [(part, part.training) for part in module.modules()]
+def full_precision() -> Iterator[None]:
+    """Switch off TF32, with which a GPU's own error would exceed the fp32 tolerance."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     before = cudnn.allow_tf32, matmul.allow_tf32
     cudnn.allow_tf32 = matmul.allow_tf32 = False
-    module.eval()
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
         cudnn.allow_tf32, matmul.allow_tf32 = before
+
+
+@contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Run as a deployed model does, and leave each submodule in the mode that it was in."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        with torch.no_grad(), full_precision():
+            yield
+    finally:
         for part, training in modes:
             part.training = training
 

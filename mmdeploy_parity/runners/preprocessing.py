@@ -9,6 +9,7 @@ from mmcv.transforms import Compose
 from mmengine import Config
 from mmengine.dataset import pseudo_collate
 
+from mmdeploy_parity.errors import UnusableSampleError, describe
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.upstream.mmdeploy_fixes import dataset_pipeline
@@ -48,6 +49,13 @@ def _without_annotations(steps: Steps) -> Steps:
     return [copy.deepcopy(step) for step in steps if not is_annotation(step)]
 
 
+def pipeline_error(sample: ImageSample, error: Exception) -> UnusableSampleError:
+    """Say why a test pipeline has raised on an image. A file that is at fault raises its own, clearer, error."""
+    height, width = sample.read().shape[:2]
+    reason = f'the test pipeline cannot take this {width}x{height} image ({describe(error)})'
+    return UnusableSampleError(f'Cannot use {sample.name}: {reason}.', reason)
+
+
 class Pipelines:
     """Runs test pipelines. Rungs that use the same one on the same image share the work."""
 
@@ -67,8 +75,7 @@ class Pipelines:
         if key not in self._results:
             try:
                 self._results[key] = self._built[key](dict(img_path=str(sample.path), img_id=0))
-            except Exception:
-                sample.read()  # Raises the clearer error if the file is at fault.
-                raise
+            except Exception as error:  # A transform is code, and can raise anything.
+                raise pipeline_error(sample, error) from error
         packed = self._results[key]
         return pseudo_collate([dict(inputs=packed['inputs'], data_samples=packed['data_samples'].new())])

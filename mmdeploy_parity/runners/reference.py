@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.results.detections import SelectionRules
 from mmdeploy_parity.runners.instances import NmsWatcher, to_detections
+from mmdeploy_parity.runners.module import full_precision
 from mmdeploy_parity.runners.preprocessing import Pipelines, Steps
 from mmdeploy_parity.samples.images import ImageSample
 
@@ -71,15 +72,3 @@ class ReferenceDetector:
             nms_iou=nms.get('iou_threshold') if nms.get('type', 'nms') == 'nms' else None,
             class_agnostic=nms.get('class_agnostic', False),
         )
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Switch off TF32, with which a GPU's own error would exceed the fp32 tolerance."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32
-    cudnn.allow_tf32 = matmul.allow_tf32 = False
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = before

@@ -18,9 +18,8 @@ from mmdeploy.core import FUNCTION_REWRITER, RewriterContext, patch_model
 from mmdeploy.utils import IR
 
 from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.reference import full_precision
-from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy
-from mmdeploy_parity.upstream.patching import replaced
+from mmdeploy_parity.runners.module import full_precision
+from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, rewriters_switched_off, without_hooks
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,8 @@ class RewrittenModel:
     def active(self, *, without: Collection[Rewriter] = ()) -> Iterator[None]:
         """Switch the rewriters on, which takes about a second. They also change torch's own functions."""
         dropped = [rewriter.function for rewriter in without]
-        registry = FUNCTION_REWRITER._registry
-        records = {
-            target: [record for record in registered if record['_object'] not in dropped]
-            for target, registered in registry._rewrite_records.items()
-        }
         opset = self._deployment.ir_config.get('opset_version', 11)
-        with replaced(registry, '_rewrite_records', records), RewriterContext(**self._context, opset=opset):
+        with rewriters_switched_off(dropped), RewriterContext(**self._context, opset=opset):
             yield
 
     def forward(self, inputs: Sequence[np.ndarray], data_samples: list) -> list[np.ndarray]:
@@ -100,9 +94,7 @@ class RewrittenModel:
 
 def export_with(deployment: Deployment, image: Path, folder: Path) -> Path:
     """Export to ONNX for an experiment, traced with ``image``."""
-    deploy_cfg, model_cfg = private_copy(deployment.deploy_cfg), private_copy(deployment.model_cfg)
-    for sets_hooks_off in ('parity_config', 'custom_imports'):
-        deploy_cfg.pop(sets_hooks_off, None)
+    deploy_cfg, model_cfg = without_hooks(deployment.deploy_cfg), private_copy(deployment.model_cfg)
     with no_mp():
         torch2onnx(
             str(image), str(folder), 'traced.onnx', deploy_cfg, model_cfg, deployment.checkpoint, deployment.device

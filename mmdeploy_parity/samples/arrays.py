@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from mmdeploy_parity.errors import InputError, describe
-from mmdeploy_parity.files import absolute
+from mmdeploy_parity.files import absolute, readable_name
+from mmdeploy_parity.samples.names import unique_names
 
 ARRAY_SUFFIXES = ('.npy', '.npz')
 MAX_BYTES = 4 << 30
@@ -38,11 +39,8 @@ def find_samples(sources: Iterable[str | Path], inputs: Sequence[str]) -> list[A
             '.npy files or images in a row for each sample.'
         )
     groups = [files[start : start + step] for start in range(0, len(files), step)]
-    names = ['+'.join(os.fsencode(file.name).decode('utf-8', 'backslashreplace') for file in row) for row in groups]
-    return [
-        ArraySample(name if names.count(name) == 1 else f'{name} ({number})', group)
-        for number, (name, group) in enumerate(zip(names, groups), 1)
-    ]
+    names = unique_names('+'.join(readable_name(file.name) for file in row) for row in groups)
+    return list(map(ArraySample, names, groups))
 
 
 def _expand(source: str | Path) -> list[Path]:

@@ -11,7 +11,8 @@ from mmengine.registry import DATASETS, DefaultScope
 
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import absolute
-from mmdeploy_parity.samples.datasets import Annotations, Dataset, name_images
+from mmdeploy_parity.samples.datasets import Annotations, Dataset
+from mmdeploy_parity.samples.images import name_images
 
 _METRIC_OPTIONS = ('proposal_nums', 'iou_thrs', 'sort_categories')
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import absolute, read_text, require_file
-from mmdeploy_parity.samples.images import ImageSample, find_images
+from mmdeploy_parity.samples.images import ImageSample, find_images, name_images
 
 _LIST_SUFFIXES = ('.txt', '.lst', '.list')
 # A few missing files are skipped with a warning, so one look does not settle where the images are.
@@ -41,12 +40,6 @@ class Dataset:
 
     samples: list[ImageSample]
     annotations: Annotations | None = None
-
-
-def seeded_subset(samples: Sequence[ImageSample], count: int, seed: int = 0) -> list[ImageSample]:
-    """Draw at most ``count`` images. A larger draw holds every smaller one, so their cached outputs still serve."""
-    drawn = set(sorted(samples, key=lambda sample: hashlib.sha256(f'{seed}/{sample.name}'.encode()).digest())[:count])
-    return [sample for sample in samples if sample in drawn]
 
 
 def find_dataset(sources: Iterable[str | Path], image_root: Path | None = None) -> Dataset:
@@ -78,18 +71,6 @@ def check_sources(sources: Iterable[str | Path]) -> None:
             find_images([source])
 
 
-def name_images(paths: Iterable[Path]) -> list[ImageSample]:
-    """Name each file by its path under the folder that they all share. The files need not exist."""
-    texts = list(dict.fromkeys(map(str, paths)))
-    try:
-        start = len(os.path.join(os.path.commonpath(list(set(map(os.path.dirname, texts)))), ''))
-    except ValueError:  # No paths, or paths on several drives.
-        start = 0
-    # A name in another encoding than the system's cannot be written as JSON.
-    names = (os.fsencode(text[start:].replace(os.sep, '/')).decode('utf-8', 'backslashreplace') for text in texts)
-    return list(map(ImageSample, map(Path, texts), names))
-
-
 def _read_list(file: Path, image_root: Path | None) -> list[Path]:
     lines = (line.strip().strip('"') for line in read_text(file).splitlines())
     names = [line for line in lines if line and not line.startswith('#')]
@@ -100,10 +81,12 @@ def _read_coco(file: Path, image_root: Path | None) -> tuple[list[Path], Annotat
     try:
         content = json.loads(read_text(file))
         names, ids = ([image[key] for image in content['images']] for key in ('file_name', 'id'))
+        if not all(isinstance(value, (str, int, float)) for value in (*names, *ids)):
+            raise TypeError('an id or a file name is neither text nor a number')
         annotated = bool(content.get('annotations'))
         if len(set(ids)) < len(ids):
             raise InputError(f'{file} gives one id to several images. Give each image its own.')
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(
             f'{file} is no COCO annotation file ({describe(error)}). It needs "images", each with "id" and "file_name".'
         ) from None

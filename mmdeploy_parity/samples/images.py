@@ -6,8 +6,7 @@ import glob
 import hashlib
 import os
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,19 +14,19 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.errors import InputError, UnusableSampleError
 from mmdeploy_parity.files import absolute, readable_name, similar_name
+from mmdeploy_parity.samples.names import short_names
 
 IMAGE_SUFFIXES = frozenset({'.bmp', '.jfif', '.jpeg', '.jpg', '.pgm', '.png', '.ppm', '.tif', '.tiff', '.webp'})
 MAX_PIXELS = 150_000_000
 
 
-class UnreadableImageError(InputError):
+class UnreadableImageError(UnusableSampleError):
     """An image file cannot be decoded."""
 
     def __init__(self, path: Path, reason: str):
-        super().__init__(f'Cannot read the image {path}: {reason}.')
-        self.reason = reason
+        super().__init__(f'Cannot read the image {readable_name(str(path))}: {reason}.', reason)
 
 
 @dataclass(frozen=True)
@@ -80,8 +79,13 @@ def write_image(path: Path, bgr: np.ndarray) -> ImageSample:
 
 def find_images(sources: Iterable[str | Path]) -> list[ImageSample]:
     """Expand files, folders (with their subfolders) and glob patterns. Each file is taken once."""
-    paths = list(dict.fromkeys(path for source in sources for path in _expand(source)))
-    return list(map(ImageSample, paths, _short_names(paths)))
+    return name_images(path for source in sources for path in _expand(source))
+
+
+def name_images(paths: Iterable[Path]) -> list[ImageSample]:
+    """Make a sample of each file, once. The files need not exist."""
+    files = list(dict.fromkeys(paths))
+    return list(map(ImageSample, files, short_names(files)))
 
 
 def _expand(source: str | Path) -> list[Path]:
@@ -119,18 +123,3 @@ def _images_under(folder: Path) -> list[Path]:
 def _is_image(path: Path) -> bool:
     # macOS leaves a hidden "._name.jpg" beside each file.
     return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith('.')
-
-
-def _short_names(paths: Sequence[Path]) -> list[str]:
-    try:
-        root = os.path.commonpath([path.parent for path in paths])
-        names = [path.relative_to(root).as_posix() for path in paths]
-    except ValueError:  # No paths, or paths on several drives.
-        names = [path.as_posix() for path in paths]
-    # Results are kept by name, and two files can read the same in two encodings.
-    seen: Counter[str] = Counter()
-    unique = []
-    for name in map(readable_name, names):
-        seen[name] += 1
-        unique.append(name if seen[name] == 1 else f'{name} ({seen[name]})')
-    return unique

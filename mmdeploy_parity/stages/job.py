@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmengine import Config
 
+from mmdeploy_parity.check.checker import Checker, Sharing
+from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.check.run import Run
-from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills the catalogue
 from mmdeploy_parity.explain.causes.catalogue import check_ids
 from mmdeploy_parity.explain.causes.export import ExportedDetector
-from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.runners.checkpoint import LoadedModel, load_model
 from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
-from mmdeploy_parity.runners.reference import ReferenceDetector
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase as RknnCase
+from mmdeploy_parity.runtimes.backend import Backend
+from mmdeploy_parity.runtimes.backends import backend_type
 from mmdeploy_parity.samples.dataloader import dataloader_dataset
-from mmdeploy_parity.samples.datasets import Dataset, find_dataset, seeded_subset
+from mmdeploy_parity.samples.datasets import Dataset, find_dataset
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, find_images
+from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.settings import ParitySettings, parse_settings
-from mmdeploy_parity.store.detections import load_detections, save_detections
-from mmdeploy_parity.store.samples import StoredSample, save_samples
-from mmdeploy_parity.tasks.detection.cache_keys import CacheKeys
-
-if TYPE_CHECKING:
-    from mmdeploy_parity.drivers.ranks import Ranks
-    from mmdeploy_parity.tasks.detection.accuracy import Scorer
+from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
 
 
 def read_settings(deploy_cfg: Config, overrides: Mapping[str, Any] | None = None) -> ParitySettings:
@@ -71,96 +65,53 @@ def _choose_dataset(deployment: Deployment, settings: ParitySettings, export_ima
 class Job:
     """A deployment under test, with its samples and its run.
 
+    Args:
+        original: The job whose model this one repairs, and whose samples and reference it takes.
+        fitted: The names of the samples that such a repair was fitted to.
+
     Attributes:
         export_image: The image that the model was traced with, where it is known.
-        annotations: The ground truth of the samples, if they have any.
-        ranks: The processes that share the samples, under a launcher.
-        rknn_case: Set by a stage that has run the simulator: its build on some samples, for a repair to work on.
+        sharing: Under a launcher, gives what spreads the samples of a stage, named by its type, over the ranks.
+        evidence: What the last built-in stage has measured, for a repair to work on.
     """
 
-    def __init__(self, deployment: Deployment, settings: ParitySettings, run: Run, export_image: ImageSample | None):
+    def __init__(
+        self,
+        deployment: Deployment,
+        settings: ParitySettings,
+        run: Run,
+        export_image: ImageSample | None,
+        *,
+        original: Job | None = None,
+        fitted: Collection[str] = (),
+    ):
         self.deployment = deployment
         self.settings = settings
         self.run = run
         self.export_image = export_image
-        self.pipelines = Pipelines()
-        self.keys = CacheKeys(self)
-        self.ranks: Ranks | None = None
-        self.rknn_case: Callable[[Sequence[ImageSample]], RknnCase] | None = None
-        self._digests: dict[Path, str] = {}
-        self._reference_steps_of = deployment
-        self._outputs: dict[str, dict[str, Detections]] = {}
-        dataset = _choose_dataset(deployment, settings, export_image)
-        self.samples, self.annotations = dataset.samples, dataset.annotations
-        unreadable = {}
-        for sample in self.samples:
-            try:
-                sample.check()
-            except UnreadableImageError as error:
-                unreadable[sample.name] = error.reason
-        self.skip_all(unreadable)
+        self.dataset: Dataset = original.dataset if original else _choose_dataset(deployment, settings, export_image)
+        self.sharing: Callable[[str], Sharing] | None = None
+        self.evidence: Evidence | None = None
+        self._original = original
+        self._fitted = fitted
+        self._tasks: dict[type[DeployedTask], DeployedTask] = {}
+        self._checkers: dict[type[DeployedTask], Checker] = {}
         for notice in deployment.notices:
             run.notice(notice)
-        run.depend_on('deploy config', deployment.deploy_cfg.filename)
-        run.depend_on('model config', deployment.model_cfg.filename)
-        run.depend_on('checkpoint', deployment.checkpoint)
-        run.depend_on('annotations', self.annotations.file if self.annotations else None)
+        if original is None:
+            self._skip_unreadable()
+            self._record_inputs()
 
-    def for_repair(self, deployment: Deployment, run: Run) -> Job:
-        """Return the job that checks a repaired deployment against this job's reference."""
-        settings = self.settings.model_copy(
-            update={'quant_image_dir': None, 'images': [self.samples[0].path], 'test_dataloader': False}
-        )
-        repaired = Job(deployment, settings, run, self.export_image or self.samples[0])
-        repaired.samples, repaired.annotations, repaired._digests = self.samples, self.annotations, self._digests
-        repaired._reference_steps_of = self.deployment
-        for stale in run.folder.path.glob(f'run/{run.prefix}*.npz'):
-            stale.unlink()
-        repaired.outputs('pytorch').update(self.outputs('pytorch'))
-        # A repair can take an accepted cause away with it, and the reference then stops imitating that one.
-        if not self.settings.accept:
-            repaired.outputs('reference').update(self.outputs('reference'))
-        return repaired
-
-    def skip(self, sample: ImageSample, error: UnreadableImageError) -> None:
-        """Go on without an unreadable image, unless it is the last one."""
-        self.skip_all({sample.name: error.reason})
-
-    def skip_all(self, reasons: Mapping[str, str]) -> None:
-        """Go on without the images of these names, unless no others are left."""
-        readable = [sample for sample in self.samples if sample.name not in reasons]
-        if not readable:
-            raise UnreadableImageError(self.samples[0].path, reasons[self.samples[0].name])
-        for sample in self.samples:
-            if sample.name in reasons:
-                self.run.skip(sample.name, reasons[sample.name])
-        self.samples = readable
-
-    def digest(self, sample: ImageSample) -> str:
-        """Return the SHA-256 of a sample's file."""
-        if sample.path not in self._digests:
-            try:
-                self._digests[sample.path] = file_digest(sample.path)
-            except OSError as error:
-                raise UnreadableImageError(sample.path, error.strerror or 'not readable') from None
-        return self._digests[sample.path]
+    @property
+    def samples(self) -> list[ImageSample]:
+        """The test images, without those that have been skipped."""
+        return self.run.usable(self.dataset.samples)
 
     @property
     def input_digests(self) -> dict[str, str]:
         """The SHA-256 of the configs and the checkpoint, by role."""
         roles = ('deploy config', 'model config', 'checkpoint')
         return {file.role: file.sha256 for file in self.run.report.provenance.files if file.role in roles}
-
-    @cached_property
-    def scorer(self) -> Scorer | None:
-        if self.annotations is None:
-            return None
-        from mmdeploy_parity.tasks.detection.accuracy import Scorer  # Only detectors have mmdet.
-
-        scorer = Scorer(self.annotations, self.model.class_names)
-        if scorer.evaluator.notice:
-            self.run.notice(scorer.evaluator.notice)
-        return scorer
 
     @cached_property
     def model(self) -> LoadedModel:
@@ -174,30 +125,51 @@ class Job:
     def export(self) -> ExportedDetector:
         return ExportedDetector(self.deployment, self.model.module)
 
-    @cached_property
-    def reference(self) -> ReferenceDetector:
-        return ReferenceDetector(self.model.module, reference_steps(self._reference_steps_of), self.pipelines)
+    def new_backend(self) -> Backend:
+        image = self.export_image.path if self.export_image else None
+        return backend_type(self.deployment.backend)(self.deployment, self.settings, self.run, image)
 
-    def outputs(self, rung: str) -> dict[str, Detections]:
-        """Return a rung's detections so far, by sample name, those of this run's earlier processes included."""
-        if rung not in self._outputs:
-            file = self.run.folder.path / self._stored_name(rung)
-            self._outputs[rung] = load_detections(file) if file.exists() else {}
-        return self._outputs[rung]
+    def task(self, kind: type[DeployedTask]) -> DeployedTask:
+        if kind not in self._tasks:
+            subject = Subject(
+                deployment=self.deployment,
+                original=(self._original or self).deployment,
+                model=self.model,
+                samples=self.samples,
+                annotations=self.dataset.annotations,
+                export_image=self.export_image,
+                settings=self.settings,
+                run=self.run,
+            )
+            self._tasks[kind] = kind(subject)
+        return self._tasks[kind]
 
-    def store(self, rung: str) -> str:
-        """Save a rung's detections, and return the file's path relative to the report."""
-        save_detections(self.run.folder.path / self._stored_name(rung), self.outputs(rung))
-        return self._stored_name(rung)
+    def checker(self, kind: type[DeployedTask], stage_type: str) -> Checker:
+        """Return the checker that all stages of one task share."""
+        if kind not in self._checkers:
+            sharing = self.sharing(stage_type) if self.sharing else None
+            checker = Checker(
+                self.task(kind), self.dataset.samples, self.run, self.settings, fitted=self._fitted, sharing=sharing
+            )
+            if self._original and kind in self._original._checkers and checker.task.has_own_pipeline:
+                checker.take_reference_from(self._original._checkers[kind])
+            self._checkers[kind] = checker
+        return self._checkers[kind]
 
-    @property
-    def samples_file(self) -> str:
-        return f'run/{self.run.prefix}samples.json'
+    def _skip_unreadable(self) -> None:
+        unreadable = {}
+        for sample in self.samples:
+            try:
+                sample.check()
+            except UnreadableImageError as error:
+                unreadable[sample.name] = error.reason
+        self.run.skip_some(self.samples, unreadable)
 
-    def store_samples(self) -> None:
-        """Save which files the samples' names stand for."""
-        samples = {sample.name: StoredSample(str(sample.path), self.digest(sample)) for sample in self.samples}
-        save_samples(self.run.folder.path / self.samples_file, samples)
-
-    def _stored_name(self, rung: str) -> str:
-        return f'run/{self.run.prefix}{rung}.npz'
+    def _record_inputs(self) -> None:
+        run, annotations = self.run, self.dataset.annotations
+        run.depend_on('deploy config', self.deployment.deploy_cfg.filename)
+        run.depend_on('model config', self.deployment.model_cfg.filename)
+        run.depend_on('checkpoint', self.deployment.checkpoint)
+        run.depend_on('annotations', annotations.file if annotations else None)
+        run.files.inputs.add(image.path for image in (*self.dataset.samples, self.export_image) if image)
+        run.files.inputs.add(self.settings.images)

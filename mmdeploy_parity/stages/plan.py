@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from mmdeploy.apis.core import PIPELINE_MANAGER
 
-from mmdeploy_parity.errors import InputError, suggest
+from mmdeploy_parity.check.conclude import without_outputs
+from mmdeploy_parity.check.interfaces import ConvertedModel
+from mmdeploy_parity.errors import ConversionError, InputError, ToolkitError, suggest
 from mmdeploy_parity.registry import STAGES
 from mmdeploy_parity.results.report import StageResult
-from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.runtimes.backend import Backend
 from mmdeploy_parity.settings import StageSettings, Step
-from mmdeploy_parity.stages import detection, tensor_parity  # noqa: F401 - they register their stages
-from mmdeploy_parity.stages.base import ONNX_RUNTIME, ConvertedModel, Stage
+from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.job import Job
-
-# The other backends' rewriters put operators into the graph that ONNX Runtime does not have.
-_STANDARD_ONNX_BACKENDS = (ONNX_RUNTIME, 'rknn')
+from mmdeploy_parity.stages.parity import DetectionParity, TensorParity
 
 
 @PIPELINE_MANAGER.register_pipeline(is_multiprocess_available=False)
@@ -28,24 +28,28 @@ def run_parity_stage(stage: Stage, job: Job, model: ConvertedModel) -> StageResu
     except InputError:
         raise
     except Exception as error:
-        message = job.run.explain_error(error)
-        return stage.result(model, 'inconclusive', message, error=message)
+        message, published = job.run.explain_error(error), job.run.open_result
+        if published and published.verdict == 'fail':
+            return published.model_copy(update=dict(notes=[*published.notes, f'The stage stopped early: {message}']))
+        return without_outputs(model.blank_result(type(stage).__name__, stage.after), message, crashed=True)
 
 
 class Plan:
     """The stages of a job."""
 
-    def __init__(self, job: Job, steps: Sequence[Step] | None = None):
+    def __init__(self, job: Job, backend: Backend, steps: Sequence[Step] | None = None):
         """Take the stages from ``parity_config``, or else one after each of ``steps``."""
         self.job = job
+        self.backend = backend
         deployment = job.deployment
-        kind = 'DetectionParity' if deployment.is_detector else 'TensorParity'
-        entries = job.settings.stages or [
-            StageSettings(type=kind, after=step) for step in steps or _default_steps(deployment)
-        ]
+        kind = DetectionParity if deployment.is_detector else TensorParity
+        defaults = [StageSettings(type=kind.__name__, after=step) for step in steps or backend.default_steps]
+        possible = {'to_backend', backend.step}
+        if deployment.ir_config.get('type', 'onnx') == 'onnx':
+            possible.add('torch2onnx')
         self.stages = []
-        for stage in map(_build_stage, entries):
-            if stage.after in _possible_steps(deployment):
+        for stage in map(_build_stage, job.settings.stages or defaults):
+            if stage.after in possible:
                 self.stages.append(stage)
             else:
                 job.run.notice(f'The stage after {stage.after} is left out: {deployment.backend} has no such step.')
@@ -78,38 +82,29 @@ class Plan:
 
     def run_after(self, steps: Sequence[Step], model: ConvertedModel) -> None:
         for file in model.files:
-            self.job.run.depend_on('converted model', file)
-        for step in steps:
-            stages = [stage for stage in self.stages if stage.after == step]
-            self.job.run.finish(step, [run_parity_stage(stage, self.job, model) for stage in stages])
+            self.job.run.depend_on('converted model', file, is_input=False)
+        for stage in self._begin(steps):
+            self.job.run.finish(run_parity_stage(stage, self.job, model))
 
     def give_up(self, steps: Sequence[Step], model: ConvertedModel, reason: str, *, crashed: bool) -> None:
         """Record that the stages after ``steps`` have no model to run."""
-        for step in steps:
-            results = [
-                stage.result(model, 'inconclusive', reason, error=reason if crashed else None)
-                for stage in self.stages
-                if stage.after == step
-            ]
-            self.job.run.finish(step, results)
+        for stage in self._begin(steps):
+            blank = model.blank_result(type(stage).__name__, stage.after)
+            self.job.run.finish(without_outputs(blank, reason, crashed=crashed))
 
+    @contextmanager
+    def recording_a_crash(self, steps: Sequence[Step], model: ConvertedModel) -> Iterator[None]:
+        """Make the stages after a conversion step inconclusive if that step crashes."""
+        try:
+            yield
+        except (ConversionError, ToolkitError) as error:
+            self.give_up(steps, model, self.job.run.explain_error(error), crashed=True)
+            raise
 
-def _possible_steps(deployment: Deployment) -> list[Step]:
-    steps: list[Step] = ['to_backend']
-    if deployment.ir_config.get('type', 'onnx') == 'onnx':
-        steps.append('torch2onnx')
-    if deployment.backend == 'rknn':
-        steps.append('onnx2rknn')
-    return steps
-
-
-def _default_steps(deployment: Deployment) -> list[Step]:
-    steps: list[Step] = ['torch2onnx'] if deployment.backend in _STANDARD_ONNX_BACKENDS else []
-    if deployment.backend == 'rknn':
-        steps.append('onnx2rknn')
-    elif deployment.backend != ONNX_RUNTIME or deployment.backend_precision != 'fp32':
-        steps.append('to_backend')
-    return steps
+    def _begin(self, steps: Sequence[Step]) -> list[Stage]:
+        stages = [stage for step in steps for stage in self.stages if stage.after == step]
+        self.job.run.begin_stages(stage.after for stage in stages)
+        return stages
 
 
 def _build_stage(entry: StageSettings) -> Stage:

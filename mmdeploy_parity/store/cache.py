@@ -1,6 +1,6 @@
-"""Detections kept between runs, under a key that covers all that they depend on.
+"""Predictions kept between runs, under a key that covers all that they depend on.
 
-A key's folder holds files in the format of `store.detections`. Each is written once, under a name of its own, so
+A key's folder holds ``.npz`` files in the comparator's own format. Each is written once, under a name of its own, so
 any number of processes can share the cache without a lock.
 """
 
@@ -11,14 +11,18 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
-from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import describe
-from mmdeploy_parity.files import absolute
-from mmdeploy_parity.store.detections import load_detections, save_detections
+import numpy as np
+
+from mmdeploy_parity.errors import describe, log_error
+from mmdeploy_parity.files import absolute, replacing
+from mmdeploy_parity.store.arrays import load_arrays, save_arrays
+
+P = TypeVar('P')
 
 MAX_BYTES = 2 << 30
 # What a killed process can lose.
@@ -35,23 +39,34 @@ def cache_dir() -> Path:
     )
 
 
-class OutputCache:
-    """One model's detections, by the digest of the image. Use it as a context manager, which saves what is left.
+class Packing(Protocol[P]):
+    """Turns predictions into arrays and back."""
+
+    kind: str
+
+    def pack(self, predictions: Mapping[str, P]) -> Iterable[tuple[str, np.ndarray]]: ...
+
+    def unpack(self, arrays: Mapping[str, np.ndarray]) -> dict[str, P]: ...
+
+
+class OutputCache(Generic[P]):
+    """One model's predictions, by the digest of the image. Use it as a context manager, which saves what is left.
 
     Args:
         key: A SHA-256 in hex. With None, nothing is read or kept.
         warn: Told if the cache cannot be written, which never stops a run.
     """
 
-    def __init__(self, key: str | None, warn: Callable[[str], None]):
-        self._folder = cache_dir() / 'detections' / key if key else None
+    def __init__(self, key: str | None, packing: Packing[P], warn: Callable[[str], None]):
+        self._folder = cache_dir() / packing.kind / key if key else None
+        self._packing = packing
         self._warn = warn
-        self._stored: dict[str, Detections] = {}
-        self._unsaved: dict[str, Detections] = {}
+        self._stored: dict[str, P] = {}
+        self._unsaved: dict[str, P] = {}
         self._saved_at = time.monotonic()
         self._grown = False
 
-    def __enter__(self) -> OutputCache:
+    def __enter__(self) -> OutputCache[P]:
         if self._folder:
             with suppress(OSError):
                 for file in sorted(self._folder.glob('[0-9a-f]*.npz')):
@@ -66,12 +81,12 @@ class OutputCache:
             with suppress(OSError):  # Another process may be pruning too.
                 _prune(self._folder)
 
-    def get(self, digest: str) -> Detections | None:
+    def get(self, digest: str) -> P | None:
         return self._stored.get(digest)
 
-    def put(self, digest: str, detections: Detections) -> None:
+    def put(self, digest: str, prediction: P) -> None:
         if self._folder:
-            self._unsaved[digest] = detections
+            self._unsaved[digest] = prediction
             if time.monotonic() - self._saved_at > _SAVE_SECONDS:
                 self._save()
 
@@ -81,15 +96,17 @@ class OutputCache:
 
     def _read(self, file: Path) -> None:
         try:
-            self._stored.update(load_detections(file))
-        except Exception:  # The archive's checksums find any damage, which then shows in many ways.
+            self._stored.update(self._packing.unpack(load_arrays(file)))
+        except Exception as error:  # The archive's checksums find any damage, which then shows in many ways.
+            log_error(error)
             with suppress(OSError):
                 file.unlink()
 
     def _save(self) -> None:
         if self._folder and self._unsaved:
             try:
-                save_detections(self._folder / f'{uuid.uuid4().hex}.npz', self._unsaved)
+                with replacing(self._folder / f'{uuid.uuid4().hex}.npz') as partial:
+                    save_arrays(partial, self._packing.pack(self._unsaved))
                 self._grown = True
             except OSError as error:
                 self._warn(

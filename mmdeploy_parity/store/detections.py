@@ -9,19 +9,12 @@ from typing import Any
 import numpy as np
 
 from mmdeploy_parity.detections import Detections, Mask
-from mmdeploy_parity.files import replacing
-
-
-def save_detections(path: Path, detections: Mapping[str, Detections]) -> None:
-    """Store detections by sample name."""
-    with replacing(path) as partial:
-        np.savez(partial, **pack_detections(detections))
+from mmdeploy_parity.store.arrays import load_arrays
 
 
 def load_detections(path: Path) -> dict[str, Detections]:
-    """Read what `save_detections` stored."""
-    with np.load(path, allow_pickle=False) as archive:
-        return unpack_detections(dict(archive))
+    """Read stored detections, by sample name."""
+    return unpack_detections(load_arrays(path))
 
 
 def pack_detections(detections: Mapping[str, Detections]) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import shutil
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,14 +18,24 @@ from filelock import FileLock, Timeout
 from PIL import Image
 
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.files import absolute, replacing
+from mmdeploy_parity.files import absolute
 from mmdeploy_parity.results.report import SCHEMA_VERSION, Report
+from mmdeploy_parity.store.owner import InputFiles, OwnedFolder
 
 THUMBNAIL_SIDE = 960
 WORST_SAMPLES = 8
-_MARKER = '.mmdeploy_parity'
+LOG = 'parity.log'
+
+_PRIVATE = '.mmdeploy_parity'
 # The verdict's files come first, so that a kill part-way through never leaves an earlier pass in place.
-_ENTRIES = ('report.json', 'junit.xml', 'report.html', 'summary.md', 'parity.log', 'run')
+_FORMS = ('report.json', 'junit.xml', 'report.html', 'summary.md', LOG)
+_STORED_NAMES = re.compile(
+    r'run/('
+    r'(repaired_)?(tensors_)?(reference|pytorch|torch2onnx|onnx2rknn|to_backend)(_accepted(_reference)?)?\.npz'
+    r'|(repaired_)?samples\.json|(first|second)_\d+\.npz|thumbnails/[0-9a-f]{16}\.jpg'
+    r'|rknn/(calibration/[0-9a-f]{16}\.npy|(repaired_)?reproducer(\.zip|/[a-z]+\.(onnx|npz|json|py)))'
+    r')'
+)
 
 
 def default_report_dir(work_dir: Path) -> Path:
@@ -40,10 +50,6 @@ def configured_report_dir(deploy_cfg: Mapping[str, Any]) -> Path | None:
     settings = deploy_cfg.get('parity_config')
     folder = settings.get('report_dir') if isinstance(settings, Mapping) else None
     return absolute(folder) if folder and isinstance(folder, (str, Path)) else None
-
-
-def thumbnail_key(name: str) -> str:
-    return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
 def can_write(folder: Path) -> bool:
@@ -81,47 +87,34 @@ class ReportFolder:
 
     @property
     def log(self) -> Path:
-        return self.path / 'parity.log'
+        return self.path / LOG
 
     @property
     def page(self) -> Path:
         return self.path / 'report.html'
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self, inputs: InputFiles) -> Iterator[OwnedFolder]:
         """Take the folder for one run, unless that would replace files that this package did not write."""
-        marker = self.path / _MARKER
-        if not marker.is_dir() and not self._holds_our_report():
-            for name in (*_ENTRIES, 'previous'):
-                if os.path.lexists(self.path / name):
-                    raise InputError(f'{self.path / name} is not from this tool. Choose another --report-dir.')
-        with exclusive(marker / 'lock', self.path):
-            yield
+        if not (self.path / _PRIVATE).is_dir():
+            self._files(inputs).require_free(_FORMS)  # Before the lock, which would litter a stranger's folder.
+        with exclusive(self.path / _PRIVATE / 'lock', self.path):
+            files = self._files(inputs)
+            files.require_free(_FORMS)
+            yield files
 
-    def _holds_our_report(self) -> bool:
-        try:
-            self.load_report()
-        except InputError:
-            return False
-        return True
-
-    def retire(self) -> None:
+    def retire(self, files: OwnedFolder) -> None:
         """Move an earlier run to ``previous/``, so that it is not lost and cannot be taken for this one."""
-        present = [name for name in _ENTRIES if (self.path / name).exists()]
-        if not present:
-            return
-        previous = self.path / 'previous'
-        if self._is_empty_run():
+        earlier = _readable_report(self.path)
+        if earlier is None or not earlier.stages:
             # A run that got nowhere, after a typo say, must not push out the last real one.
-            _remove(self.path)
+            files.clear()
             return
-        previous.mkdir(exist_ok=True)
-        _remove(previous)
-        for name in present:
-            os.replace(self.path / name, previous / name)
-
-    def _is_empty_run(self) -> bool:
-        return not (self._holds_our_report() and self.load_report().stages)
+        files.inputs.protect(self.path / name for name in files.own_files())
+        ledger = files.ledger.with_name('written_before')
+        previous = OwnedFolder(self.path / 'previous', ledger, files.inputs, _unrecorded_files)
+        previous.clear(last='report.json')
+        files.move_to(previous, first=_FORMS)
 
     def load_report(self) -> Report:
         file = self.path / 'report.json'
@@ -130,22 +123,36 @@ class ReportFolder:
             if content['generator'] and content['schema_version'] > SCHEMA_VERSION:
                 raise InputError(f'{file} was written by a later mmdeploy_parity. Upgrade to read it.')
             return Report.model_validate(content)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f'{file} is not a report of this tool.') from error
 
-    def save_thumbnail(self, key: str, bgr: np.ndarray) -> str:
-        """Store a small copy of an image, and return its path relative to the folder."""
-        relative = f'run/thumbnails/{key}.jpg'
-        image = Image.fromarray(bgr[..., ::-1])
-        image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-        with replacing(self.path / relative) as partial:
-            image.save(partial, quality=85)
-        return relative
+    def _files(self, inputs: InputFiles) -> OwnedFolder:
+        return OwnedFolder(self.path, self.path / _PRIVATE / 'written', inputs, _unrecorded_files)
 
 
-def _remove(folder: Path) -> None:
-    for name in _ENTRIES:
-        if (folder / name).is_dir():
-            shutil.rmtree(folder / name)
-        else:
-            (folder / name).unlink(missing_ok=True)
+def save_thumbnail(files: OwnedFolder, sample_name: str, bgr: np.ndarray) -> str:
+    """Store a small copy of an image, and return its path relative to the report."""
+    name = f'run/thumbnails/{hashlib.sha256(sample_name.encode()).hexdigest()[:16]}.jpg'
+    image = Image.fromarray(bgr[..., ::-1])
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    with files.writing(name) as partial:
+        image.save(partial, quality=85)
+    return name
+
+
+def _readable_report(folder: Path) -> Report | None:
+    try:
+        return ReportFolder(folder).load_report()
+    except InputError:
+        return None
+
+
+def _unrecorded_files(folder: Path) -> list[str]:
+    """Name the files of a report that has no ledger, because it was copied or is from the first release."""
+    report = _readable_report(folder)
+    if report is None:
+        return []
+    stored = (file.relative_to(folder).as_posix() for file in folder.glob('run/**/*'))
+    models = {Path(file).as_posix() for stage in report.stages for file in stage.model_files}
+    named = [name for name in ('run/model.onnx', 'run/model.rknn') if any(file.endswith(name) for file in models)]
+    return [*_FORMS, *named, *filter(_STORED_NAMES.fullmatch, stored)]

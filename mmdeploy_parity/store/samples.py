@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from mmdeploy_parity.files import write_text
-
 
 class StoredSample(NamedTuple):
     """Where an image was, and the SHA-256 of the file."""
@@ -17,8 +15,8 @@ class StoredSample(NamedTuple):
     sha256: str
 
 
-def save_samples(path: Path, samples: Mapping[str, StoredSample]) -> None:
-    write_text(path, json.dumps({name: sample._asdict() for name, sample in samples.items()}))
+def samples_json(samples: Mapping[str, StoredSample]) -> str:
+    return json.dumps({name: sample._asdict() for name, sample in samples.items()})
 
 
 def load_samples(path: Path) -> dict[str, StoredSample]:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError, describe
-from mmdeploy_parity.files import replacing
 from mmdeploy_parity.results.report import Report
-from mmdeploy_parity.store.detections import load_detections
+from mmdeploy_parity.store.arrays import load_arrays
+from mmdeploy_parity.store.cache import Packing
 from mmdeploy_parity.store.folder import ReportFolder
+from mmdeploy_parity.store.owner import OwnedFolder
 from mmdeploy_parity.store.samples import StoredSample, load_samples
 
 T = TypeVar('T')
@@ -38,17 +38,17 @@ class StoredRun:
             raise InputError(f'The run in {folder} finished no stage, so there is nothing to judge. Run it again.')
         return cls(folder, report)
 
-    def detections(self, relative: str) -> dict[str, Detections]:
-        return self._read(relative, load_detections)
+    def predictions(self, relative: str, packing: Packing[T]) -> dict[str, T]:
+        return self._read(relative, lambda file: packing.unpack(load_arrays(file)))
 
     def samples(self, relative: str) -> dict[str, StoredSample]:
         return self._read(relative, load_samples)
 
-    def copy(self, relative: str, folder: Path) -> bool:
+    def copy(self, relative: str, files: OwnedFolder) -> bool:
         """Put a stored file at the same place in another report folder. Return whether there is such a file."""
         source = self._inside(relative)
         if source.is_file():
-            with replacing(folder / relative) as partial:
+            with files.writing(source.relative_to(self.folder).as_posix()) as partial:
                 shutil.copyfile(source, partial)
         return source.is_file()
 

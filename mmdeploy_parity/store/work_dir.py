@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.store.folder import exclusive
+from mmdeploy_parity.store.owner import InputFiles, OwnedFolder
 
 RecordT = TypeVar('RecordT', bound=BaseModel)
 
@@ -28,6 +29,11 @@ class WorkDir:
     def claim(self) -> AbstractContextManager[None]:
         return exclusive(self.private / 'lock', self.path)
 
+    def calibration(self, inputs: InputFiles) -> OwnedFolder:
+        """Return the folder for the tensors that calibrate a build."""
+        folder = self.private / 'calibration'
+        return OwnedFolder(folder, self.private / 'calibration_written', inputs, _numbered_tensors)
+
     def save(self, name: str, record: BaseModel) -> None:
         write_text(self.private / f'{name}.json', record.model_dump_json(indent=1))
 
@@ -36,3 +42,7 @@ class WorkDir:
             return kind.model_validate_json((self.private / f'{name}.json').read_bytes())
         except (OSError, ValidationError):
             return None
+
+
+def _numbered_tensors(folder: Path) -> list[str]:
+    return [file.name for file in folder.glob('*.npy') if file.stem.isdigit()]

@@ -1,4 +1,4 @@
-"""Every workaround for a fault or a gap in mmdeploy and mmdet, each with its reason.
+"""Every patch of mmdeploy, mmdet, mmengine and torch, each with its reason.
 
-None of them changes what a model computes: they only let stock code run where it would crash.
+None of them changes what a model computes: they let stock code run where it would crash, or show what it hides.
 """

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from typing import Any
 
 import mmdeploy.utils
 from mmdeploy.apis.core import PIPELINE_MANAGER
+from mmdeploy.backend.base import BACKEND_MANAGERS
 from mmdeploy.codebase.base import BaseBackendModel
+from mmdeploy.core import FUNCTION_REWRITER
 from mmdeploy.core.optimizers.function_marker import reset_mark_function_count
 from mmdeploy.core.rewriters import function_rewriter
 from mmengine import Config
 
 from mmdeploy_parity.upstream.patching import replaced
+from mmdeploy_parity.upstream.rewriter_speed import speed_up_rewriters
+
+
+def without_hooks(deploy_cfg: Config) -> Config:
+    """Return a copy of a deploy config that does not set this package's hooks off."""
+    deploy_cfg = private_copy(deploy_cfg)
+    for key in ('parity_config', 'custom_imports'):
+        deploy_cfg.pop(key, None)
+    return deploy_cfg
 
 
 def private_copy(cfg: Config) -> Config:
@@ -30,7 +41,23 @@ def reset_marks() -> None:
 
 
 @lru_cache(maxsize=1)
-def let_rewriters_exit() -> None:
+def install() -> None:
+    """Make the patches that every conversion needs, once per process."""
+    _let_rewriters_exit()
+    speed_up_rewriters()
+
+
+def rewriters_switched_off(functions: Collection[Callable]) -> AbstractContextManager:
+    """Hide some function rewriters. mmdeploy can remove one for good, but not for a while."""
+    registry = FUNCTION_REWRITER._registry
+    records = {
+        target: [record for record in registered if record['_object'] not in functions]
+        for target, registered in registry._rewrite_records.items()
+    }
+    return replaced(registry, '_rewrite_records', records)
+
+
+def _let_rewriters_exit() -> None:
     """Keep ``RewriterContext`` from raising KeyError as it exits, which also leaves every rewriter in place.
 
     It pops what was added to torch.fx's list of wrapped functions, but torch 2.1 made that list a dict. An import in
@@ -79,6 +106,10 @@ def wrappers_built_by(build: Callable[..., Any]) -> Iterator[None]:
     """Give backend models another wrapper. They offer no argument for one."""
     with replaced(BaseBackendModel, '_build_wrapper', staticmethod(build)):
         yield
+
+
+def replace_backend_manager(backend: str, manager: type) -> None:
+    BACKEND_MANAGERS.register(backend)(manager)
 
 
 def replace_onnx2rknn(implementation: Callable[..., None]) -> None:

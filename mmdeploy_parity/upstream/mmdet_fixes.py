@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 from mmengine import Config
+
+from mmdeploy_parity.upstream.patching import replaced
 
 
 @lru_cache(maxsize=1)
@@ -48,6 +53,39 @@ def host_head_type(model_cfg: Config) -> str | None:
     if 'RTMDetInsHead' in bases:
         return None
     return next((_HOST_HEADS[name] for name in bases if name in _HOST_HEADS), None)
+
+
+def modules_that_call(function: Callable) -> list[ModuleType]:
+    """Return the modules of detectors that have imported a function by name, each to a reference of its own."""
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if name.startswith(('mmdet.models', 'mmyolo.models')) and vars(module).get(function.__name__) is function
+    ]
+
+
+@contextmanager
+def batched_nms_replaced(modules: Iterable[ModuleType], stand_in: Callable) -> Iterator[None]:
+    """Show the calls of NMS to ``stand_in``. No detector returns the candidates that it suppressed."""
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(replaced(module, 'batched_nms', stand_in))
+        yield
+
+
+@contextmanager
+def keeping_coco_evaluations() -> Iterator[list[Any]]:
+    """Collect the evaluations that ``CocoMetric`` makes. It rounds their figures, and drops their matches."""
+    from mmdet.evaluation.metrics import coco_metric
+
+    stock, made = coco_metric.COCOeval, []
+
+    def keep(*arguments: Any) -> Any:
+        made.append(stock(*arguments))
+        return made[-1]
+
+    with replaced(coco_metric, 'COCOeval', keep):
+        yield made
 
 
 def disguise_head(model_cfg: Config) -> None:

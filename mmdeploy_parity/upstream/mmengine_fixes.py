@@ -1,27 +1,30 @@
-"""Ways around mmengine's assumptions about the files that it reads."""
+"""Ways around mmengine's loading of checkpoints and its handling of ranks."""
 
 from __future__ import annotations
 
-import io
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
-from mmengine.config import config as mmengine_config
+import torch
+from mmengine import dist
+from mmengine.runner import checkpoint as mmengine_checkpoint
 
-from mmdeploy_parity.files import read_text
 from mmdeploy_parity.upstream.patching import replaced
 
 
-def load_config(path: str | Path, **options: Any) -> mmengine_config.Config:
-    """Do ``Config.fromfile``, but read the file and its bases as editors save them.
-
-    mmengine takes only UTF-8 with no byte order mark, which is not what Notepad or a Chinese Windows writes.
-    """
-    with replaced(mmengine_config, 'open', _open_any_encoding):
-        return mmengine_config.Config.fromfile(str(path), **options)
+@contextmanager
+def checkpoints_loaded_by(load: Callable[..., dict]) -> Iterator[None]:
+    """Route ``load_checkpoint`` through ``load(stock, model, ...)``. It only logs the weights that do not fit."""
+    with replaced(mmengine_checkpoint, 'load_checkpoint', partial(load, mmengine_checkpoint.load_checkpoint)):
+        yield
 
 
-def _open_any_encoding(file: str, mode: str = 'r', **options: Any) -> IO:
-    if mode == 'r':
-        return io.StringIO(read_text(Path(file)), newline=None)
-    return open(file, mode, **options)
+def seen_as_distributed(distributed: bool) -> AbstractContextManager:
+    """Choose whether mmengine knows of the other ranks. It would shard rank 0's own data, and wait to download."""
+    return replaced(dist.utils, 'is_distributed', lambda: distributed)
+
+
+def without_choosing_a_gpu() -> AbstractContextManager:
+    """``init_dist`` gives each rank a GPU, whether or not there is one."""
+    return replaced(torch.cuda, 'set_device', lambda _: None)

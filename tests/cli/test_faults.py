@@ -62,7 +62,7 @@ from mmdeploy_parity.check.run import open_run
 passed = StageResult(type='Any', after='torch2onnx', runtime='onnxruntime', precision='fp32', verdict='pass')
 while True:
     with open_run(Path(sys.argv[1])) as run:
-        run.finish('torch2onnx', [passed])
+        run.finish(passed)
     print(flush=True)
 """
 

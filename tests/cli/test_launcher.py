@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 CASE = Case.of('retinanet')
 COMMAND = 'from mmdeploy_parity.cli.main import run_program; run_program()'
-DYING = 'import os; from mmdeploy_parity.drivers import serving; serving.infer = lambda *_: os._exit(9); '
+DYING = 'import os; from mmdeploy_parity.drivers import serving; serving.measure = lambda *_: os._exit(9); '
 
 
 def arguments(file, report_dir, launcher):

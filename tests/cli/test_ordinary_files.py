@@ -13,8 +13,12 @@ import pytest
 from PIL import Image
 
 from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.files import read_text
 from mmdeploy_parity.runners.deployment import read_config
-from tests.zoo import FEW_IMAGES, ROOT, Case, Outcome, repr_config
+from mmdeploy_parity.samples.arrays import find_samples
+from mmdeploy_parity.samples.datasets import find_dataset
+from mmdeploy_parity.samples.images import write_image
+from tests.zoo import FEW_IMAGES, ROOT, Case, Outcome, repr_config, run
 
 SSD = Case.of('ssd')
 PHOTO = FEW_IMAGES[0]
@@ -128,3 +132,62 @@ def test_a_project_from_a_chinese_windows(tmp_path):
     assert '报告' in done.stdout.decode('gbk')
     lines = (done.stderr + (outcome.report_dir / 'parity.log').read_bytes()).splitlines()
     assert not [line for line in lines if b'EncodingWarning' in line and bytes(ROOT / 'mmdeploy_parity') in line]
+
+
+@pytest.mark.parametrize('stage', ['DetectionParity', 'TensorParity'])
+def test_an_image_that_the_pipeline_cannot_take_is_skipped_and_named(exported, tmp_path, stage):
+    sliver = write_image(tmp_path / 'sliver.png', np.zeros((4, 4000, 3), np.uint8)).path
+    stages = {'parity_config': dict(stages=[dict(type=stage, after='torch2onnx')])}
+    case = Case.of('yolox').changed(tmp_path, deploy=stages)
+    outcome = case.check([exported('yolox')], tmp_path / 'report', '--no-explain', images=[*FEW_IMAGES, sliver])
+    (skipped,) = outcome.report['skipped_samples']
+    assert skipped['name'].endswith('sliver.png') and '4000x4' in skipped['reason']
+    assert (outcome.stage['summary']['samples'], outcome.stage['error']) == (len(FEW_IMAGES), None)
+    assert 'sliver.png' in (outcome.report_dir / 'summary.md').read_text(encoding='utf-8')
+
+
+@pytest.mark.parametrize('listed', [False, True])
+def test_names_in_gbk_are_shown_as_text(tmp_path, listed):
+    (tmp_path / '验证').mkdir()
+    file = tmp_path / '验证' / os.fsdecode('测试.jpg'.encode('gbk'))
+    other = shutil.copy(PHOTO, tmp_path)
+    shutil.copy(PHOTO, file)
+    sources = [file, other] if listed else [tmp_path]
+    assert '验证/测试.jpg' in [sample.name for sample in find_dataset(sources).samples]
+    assert '测试.jpg' in [sample.name for sample in find_samples(sources, ['x'])]
+
+
+@pytest.mark.parametrize('encoding', ['utf-8', 'utf-8-sig', 'utf-16', 'gb18030'])
+@pytest.mark.parametrize('text', ['', '行人', '猫café.jpg', "# -*- coding: gbk -*-\r\nclasses = ['行人', 'é']"])
+def test_short_and_mixed_texts_are_read_as_written(tmp_path, text, encoding):
+    (tmp_path / 'a.txt').write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / 'a.txt') == text
+
+
+@pytest.mark.parametrize('depth', [200, 900, 100_000])
+def test_deeply_nested_files_are_bad_input(clean, tmp_path, depth):
+    nested = '[' * depth + ']' * depth
+
+    def written(name, text):
+        (tmp_path / name).write_text(text.replace('NESTED', nested))
+        return tmp_path / name
+
+    coco = written('coco.json', '{"images": [{"id": NESTED, "file_name": "a.jpg"}]}')
+    assert SSD.check([exported(clean)], tmp_path / 'report', images=[coco]).exit_code == 2
+    for suffix in ('json', 'yaml'):
+        config = written(f'deploy.{suffix}', '{"backend_config": NESTED}')
+        assert Case(config, SSD.model_cfg, SSD.checkpoint).deploy(tmp_path / 'out').exit_code == 2
+        settings = written(f'rknn.{suffix}', '{"config": {"target_platform": "rk3588", "mean_values": NESTED}}')
+        assert (
+            run('tensors', exported(clean), '--inputs', PHOTO, '--rknn', settings, '--report-dir', tmp_path / 'r') == 2
+        )
+    assert run('judge', written('report.json', '{"generator": NESTED}')) == 2
+
+
+def test_yaml_that_holds_itself_is_bad_input(clean, tmp_path, capfd):
+    (tmp_path / 'rknn.yaml').write_text('config: &self {target_platform: rk3588, a: *self, b: *self}')
+    assert (
+        run('tensors', exported(clean), '--inputs', PHOTO, '--rknn', tmp_path / 'rknn.yaml', '--report-dir', tmp_path)
+        == 2
+    )
+    assert 'nested too deeply' in capfd.readouterr().err

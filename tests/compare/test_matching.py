@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.detections import judge, summarise
-from mmdeploy_parity.compare.matching import Criteria, compare_image
+from mmdeploy_parity.compare.matching import compare_image
 from mmdeploy_parity.detections import Detections, Mask
 from mmdeploy_parity.results.detections import SelectionRules
 from mmdeploy_parity.settings import Tolerance

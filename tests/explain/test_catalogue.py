@@ -8,8 +8,9 @@ import pytest
 from mmdeploy.core import FUNCTION_REWRITER
 
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.explain.causes.catalogue import all_causes, applicable_causes, check_ids
+from mmdeploy_parity.explain.causes.catalogue import all_causes, check_ids
 from mmdeploy_parity.explain.causes.export import ExportedDetector
+from mmdeploy_parity.explain.causes.registered import applicable_causes
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.checkpoint import load_model
 from mmdeploy_parity.runners.deployment import Deployment

@@ -1,6 +1,5 @@
 """The search for the smallest set of causes, on gaps whose answer is known by construction."""
 
-import io
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,10 +7,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmdeploy_parity.compare.matching import Criteria, compare_image
+from mmdeploy_parity.compare.comparator import Criteria
+from mmdeploy_parity.compare.matching import compare_image
 from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.explain.search import search
-from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.samples.images import ImageSample
 
 SAMPLES = [ImageSample(Path(str(index)), str(index)) for index in range(6)]
@@ -36,7 +36,7 @@ def find(suspects, shifts, truth):
         compare=compare,
         agrees_after_rounding=lambda sample, hypothesis: compare(sample, hypothesis).agrees,
     )
-    return search(experiments, SAMPLES, Terminal(io.StringIO(), io.StringIO()))
+    return search(experiments, SAMPLES, Progress())
 
 
 @given(st.lists(st.sets(st.integers(0, 5)), min_size=1, max_size=6), st.sets(st.integers(0, 5)))

@@ -8,8 +8,13 @@ from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.report.writer import write_report
 from mmdeploy_parity.results.detections import Box, BoxResult, DetectionSummary, SampleResult
 from mmdeploy_parity.results.report import Provenance, Report, SkippedSample, StageResult
+from mmdeploy_parity.store.owner import InputFiles, OwnedFolder
 
 MARKUP = '"><script>x</script>[bold]\x1b[2J{{ 7 * 7 }}'
+
+
+def write(report, folder):
+    write_report(report, OwnedFolder(folder, folder / 'ledger', InputFiles()))
 
 
 def stage(verdict, **more):
@@ -18,7 +23,7 @@ def stage(verdict, **more):
 
 def test_json_is_strict(tmp_path):
     summary = DetectionSummary(samples=1, max_shift_px=float('inf'), min_iou=float('nan'))
-    write_report(Report(stages=[stage('fail', summary=summary)]), tmp_path)
+    write(Report(stages=[stage('fail', summary=summary)]), tmp_path)
     report = json.loads((tmp_path / 'report.json').read_bytes(), parse_constant=pytest.fail)
     assert (report['schema_version'], report['verdict']) == (1, 'fail')
     assert report['stages'][0]['summary']['max_shift_px'] is report['stages'][0]['summary']['min_iou'] is None
@@ -35,7 +40,7 @@ def test_json_is_strict(tmp_path):
     ],
 )
 def test_junit_is_green_only_for_a_pass(tmp_path, report, exit_code, tests_failures_errors):
-    write_report(report, tmp_path)
+    write(report, tmp_path)
     suite = ElementTree.parse(tmp_path / 'junit.xml').find('testsuite')
     assert ''.join(suite.get(key) for key in ('tests', 'failures', 'errors')) == tests_failures_errors
     assert report.exit_code == exit_code
@@ -52,7 +57,7 @@ def test_users_text_stays_text(tmp_path, capsys):
         skipped_samples=[SkippedSample(name=MARKUP, reason=MARKUP)],
         provenance=Provenance(command=[MARKUP], directory=MARKUP),
     )
-    write_report(report, tmp_path)
+    write(report, tmp_path)
     tags, text, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda tag, _: tags.append(tag), text.append
     page.feed((tmp_path / 'report.html').read_text(encoding='utf-8'))

@@ -68,10 +68,7 @@ def test_the_report_fits_the_published_schema(outcome):
         jsonschema.validate(dict(outcome.report, verdict='maybe'), schema)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not CHROMIUM, reason='needs chromium on PATH')
-@pytest.mark.parametrize('width', [360, 1280])
-def test_the_page_in_a_browser(outcome, width, tmp_path):
+def browse(outcome, width, tmp_path):
     probe = outcome.report_dir / 'probe.html'
     probe.write_text(PROBE % width, encoding='utf-8')
     flags = [
@@ -85,9 +82,28 @@ def test_the_page_in_a_browser(outcome, width, tmp_path):
     flags += ['no-sandbox'] if hasattr(os, 'geteuid') and os.geteuid() == 0 else []
     command = [CHROMIUM, *(f'--{flag}' for flag in flags), probe.as_uri()]
     dom = subprocess.run(command, capture_output=True, encoding='utf-8', timeout=120, check=True).stdout
-    page = json.loads(html.unescape(re.search('<pre>(.*?)</pre>', dom, re.S)[1]))
+    return json.loads(html.unescape(re.search('<pre>(.*?)</pre>', dom, re.S)[1]))
+
+
+def has_chinese_font():
+    return bool(shutil.which('fc-list') and subprocess.run(['fc-list', ':lang=zh'], capture_output=True).stdout)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason='needs chromium on PATH')
+@pytest.mark.skipif(not has_chinese_font(), reason='needs a Chinese font, such as fonts-noto-cjk')
+def test_chinese_names_have_glyphs(outcome, tmp_path):
+    assert browse(outcome, 1280, tmp_path)['glyphsDiffer']
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason='needs chromium on PATH')
+@pytest.mark.parametrize('width', [360, 1280])
+def test_the_page_in_a_browser(outcome, width, tmp_path):
+    page = browse(outcome, width, tmp_path)
     assert (page['overflow'], page['requests']) == (0, [])
     assert all(words in ' '.join(page['firstScreen']) for words in ('FAIL', 'rewritten functions', 'clip_to_padded'))
-    assert '验证集' in page['text'] and re.search('方块|圆盘|楔形', page['text']) and page['glyphsDiffer']
+    assert 'Not checked' in ' '.join(page['firstScreen'])
+    assert '验证集' in page['text'] and re.search('方块|圆盘|楔形', page['text'])
     assert page['dashes'][0] != page['dashes'][1]
     assert min(page['boxes']) > 0 and page['boxesAfterClick'] == [page['boxes'][0], 0]

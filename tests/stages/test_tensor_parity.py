@@ -1,6 +1,7 @@
+import cv2
 import pytest
 
-from tests.zoo import FEW_IMAGES, Case
+from tests.zoo import FEW_IMAGES, ZOO, Case
 
 pytestmark = pytest.mark.slow
 
@@ -16,3 +17,13 @@ def test_a_detectors_raw_heads_pass_in_fp16(tmp_path):
     ] * 2
     assert 0 < outcome.stage['summary']['max_relative_l2'] < 0.02
     assert 'BGR' in outcome.stage['attachments'][0]['text']
+
+
+def test_a_badly_calibrated_build_fails_with_its_cause(tmp_path):
+    (tmp_path / 'dark').mkdir()
+    for image in (ZOO / 'calibration').iterdir():
+        cv2.imwrite(str(tmp_path / 'dark' / image.name), cv2.imread(str(image)) // 8)
+    case = Case.of('rtmdet', 'rknn_int8_rtmdet').changed(tmp_path, deploy=STAGES)
+    outcome = case.deploy(tmp_path / 'out', '--quant-image-dir', tmp_path / 'dark', images=FEW_IMAGES[:4])
+    assert [stage['verdict'] for stage in outcome.report['stages']] == ['pass', 'fail']
+    assert 'calibration_range_mismatch' in outcome.causes()

@@ -1,7 +1,8 @@
 import numpy as np
 
 from mmdeploy_parity.detections import Detections, Mask
-from mmdeploy_parity.store.detections import load_detections, save_detections
+from mmdeploy_parity.store.arrays import save_arrays
+from mmdeploy_parity.store.detections import load_detections, pack_detections
 
 
 def plain(found):
@@ -29,7 +30,7 @@ def test_detections_come_back_bit_for_bit(tmp_path):
     }
     stored['nan.jpg'].scores[0] = np.nan
     for content in (stored, {}):
-        save_detections(tmp_path / 'run.npz', content)
+        save_arrays(tmp_path / 'run.npz', pack_detections(content).items())
         loaded = load_detections(tmp_path / 'run.npz')
         assert list(loaded) == list(content)
         assert list(map(plain, loaded.values())) == list(map(plain, content.values()))

@@ -28,7 +28,7 @@ def test_the_report_goes_inside_where_the_parent_cannot_be_written(tmp_path, mon
 
 def test_a_new_run_retires_the_last_real_one(tmp_path):
     with open_run(tmp_path) as run:
-        run.finish('torch2onnx', [PASSED])
+        run.finish(PASSED)
     for _ in range(2):
         with pytest.raises(InputError), open_run(tmp_path):
             raise InputError('a typo')

@@ -1,36 +1,41 @@
-"""Look causes up. Importing this module registers the built-in ones."""
+"""Every cause, by its id. Those of any model are here; importing `registered` adds the ones that need OpenMMLab."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from mmdeploy_parity.errors import InputError, suggest
-from mmdeploy_parity.explain.causes import candidates, clipping, masks, nms, preprocessing, proposals  # noqa: F401
+from mmdeploy_parity.explain.causes import general, graph
 from mmdeploy_parity.explain.causes.base import Cause
-from mmdeploy_parity.explain.causes.detector import DetectorCause
-from mmdeploy_parity.explain.causes.export import ExportedDetector
-from mmdeploy_parity.explain.causes.general import RKNN_CAUSES
-from mmdeploy_parity.explain.causes.graph import BatchCrosstalk, CheckpointMismatch, SigmoidTail, TracedShapeConstant
-from mmdeploy_parity.registry import CAUSES
 
-# These serve users who have no mmengine too, so their own modules cannot register them.
-_PLAIN_CAUSES: list[type[Cause]] = [CheckpointMismatch, TracedShapeConstant, BatchCrosstalk, SigmoidTail, *RKNN_CAUSES]
-for _cause in _PLAIN_CAUSES:
-    CAUSES.register_module(_cause.id, module=_cause)
+GENERAL_CAUSES: dict[str, Cause] = {
+    kind.id: kind()
+    for module in (graph, general)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, Cause) and hasattr(kind, 'id')
+}
+
+_registries: list[Mapping[str, type[Cause]]] = []
+
+
+def include(registry: Mapping[str, type[Cause]]) -> None:
+    """Add the causes of a registry, those that it gains later too."""
+    _registries.append(registry)
 
 
 def all_causes() -> list[Cause]:
-    return [kind() for kind in CAUSES.module_dict.values()]
+    registered = {kind.id: kind() for registry in _registries for kind in registry.values()}
+    return list({**registered, **GENERAL_CAUSES}.values())
 
 
-def check_ids(ids: Iterable[str]) -> None:
-    known = [cause.id for cause in all_causes()]
+def find_cause(cause_id: str) -> Cause:
+    return GENERAL_CAUSES.get(cause_id) or next(cause for cause in all_causes() if cause.id == cause_id)
+
+
+def check_ids(ids: Iterable[str], *, detectors: bool = True) -> None:
+    """Refuse an accepted id that no cause has. Without ``detectors``, only the causes of any model count."""
+    known = [cause.id for cause in all_causes()] if detectors else list(GENERAL_CAUSES)
     for cause_id in ids:
         if cause_id not in known:
-            raise InputError(f'accept: there is no cause {cause_id!r}. {suggest(cause_id, known)}')
-
-
-def applicable_causes(export: ExportedDetector) -> list[DetectorCause]:
-    """Return the causes that can apply to an export, in the order in which their imitations are applied."""
-    found = [cause for cause in all_causes() if isinstance(cause, DetectorCause) and cause.locate(export)]
-    return sorted(found, key=lambda cause: cause.nesting)
+            scope = '' if detectors else ' for tensors'
+            raise InputError(f'accept: there is no cause {cause_id!r}{scope}. {suggest(cause_id, known)}')

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.detector import (
     MMDET_REWRITERS,
     DetectorCause,
-    NoRepair,
-    Repair,
     RestoredCause,
     faithful_repair,
     intercept,

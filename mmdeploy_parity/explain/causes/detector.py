@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from mmdeploy_parity.explain.causes.base import Cause
+from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
 from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable, padding_marker
 from mmdeploy_parity.runners.reference import Imitation
@@ -20,21 +19,6 @@ LadderStepName = Literal['preprocessing', 'rewritten functions', 'exporter or ru
 MMDET_REWRITERS = 'mmdeploy/codebase/mmdet/models'
 # A count that no detector reaches, for the settings in which mmdet reads -1 as "all but the last".
 UNLIMITED = 1 << 30
-
-
-@dataclass(frozen=True)
-class Repair:
-    """New values for dotted keys of the two configs. With none, converting again is the repair."""
-
-    deploy_cfg: Mapping[str, Any] = field(default_factory=dict)
-    model_cfg: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class NoRepair:
-    """Why a conversion cannot be rid of a cause."""
-
-    reason: str
 
 
 FAITHFUL_EXPORT = Repair(deploy_cfg={'codebase_config.faithful': True})
@@ -49,6 +33,7 @@ class DetectorCause(Cause, ABC):
         nesting: Where two imitations wrap one function, the higher number is the outer one.
     """
 
+    family = 'imitated'
     step: ClassVar[LadderStepName] = 'rewritten functions'
     nesting: ClassVar[int] = 0
 
@@ -122,8 +107,9 @@ def faithful_repair(export: ExportedDetector, head: Head | None) -> Repair | NoR
 
 
 def exact_roi_align(export: ExportedDetector) -> dict[str, int]:
-    section = 'ir_config' if 'ir_config' in export.deployment.deploy_cfg else 'onnx_config'
-    return {f'{section}.opset_version': max(16, export.deployment.ir_config.get('opset_version', 11))}
+    return {
+        f'{export.deployment.ir_section}.opset_version': max(16, export.deployment.ir_config.get('opset_version', 11))
+    }
 
 
 def intercept(owner: Any, name: str, around: Callable[..., Any]) -> AbstractContextManager:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from mmdeploy_parity.explain.causes.base import Cause
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from mmdeploy_parity.explain.causes.base import Cause, MendedByExporting, NoRepair, Repair
+
+if TYPE_CHECKING:
+    from mmdeploy_parity.explain.causes.export import ExportedDetector
 
 
-class CheckpointMismatch(Cause):
+class CheckpointMismatch(MendedByExporting):
     id = 'checkpoint_mismatch'
     description = (
         'The converted model holds other weights than the PyTorch model: it was exported from another checkpoint, or '
@@ -31,12 +37,9 @@ class BatchCrosstalk(Cause):
     source = 'the trace that torch.onnx.export takes'
     advice = 'Run one image at a time, and take axis 0 out of dynamic_axes so that nobody does otherwise.'
 
-
-class SigmoidTail(Cause):
-    id = 'sigmoid_tail'
-    description = (
-        "ONNX Runtime's Sigmoid is inexact near 0, so a two-stage detector's weakest proposals come in another order, "
-        'and NMS keeps other ones.'
-    )
-    source = "ONNX Runtime's Sigmoid operator"
-    advice = 'Run with --fix, which computes the scores exactly.'
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
+        axes = export.deployment.ir_config.get('dynamic_axes')
+        if not isinstance(axes, Mapping):
+            return super().repair(export)
+        single = {name: {axis: label for axis, label in named.items() if axis} for name, named in axes.items()}
+        return Repair({f'{export.deployment.ir_section}.dynamic_axes': single})

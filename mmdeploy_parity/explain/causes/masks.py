@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.detector import (
     MMDET_REWRITERS,
     DetectorCause,
-    NoRepair,
-    Repair,
     faithful_repair,
     intercept,
 )

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.detector import (
     MMDET_REWRITERS,
     UNLIMITED,
     DetectorCause,
-    NoRepair,
-    Repair,
     RestoredCause,
     intercept,
 )

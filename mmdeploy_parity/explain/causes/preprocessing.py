@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmdeploy_parity.explain.causes.detector import DetectorCause, NoRepair, Repair
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
+from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.preprocessing import Steps, fit_steps, is_annotation, reference_steps, top_level_steps

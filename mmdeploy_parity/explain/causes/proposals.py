@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
 from mmdeploy_parity.explain.causes.detector import (
     MMDET_REWRITERS,
     DetectorCause,
-    Repair,
     RestoredCause,
     exact_roi_align,
+    faithful_repair,
     intercept,
 )
 from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
@@ -155,3 +156,17 @@ def _aligned_layers(model: Any) -> dict[str, Any]:
     from mmcv.ops import RoIAlign
 
     return {path: module for path, module in model.named_modules() if isinstance(module, RoIAlign) and module.aligned}
+
+
+@CAUSES.register_module('sigmoid_tail')
+class SigmoidTail(Cause):
+    id = 'sigmoid_tail'
+    description = (
+        "ONNX Runtime's Sigmoid is inexact near 0, so a two-stage detector's weakest proposals come in another order, "
+        'and NMS keeps other ones.'
+    )
+    source = "ONNX Runtime's Sigmoid operator"
+    advice = 'Run with --fix, which computes the scores exactly.'
+
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
+        return faithful_repair(export, export.head('RPNHead'))

@@ -18,7 +18,7 @@ from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import read_text
 from mmdeploy_parity.results.accuracy import Metric, Scores
 from mmdeploy_parity.samples.datasets import Annotations
-from mmdeploy_parity.upstream.patching import replaced
+from mmdeploy_parity.upstream.mmdet_fixes import keeping_coco_evaluations
 
 # COCO's headline figure takes this many detections of a class from each image.
 _MAX_DETECTIONS = 100
@@ -48,7 +48,7 @@ class Evaluator:
             for key in ('bbox', 'area', 'category_id'):
                 if not all(key in row for row in objects):
                     raise ValueError(f'an annotation has no "{key}"')
-        except (AssertionError, KeyError, TypeError, ValueError) as error:
+        except (AssertionError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise InputError(f"mmdet's evaluator cannot use {annotations.file} ({describe(error)}).") from error
         self.has_masks = any(row.get('segmentation') for row in objects) and all(
             'segmentation' in row for row in objects
@@ -81,16 +81,8 @@ class Evaluator:
             # The evaluator gives no figures for no detections. One that can match nothing gives the true 0.
             nothing = Detections(np.zeros((1, 4)), np.zeros(1), np.array([next(iter(self._category_of))]))
             predictions[0] = self._prediction(predictions[0]['img_id'], nothing, metric)
-        made = []
-
-        def keep(*arguments: Any) -> Any:
-            made.append(stock(*arguments))
-            return made[-1]
-
-        # CocoMetric rounds its figures to three places, and drops the matches that the bootstrap needs.
-        stock = coco_metric.COCOeval
         self._metric.metrics, self._metric.img_ids = [metric], list(detections)
-        with replaced(coco_metric, 'COCOeval', keep):
+        with keeping_coco_evaluations() as made:
             self._metric.compute_metrics([({}, row) for row in predictions])
         evaluation = made.pop()
         overall, at_50, at_75, *sizes = (None if value < 0 else float(value) for value in evaluation.stats[:6])

@@ -89,3 +89,40 @@ def test_bad_folders_are_refused(bundled, tmp_path):
     assert 'Record every sample' in case.check('--recorded', tmp_path).report['error']
     assert 'want_float' in case.check('--recorded', dump(outputs, tmp_path, np.int8)).report['error']
     assert 'neither empty' in case.check('--bundle', tmp_path).report['error']
+
+
+def another_build(case, folder):
+    other = TensorCase(shutil.copytree(case.folder, folder, ignore=shutil.ignore_patterns('report', 'bundle')))
+    settings = json.loads((folder / 'rknn.json').read_text())
+    settings['config']['optimization_level'] = 1
+    (folder / 'rknn.json').write_text(json.dumps(settings))
+    return other
+
+
+def test_a_recording_of_another_build_is_refused(bundled, recorded, tmp_path):
+    case, outputs = bundled
+    other, dumps = another_build(case, tmp_path / 'other'), tmp_path / 'dumps'
+    dumps.mkdir()
+    shutil.copy(recorded / 'build.sha256', dump(outputs, dumps))
+    for folder in (shutil.copytree(recorded / 'outputs', tmp_path / 'alone'), dumps):
+        outcome = other.check('--recorded', folder)
+        assert (outcome.exit_code, 'another build' in outcome.report['error']) == (2, True)
+    assert case.check('--recorded', dumps).report['notices'] == []
+
+
+def test_a_recording_of_the_first_format_opens_with_a_warning(bundled, recorded):
+    (recorded / 'build.sha256').unlink()
+    for file in (recorded / 'outputs').iterdir():
+        arrays = dict(np.load(file))
+        del arrays['build_sha256']
+        np.savez(file, **arrays)
+    outcome = bundled[0].check('--recorded', recorded)
+    assert outcome.exit_code == 0
+    assert 'do not say which build' in outcome.report['notices'][0]
+    assert 'this very build' in outcome.stage['not_checked'][0]
+
+
+def test_a_new_bundle_replaces_the_old_one_and_keeps_what_was_recorded(bundled, recorded):
+    assert bundled[0].check('--bundle', recorded, inputs='input_0.npz').exit_code == 0
+    assert sorted(file.name for file in (recorded / 'inputs').iterdir()) == ['0_0.bin', '0_1.bin']
+    assert len(list((recorded / 'outputs').iterdir())) == 2

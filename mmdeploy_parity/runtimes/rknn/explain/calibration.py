@@ -10,8 +10,8 @@ import numpy as np
 
 from mmdeploy_parity.explain.causes import general as causes
 from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
-from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 from mmdeploy_parity.samples.arrays import is_array_file
 
@@ -30,11 +30,17 @@ class Spread:
     channels: np.ndarray
 
     @classmethod
-    def of(cls, arrays: Sequence[np.ndarray]) -> Spread:
-        count = arrays[0].shape[1] if arrays[0].ndim == 4 else 1
-        rows = [(np.moveaxis(array, 1, 0) if count > 1 else array).reshape(count, -1) for array in arrays]
-        channels = np.mean([[row.mean(1, dtype=float), row.std(1, dtype=float)] for row in rows], axis=0)
-        return cls(float(min(map(np.min, rows))), float(max(map(np.max, rows))), channels)
+    def of(cls, array: np.ndarray) -> Spread:
+        count = array.shape[1] if array.ndim == 4 else 1
+        rows = (np.moveaxis(array, 1, 0) if count > 1 else array).reshape(count, -1)
+        return cls(
+            float(array.min()), float(array.max()), np.array([rows.mean(1, dtype=float), rows.std(1, dtype=float)])
+        )
+
+    @classmethod
+    def pooled(cls, spreads: Sequence[Spread]) -> Spread:
+        channels = np.mean([spread.channels for spread in spreads], axis=0)
+        return cls(min(spread.low for spread in spreads), max(spread.high for spread in spreads), channels)
 
     def mismatch(self, other: Spread, gain: np.ndarray | float = 1, offset: np.ndarray | float = 0) -> float:
         """Return the factor, 1 at best, by which these values miss the range of ``other`` once they are rescaled."""
@@ -55,7 +61,8 @@ def calibration_remedies(case: BuildCase) -> list[Remedy]:
 
 
 def _spreads(rows: Iterable[Arrays]) -> list[Spread]:
-    return list(map(Spread.of, zip(*islice(rows, _SAMPLES_TO_READ))))
+    by_sample = [list(map(Spread.of, row)) for row in islice(rows, _SAMPLES_TO_READ)]
+    return list(map(Spread.pooled, zip(*by_sample)))
 
 
 def _range_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> Remedy | None:

@@ -1,32 +1,19 @@
-"""What the search for causes is given, what it tries, and what it returns."""
+"""What the search for causes is given, and what it tries."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 
-from mmdeploy_parity.explain.causes.base import Cause
-from mmdeploy_parity.results.explanation import Attachment, Finding, LayerError, Summary
-from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays, RknnModel
+from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.explain.causes.base import Cause, Family
+from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 
 Edit = Callable[[Arrays], list[np.ndarray]]
-
-
-@dataclass(frozen=True)
-class Judgement:
-    """How a run compares with the ONNX model.
-
-    Attributes:
-        gap: The size of the difference, in any unit: only the ratio of two gaps is used.
-    """
-
-    passes: bool
-    summary: Summary
-    gap: float
 
 
 # Takes the outputs for each sample.
@@ -89,27 +76,9 @@ class Remedy:
         return self.replaces_feed or self.feed is not None
 
     @property
+    def family(self) -> Family | None:
+        return self.cause.family if self.cause else None
+
+    @property
     def id(self) -> str | None:
         return self.cause.id if self.cause else None
-
-
-@dataclass
-class RknnExplanation:
-    """Where and why an RKNN model departs from its ONNX model.
-
-    Attributes:
-        unexplained: Whether a gap remains once the proven and the accepted causes are undone.
-        accepted_outputs: Each sample's outputs with only the accepted causes undone, if any of those was found.
-    """
-
-    findings: list[Finding] = field(default_factory=list)
-    layers: list[LayerError] = field(default_factory=list)
-    attachments: list[Attachment] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    unexplained: bool = True
-    accepted_outputs: list[Arrays] | None = None
-
-
-def stored_path(report_dir: Path, name: str) -> Path:
-    """Return where a file of the explanation goes, among those that the next run retires."""
-    return report_dir / 'run' / 'rknn' / name

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from mmdeploy_parity.results.explanation import Attachment
+from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.feed import value_range
-from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays, RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 
 
@@ -17,10 +18,9 @@ def input_contract(model: RknnModel, inputs: Sequence[Arrays], *, takes_bgr: boo
     colours = {True: 'BGR', False: 'RGB', None: "the channel order of the ONNX model's input"}[takes_bgr]
     lines, code = [], ['# onnx_inputs: the arrays that the ONNX model takes, by name', 'inputs = [']
     for slot, port in enumerate(model.ports):
-        raws = [port.denormalise(row[slot]) for row in inputs]
-        dtype = _fed_type(port, raws)
+        dtype, extremes = _fed_values(port, (port.denormalise(row[slot]) for row in inputs))
         layout = 'NHWC ' if port.channels_last else 'NCHW ' if len(port.shape) == 4 else ''
-        facts = [f'{layout}{list(port.fed_shape)}', dtype, f'{value_range(raws)} in these samples']
+        facts = [f'{layout}{list(port.fed_shape)}', dtype, f'{value_range(extremes)} in these samples']
         lines.append(f'{slot}: {port.name}: {", ".join(facts + [colours] * port.is_colour)}')
         if port.normalises:
             lines.append(f'   The model subtracts {_numbers(port.mean)} and divides by {_numbers(port.std)} itself.')
@@ -33,9 +33,13 @@ def input_contract(model: RknnModel, inputs: Sequence[Arrays], *, takes_bgr: boo
     ]
 
 
-def _fed_type(port: Port, raws: Arrays) -> str:
-    are_pixels = len(port.shape) == 4 and all(np.array_equal(raw, np.clip(np.rint(raw), 0, 255)) for raw in raws)
-    return 'uint8' if are_pixels and port.dtype.kind == 'f' and max(map(np.max, raws)) > 1 else raws[0].dtype.name
+def _fed_values(port: Port, raws: Iterable[np.ndarray]) -> tuple[str, Arrays]:
+    """Return the type in which some samples are fed, and each one's least and greatest value."""
+    are_pixels, extremes = len(port.shape) == 4 and port.dtype.kind == 'f', []
+    for raw in raws:
+        are_pixels = are_pixels and np.array_equal(raw, np.clip(np.rint(raw), 0, 255))
+        extremes.append(np.array([raw.min(), raw.max()]))
+    return 'uint8' if are_pixels and np.max(extremes) > 1 else extremes[0].dtype.name, extremes
 
 
 def _expression(port: Port, dtype: str) -> str:

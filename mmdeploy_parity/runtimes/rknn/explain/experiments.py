@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,25 +11,27 @@ from pathlib import Path
 
 import numpy as np
 
-from mmdeploy_parity.errors import RunnerError, describe
+from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.errors import RunnerError, describe, log_error
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.graph.names import Names
 from mmdeploy_parity.graph.parts import FixedGraph
 from mmdeploy_parity.results.tensors import TensorSummary
-from mmdeploy_parity.runners.engine import Engine
+from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Judgement, Remedy, stored_path
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
 from mmdeploy_parity.runtimes.rknn.toolkit.build import INT8_ONLY_PLATFORMS, RknnBuild
-from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
-from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays
+from mmdeploy_parity.runtimes.rknn.toolkit.client import BUILD_SECONDS, SpareWorker, Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.parts import SplitModel
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
+from mmdeploy_parity.store.spool import Mapped, Spool
 
 CONTROL_PLATFORM = 'rk3588'
 # An experiment's build that takes this many times as long as the user's has hung.
 _PATIENCE, _MIN_PATIENCE_SECONDS = 30, 120
 # Stands for an experiment that could not be run. It proves nothing either way.
-NOT_RUN = Judgement(False, TensorSummary(), math.nan)
+NOT_RUN = Judgement('inconclusive', 'The experiment could not be run.', TensorSummary(), math.nan)
 # Among the remedies of a run, this one switches quantisation off.
 IN_FP16 = Remedy(None, '', '', 'Built the model in fp16.')
 # This one changes only the chip, to show that the chip is not what an experiment in fp16 changes.
@@ -40,29 +41,31 @@ ON_CONTROL_CHIP = Remedy(None, '', '', f'Built the model for {CONTROL_PLATFORM}.
 class BuildExperiments:
     """Runs experiments in a worker of its own, and remembers their results.
 
+    Args:
+        scratch: A folder for changed calibration data, which must outlive the builds that name it.
+
     Attributes:
         notes: What the user should know about the way the experiments went.
     """
 
-    def __init__(self, case: BuildCase, report_dir: Path, python: Path | None = None):
+    def __init__(self, case: BuildCase, scratch: Path, python: Path | None = None, progress: Progress | None = None):
         self.case = case
         self.model = case.model
-        self.report_dir = report_dir
+        self.scratch = scratch
+        self.progress = progress or Progress()
         self.notes: list[str] = []
         self.graph = FixedGraph(case.model.onnx, case.inputs[0])
         self.names = Names(self.graph, case.modules)
         self.onnx = OnnxEngine(case.model.onnx)
-        self._python = python
         self._usual_seconds = case.simulator.build_seconds if case.simulator else None
-        self._worker: Worker | None = None
+        self._worker = SpareWorker(python)
         self._live: tuple[object, Engine] | None = None
         self._judgements: dict[frozenset[Remedy], Judgement] = {}
         self._rows: dict[object, list[list[Path]]] = {}
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = self._live = None
+        self._worker.close()
+        self._live = None
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -70,10 +73,12 @@ class BuildExperiments:
 
     def free_worker(self) -> Worker:
         """Return the worker for a new build, which ends the one that it holds."""
-        self._worker, self._live = self._worker or Worker(self._python), None
+        self.progress.check_time()
+        self._live = None
+        patience = BUILD_SECONDS
         if self._usual_seconds is not None:
-            self._worker.patience = max(_MIN_PATIENCE_SECONDS, _PATIENCE * self._usual_seconds)
-        return self._worker
+            patience = max(_MIN_PATIENCE_SECONDS, _PATIENCE * self._usual_seconds)
+        return self._worker.take(deadline=self.progress.deadline, patience=patience)
 
     @contextmanager
     def attempt(self, what: str) -> Iterator[None]:
@@ -81,44 +86,51 @@ class BuildExperiments:
         try:
             yield
         except RunnerError as error:
-            traceback.print_exc()
-            self.note(f'{what} could not be run. {describe(error)[:300]}')
+            log_error(error)
             self.close()
+            self.progress.check_time()  # The worker is stopped at the deadline, which is no fault of the toolkit's.
+            self.note(f'{what} could not be run. {describe(error)[:300]}')
 
     @cached_property
-    def reference(self) -> list[Arrays]:
-        return [self.onnx(inputs) for inputs in self.case.inputs]
+    def reference(self) -> Sequence[Arrays]:
+        return Spool(map(self.onnx, self.progress.timed(self.case.inputs)))
 
     def judge(self, remedies: Sequence[Remedy]) -> Judgement:
         key = frozenset(remedies)
         if key not in self._judgements:
             self._judgements[key] = NOT_RUN
-            with self.attempt('An experiment'):
+            method = remedies[-1].method if remedies else 'Ran the model as it is.'
+            with (
+                self.attempt('An experiment'),
+                self.progress.step(f'Experiment {len(self._judgements)}: {method[:-1]}'),
+            ):
                 self._judgements[key] = self.case.judge(self.outputs(remedies))
         return self._judgements[key]
 
-    def outputs(self, remedies: Sequence[Remedy]) -> list[Arrays]:
-        fed, outputs = self.fed(remedies), {}
+    def outputs(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
+        fed, order = self.fed(remedies), _output_order(remedies)
+        outputs, run_order = Spool(), []
         for held_out in self._folds(remedies):
             engine = self._engine(remedies, held_out)
-            outputs.update({index: engine(fed[index]) for index in held_out})
-        order = _output_order(remedies)
-        return [[row[position] for position in order] if order else row for _, row in sorted(outputs.items())]
+            for index in self.progress.timed(held_out):
+                row = engine(fed[index])
+                outputs.append([row[position] for position in order] if order else row)
+                run_order.append(index)
+        return Mapped(outputs.__getitem__, np.argsort(run_order).tolist())
 
     def fed(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
         """Return what the application would pass with these remedies, which apply in their order."""
         edits, ports = [remedy.feed for remedy in remedies if remedy.feed], self.model.ports
         if any(remedy.replaces_feed for remedy in remedies):
-            return list(map(self.model.right_feed, self.case.inputs))
-        if not edits:
-            return self.case.fed
-        changed = []
-        for fed in self.case.fed:
+            return Mapped(self.model.right_feed, self.case.inputs)
+
+        def edited(fed: Arrays) -> Arrays:
             raw = [port.read(array) for port, array in zip(ports, fed)]
             for edit in edits:
                 raw = edit(raw)
-            changed.append([port.feed(array.reshape(port.shape)) for port, array in zip(ports, raw)])
-        return changed
+            return [port.feed(array.reshape(port.shape)) for port, array in zip(ports, raw)]
+
+        return Mapped(edited, self.case.fed) if edits else self.case.fed
 
     def build(self, remedies: Sequence[Remedy], held_out: Sequence[int] | None = None) -> RknnBuild:
         """Return the build with these remedies. Calibration gains the samples that are not ``held_out``."""
@@ -173,7 +185,7 @@ class BuildExperiments:
     def _save(self, array: np.ndarray) -> Path:
         array = np.ascontiguousarray(array)
         digest = hashlib.sha256(repr(array.shape).encode() + array.tobytes()).hexdigest()[:16]
-        file = stored_path(self.report_dir, f'calibration/{digest}.npy')
+        file = self.scratch / 'calibration' / f'{digest}.npy'
         file.parent.mkdir(parents=True, exist_ok=True)
         np.save(file, array)
         return file

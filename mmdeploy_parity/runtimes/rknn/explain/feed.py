@@ -11,10 +11,12 @@ from scipy.optimize import linear_sum_assignment
 from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.explain.causes import general as causes
 from mmdeploy_parity.explain.causes.base import Cause
+from mmdeploy_parity.explain.output_order import METHOD, find_reordering
+from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
 from mmdeploy_parity.runtimes.rknn.explain.feed_fit import EXACT, Fit, best_fit, relaid
-from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
+from mmdeploy_parity.store.spool import Mapped
 
 _SAMPLES_TO_FIT = 8
 # Another resize or a JPEG round trip leaves less of the variance than this. Another picture leaves more.
@@ -25,8 +27,9 @@ _NEGLIGIBLE = 0.01
 def feed_remedies(case: BuildCase) -> list[Remedy]:
     """Return a remedy for each fault that the fed arrays show, in the order in which they must be applied."""
     ports = case.model.ports
-    raws = [[port.read(fed[slot]) for fed in case.fed[:_SAMPLES_TO_FIT]] for slot, port in enumerate(ports)]
-    rights = [[port.denormalise(row[slot]) for row in case.inputs[:_SAMPLES_TO_FIT]] for slot, port in enumerate(ports)]
+    fed, inputs = case.fed[:_SAMPLES_TO_FIT], case.inputs[:_SAMPLES_TO_FIT]
+    raws = [[port.read(row[slot]) for row in fed] for slot, port in enumerate(ports)]
+    rights = [[port.denormalise(row[slot]) for row in inputs] for slot, port in enumerate(ports)]
     fits = _assign(ports, raws, rights)
     remedies = []
 
@@ -121,7 +124,7 @@ def _order_remedy(ports: Sequence[Port], fits: dict[int, Fit]) -> list[Remedy]:
 
 def _remainder(case: BuildCase, fits: dict[int, Fit], raws: Sequence[Arrays]) -> list[Remedy]:
     """Return a remedy that feeds the right arrays outright, for what no change of the fed ones can put right."""
-    ports, seen = case.model.ports, list(map(case.model.seen, case.fed))
+    ports, seen = case.model.ports, Mapped(case.model.seen, case.fed)
     differing = [
         slot
         for slot in range(len(ports))
@@ -151,14 +154,7 @@ def _truncates_inputs(case: BuildCase, slot: int) -> bool:
 
 def output_order_remedy(reference: Sequence[Arrays], outputs: Sequence[Arrays], names: Sequence[str]) -> Remedy | None:
     """Return the remedy for outputs that match the reference's far better in another order."""
-    if len(outputs[0]) != len(names):
+    found = find_reordering(reference, outputs, names)
+    if found is None:
         return None
-    rows = list(zip(reference, outputs))[:_SAMPLES_TO_FIT]
-    errors = np.mean([[[min(relative_l2(a, b), 10) for b in theirs] for a in ours] for ours, theirs in rows], axis=0)
-    order = [int(position) for position in linear_sum_assignment(errors)[1]]
-    moved = [index for index, position in enumerate(order) if index != position]
-    if not moved or any(errors[index, order[index]] >= min(0.5, errors[index, index] / 2) for index in moved):
-        return None
-    evidence = ' '.join(f'{names[index]} is at position {order[index]}, not {index}.' for index in moved)
-    where = ', '.join(names[index] for index in moved)
-    return Remedy(causes.OutputOrder(), where, evidence, 'Read the outputs in that order.', output_order=order)
+    return Remedy(causes.OutputOrder(), found.where, found.evidence, METHOD, output_order=found.positions)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.general import Fp16Cancellation, Fp16Overflow, Fp16Underflow, OperatorMismatch
 from mmdeploy_parity.graph.parts import Values
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments, host_nodes
 from mmdeploy_parity.runtimes.rknn.explain.fp16 import Site, emulate, scan
@@ -33,7 +33,9 @@ class FloatSearch:
 
     def __init__(self, experiments: BuildExperiments, base: Sequence[Remedy]):
         self._experiments, self._base = experiments, list(base)
-        self._scanned = scan(experiments.graph, experiments.case.inputs)
+        self._scanned = scan(
+            experiments.graph, experiments.progress.track(experiments.case.inputs, 'Scanning the ranges')
+        )
         self._chosen: dict[type[Cause], list[Site]] = {}
         self._made: dict[tuple[Site, ...], Remedy] = {}
         self._failing: dict[str, tuple[list[str], Values]] = {}
@@ -62,7 +64,12 @@ class FloatSearch:
                 self._drop_harmless(chosen)
         return self._remedies()
 
-    def reproducer(self) -> Attachment | None:
+    def signs(self) -> list[Remedy]:
+        """Return what the scan alone speaks for, before any build."""
+        overflows = tuple(site for site in self._scanned if site.cause is Fp16Overflow and not site.inside)
+        return [self._remedy(overflows)] if overflows else []
+
+    def reproducer(self) -> Path | None:
         for site in self._chosen.get(OperatorMismatch, [])[:1]:
             return write_reproducer(self._experiments, self._base, *self._failing[site.key])
         return None

@@ -12,8 +12,9 @@ from onnx import helper
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.general import Fp16Cancellation, Fp16Overflow, Fp16Underflow
 from mmdeploy_parity.graph.parts import FixedGraph, Values
+from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays
+from mmdeploy_parity.store.spool import Mapped
 
 LARGEST = 65504.0
 # Below this, rounding to fp16 can change a value by more than 0.7%.
@@ -186,7 +187,7 @@ def rounded_constants(graph: FixedGraph, keys: Collection[str]) -> Values:
         return {name: graph.constants[name].astype(np.float16).astype(np.float32) for name in names}
 
 
-def emulate(graph: FixedGraph, samples: Sequence[Arrays], exempt: Collection[str] = ()) -> list[Arrays]:
+def emulate(graph: FixedGraph, samples: Sequence[Arrays], exempt: Collection[str] = ()) -> Sequence[Arrays]:
     """Run in ONNX Runtime, rounding to fp16 all that the nodes but those ``exempt`` read and write."""
     nodes: list[onnx.NodeProto] = []
     done = set()
@@ -210,4 +211,4 @@ def emulate(graph: FixedGraph, samples: Sequence[Arrays], exempt: Collection[str
             node.output[list(node.output).index(key)] = f'{key}#exact'
             rounding(f'{key}#exact', key)
     engine = OnnxEngine(graph.assemble(nodes, graph.inputs, graph.outputs), optimise=False)
-    return [engine(sample) for sample in samples]
+    return Mapped(engine, samples)

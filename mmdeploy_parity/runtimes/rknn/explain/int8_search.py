@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from mmdeploy_parity.explain.causes.general import CalibrationChannelOrder
 from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES, calibration_remedies
 from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
@@ -12,12 +13,31 @@ from mmdeploy_parity.runtimes.rknn.explain.trace import trace_layers
 
 # A remedy that only seems called for is kept for the next step if it leaves no more of the gap than this.
 _HELPS = 0.9
-_STRONG_SIGNS = ('calibration_range_mismatch', 'shared_quant_scale')
 
 
-def search_int8(experiments: BuildExperiments, base: Sequence[Remedy]) -> tuple[list[Remedy], list[Remedy]]:
+def int8_suspects(experiments: BuildExperiments) -> list[Remedy]:
+    """Return the remedies that the data and the graph show a sign for. This takes no build."""
+    return [*calibration_remedies(experiments.case), *filter(None, [shared_scale_remedy(experiments)])]
+
+
+def enough_alone(experiments: BuildExperiments, base: Sequence[Remedy], suspects: Sequence[Remedy]) -> list[Remedy]:
+    """Return the suspects of which each alone brings a pass. This takes a build for each."""
+
+    def passes(remedy: Remedy) -> bool:
+        return experiments.judge([*base, remedy]).passes
+
+    # More calibration data also covers up other faults.
+    enough = [remedy for remedy in suspects if not remedy.adds_calibration and passes(remedy)]
+    has_few_samples = len(experiments.model.build.calibration) <= VERY_FEW_SAMPLES
+    if enough and isinstance(enough[0].cause, CalibrationChannelOrder) and has_few_samples:
+        enough += [remedy for remedy in suspects if remedy.adds_calibration and passes(remedy)]
+    return enough
+
+
+def search_int8(
+    experiments: BuildExperiments, base: Sequence[Remedy], suspects: Sequence[Remedy]
+) -> tuple[list[Remedy], list[Remedy]]:
     """Return the remedies that together come nearest to a pass, and those that would each do instead of them."""
-    suspects = [*calibration_remedies(experiments.case), *filter(None, [shared_scale_remedy(experiments)])]
     # More calibration data, or a layer in fp16, also covers up other faults. So these are tried last.
     specific = [remedy for remedy in suspects if not remedy.adds_calibration]
     more_data = [remedy for remedy in suspects if remedy.adds_calibration]
@@ -25,10 +45,7 @@ def search_int8(experiments: BuildExperiments, base: Sequence[Remedy]) -> tuple[
     def passes(remedies: Sequence[Remedy]) -> bool:
         return experiments.judge([*base, *remedies]).passes
 
-    enough = [remedy for remedy in specific if passes([remedy])]
-    if enough:
-        if enough[0].id == 'calibration_channel_order' and len(experiments.model.build.calibration) <= VERY_FEW_SAMPLES:
-            enough += [remedy for remedy in more_data if passes([remedy])]
+    if enough := enough_alone(experiments, base, suspects):
         return enough[:1], enough[1:]
     if passes(specific):
         return specific, []
@@ -42,7 +59,8 @@ def search_int8(experiments: BuildExperiments, base: Sequence[Remedy]) -> tuple[
     if experiments.judge([*base, *chosen, *more_data]).gap < _HELPS * experiments.judge([*base, *chosen]).gap:
         chosen = [*chosen, *more_data]
     # A sensitive layer can drown what the other remedies gain. Only the sign of wrong colours is often mere chance.
-    likely = [remedy for remedy in suspects if remedy in chosen or remedy.id in _STRONG_SIGNS]
+    likely = [remedy for remedy in suspects if remedy in chosen or (remedy.cause and remedy.cause.sign == 'strong')]
+    experiments.progress.plan('the layers that int8 harms most')
     with experiments.attempt('The search for sensitive layers'):
         traced = [remedy for remedy in (*base, *likely) if not remedy.adds_calibration]
         for remedy in sensitive_layer_remedies(experiments, trace_layers(experiments, traced)):

@@ -13,8 +13,7 @@ import onnx
 from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.graph.parts import Values
-from mmdeploy_parity.results.explanation import Attachment
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy, stored_path
+from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.toolkit.parts import SimulatedPart, part_config
 
@@ -74,9 +73,9 @@ def smallest_failing(
 
 def write_reproducer(
     experiments: BuildExperiments, remedies: Sequence[Remedy], keys: Collection[str], values: Values
-) -> Attachment:
-    """Write the failing nodes with their inputs, the right outputs, and a script that shows the fault."""
-    folder = stored_path(experiments.report_dir, 'reproducer')
+) -> Path:
+    """Return an archive of the failing nodes with their inputs, the right outputs and a script that runs them."""
+    folder = experiments.scratch / 'reproducer'
     folder.mkdir(parents=True, exist_ok=True)
     entering, leaving = experiments.graph.boundary(keys)
     onnx.save(experiments.graph.part(entering, leaving), folder / 'model.onnx')
@@ -85,5 +84,4 @@ def write_reproducer(
     settings = {'config': part_config(experiments.build(remedies)), 'max_relative_l2': OWN_ERROR_LIMIT}
     write_text(folder / 'settings.json', json.dumps(settings, indent=2) + '\n')
     shutil.copyfile(_SCRIPT, folder / _SCRIPT.name)
-    archive = Path(shutil.make_archive(str(folder), 'zip', folder.parent, folder.name))
-    return Attachment(title='Reproducer', path=archive.relative_to(experiments.report_dir).as_posix())
+    return Path(shutil.make_archive(str(folder), 'zip', folder.parent, folder.name))

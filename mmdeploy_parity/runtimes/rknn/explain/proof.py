@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.results.explanation import Experiment
-from mmdeploy_parity.runtimes.rknn.explain.case import Judgement, Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import NOT_RUN, ON_CONTROL_CHIP, BuildExperiments
+from mmdeploy_parity.store.spool import Mapped
 
 # Where the verdict stays the same, only a gap this many times larger shows that a cause is at work.
 _CLEAR = 3.0
@@ -64,4 +66,6 @@ def _fails_on_control(experiments: BuildExperiments, remedies: Sequence[Remedy])
 
 
 def _in_onnx(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> Judgement:
-    return experiments.case.judge([experiments.onnx(experiments.model.seen(fed)) for fed in experiments.fed(remedies)])
+    return experiments.case.judge(
+        Mapped(lambda fed: experiments.onnx(experiments.model.seen(fed)), experiments.fed(remedies))
+    )

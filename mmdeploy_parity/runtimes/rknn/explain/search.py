@@ -2,41 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.general import CalibrationTooSmall
+from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.graph.names import Names
 from mmdeploy_parity.graph.parts import FixedGraph
 from mmdeploy_parity.report.wording import describe_gap
+from mmdeploy_parity.results.explanation import Attachment, Finding, Status
+from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy, RknnExplanation
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import IN_FP16, NOT_RUN, BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies, output_order_remedy
 from mmdeploy_parity.runtimes.rknn.explain.float_search import FloatSearch
 from mmdeploy_parity.runtimes.rknn.explain.fp16 import first_overflow
-from mmdeploy_parity.runtimes.rknn.explain.int8_search import search_int8
+from mmdeploy_parity.runtimes.rknn.explain.int8_search import enough_alone, int8_suspects, search_int8
 from mmdeploy_parity.runtimes.rknn.explain.proof import needed, prove
 from mmdeploy_parity.runtimes.rknn.explain.trace import layer_errors, trace_layers
-from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays, RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 
 _SAMPLES_TO_SCAN = 4
 
 
-def explain_case(
-    case: BuildCase, report_dir: Path, *, accept: Collection[str] = (), python: Path | None = None
-) -> RknnExplanation:
-    """Find every cause of a failed case's gap, and prove each by a run.
+_CALL = 'faults of the call'
+_SIGNS = 'faults of the calibration data and of shared scales'
+_FLOATS = 'the limits of fp16 and faulty operators'
+_INT8 = 'several int8 faults at once, and the layers that int8 harms most'
+_PROOF = 'the proofs'
+_TRACE = 'the error by layer'
+
+
+def explain_case(case: BuildCase, search: Search, python: Path | None = None) -> Sequence[Arrays] | None:
+    """Find every cause of a failed case's gap, the cheap ones first, and prove each by a run.
 
     Args:
         python: The interpreter that has the toolkit.
+
+    Returns:
+        Each sample's outputs with only the accepted causes undone, if any of those was found.
     """
-    with closing(BuildExperiments(case, report_dir, python)) as experiments:
-        search = _Search(experiments, accept)
-        search.run()
-        search.result.notes += experiments.notes
-        return search.result
+    with closing(BuildExperiments(case, search.scratch, python, search.progress)) as experiments:
+        try:
+            return _BuildSearch(experiments, search).run()
+        finally:
+            search.explanation.notes += experiments.notes
 
 
 def overflow_warning(model: RknnModel, inputs: Sequence[Arrays]) -> str | None:
@@ -48,84 +61,119 @@ def overflow_warning(model: RknnModel, inputs: Sequence[Arrays]) -> str | None:
     )
 
 
-class _Search:
-    def __init__(self, experiments: BuildExperiments, accept: Collection[str]):
-        self._experiments, self._accept = experiments, accept
-        self._accepted: list[Remedy] = []
+class _BuildSearch:
+    def __init__(self, experiments: BuildExperiments, search: Search):
+        self._experiments, self._search = experiments, search
         self._floats: FloatSearch | None = None
-        self.result = RknnExplanation()
+        self.result = search.explanation
 
-    def run(self) -> None:
-        experiments, result = self._experiments, self.result
+    def run(self) -> Sequence[Arrays] | None:
+        experiments, result, progress = self._experiments, self.result, self._search.progress
+        of_build = [_SIGNS, _FLOATS, _INT8] if experiments.model.build.quantises else [_FLOATS]
+        progress.plan(_CALL, *of_build, _TRACE)
         call = self._call_remedies()
+        for remedy in call:
+            self._report(call, remedy)
+        progress.plan(*of_build, _TRACE)
         remedies, alternatives = self._build_remedies(call)
-        remedies = needed(experiments, [*call, *remedies])
-        if experiments.judge([remedy for remedy in remedies if remedy.cause]).passes:
-            remedies = [remedy for remedy in remedies if remedy.cause]
-        proven = [remedy for remedy in remedies if self._report(remedies, remedy)]
-        for remedy in alternatives:
-            self._report([*call, *(other for other in remedies if other.host_nodes), remedy], remedy)
+        progress.plan(_PROOF, _TRACE)
+        proven = self._prove_all(call, remedies, alternatives)
+        accepted = [remedy for remedy in proven if remedy.id in self._search.accept]
+        proven = [remedy for remedy in proven if remedy not in alternatives]
         remainder = experiments.judge(proven)
         result.unexplained = not remainder.passes
         if result.unexplained and proven and remainder is not NOT_RUN:
             result.notes.append(f'With these causes undone, a gap remains: {describe_gap(remainder.summary)}.')
-        if self._accepted:
-            result.accepted_outputs = experiments.outputs(self._accepted)
-        if self._floats and any(remedy.id == 'operator_mismatch' for remedy in remedies):
-            result.attachments += filter(None, [self._floats.reproducer()])
+        outputs = experiments.outputs(accepted) if accepted else None
+        has_operator = any(find_cause(finding.id).family == 'operator' for finding in result.findings)
+        if has_operator and self._floats and (archive := self._floats.reproducer()):
+            result.attachments.append(Attachment(title='Reproducer', path=self._search.keep(archive)))
+        self._search.save()
+        progress.plan(_TRACE)
         if not experiments.judge(call).passes:
             self._describe_build(call, proven)
+        return outputs
 
     def _call_remedies(self) -> list[Remedy]:
         experiments = self._experiments
         remedies = feed_remedies(experiments.case)
+        self._suspect(remedies)
         if len(experiments.graph.outputs) > 1:
-            remedies += filter(
-                None,
-                [output_order_remedy(experiments.reference, experiments.outputs(remedies), experiments.graph.outputs)],
-            )
+            outputs = experiments.outputs(remedies)
+            remedies += filter(None, [output_order_remedy(experiments.reference, outputs, experiments.graph.outputs)])
         return remedies
 
     def _build_remedies(self, call: list[Remedy]) -> tuple[list[Remedy], list[Remedy]]:
-        experiments, remedies = self._experiments, []
+        """Return the remedies of the build that together come nearest to a pass, and those that would do instead."""
+        experiments, progress = self._experiments, self._search.progress
         if experiments.judge(call).passes:
             return [], []
-        quantises = experiments.model.build.quantises
-        in_fp16 = [*call, IN_FP16] if quantises else call
-        if experiments.judge(in_fp16) is not NOT_RUN and not experiments.judge(in_fp16).passes:
-            self._floats = FloatSearch(experiments, in_fp16)
-            remedies = self._floats.run()
-        if not quantises:
-            return remedies, []
+        if not experiments.model.build.quantises:
+            return self._float_remedies(call), []
+        suspects = int8_suspects(experiments)
+        self._suspect(suspects)
+        if enough := enough_alone(experiments, call, suspects):
+            return enough[:1], enough[1:]
+        progress.plan(_FLOATS, _INT8, _TRACE)
         # The limits of fp16 are no faults of an int8 model, but a faulty operator is.
-        remedies = [remedy for remedy in remedies if remedy.id == 'operator_mismatch']
-        if experiments.judge([*call, *remedies]).passes:
-            return remedies, []
-        found, alternatives = search_int8(experiments, [*call, *remedies])
-        return [*remedies, *found], alternatives
+        operators = [remedy for remedy in self._float_remedies([*call, IN_FP16]) if remedy.family == 'operator']
+        if experiments.judge([*call, *operators]).passes:
+            return operators, []
+        progress.plan(_INT8, _TRACE)
+        found, alternatives = search_int8(experiments, [*call, *operators], suspects)
+        return [*operators, *found], alternatives
 
-    def _report(self, remedies: Sequence[Remedy], remedy: Remedy) -> bool:
-        """Add a remedy's finding, and tell whether its cause is proven."""
-        experiments, result = self._experiments, self.result
-        experiment = prove(experiments, remedies, remedy)
+    def _float_remedies(self, base: list[Remedy]) -> list[Remedy]:
+        if not self._experiments.judge(base).fails:
+            return []
+        self._floats = FloatSearch(self._experiments, base)
+        if IN_FP16 not in base:
+            self._suspect(self._floats.signs())
+        return self._floats.run()
+
+    def _prove_all(self, call: list[Remedy], of_build: list[Remedy], alternatives: list[Remedy]) -> list[Remedy]:
+        """Put the final findings in the place of those saved so far, and return the remedies whose cause is proven."""
+        experiments = self._experiments
+        remedies = needed(experiments, [*call, *of_build])
+        named = [remedy for remedy in remedies if remedy.cause]
+        if experiments.judge(named).passes:
+            remedies = named
+        hosted = [remedy for remedy in remedies if remedy.host_nodes]
+        trials = [(remedies, remedy) for remedy in remedies]
+        trials += [([*call, *hosted, remedy], remedy) for remedy in alternatives]
+        findings = [self._report(*trial) for trial in trials]
+        self.result.findings = list(filter(None, findings))
+        return [remedy for (_, remedy), found in zip(trials, findings) if found and found.status != 'suspected']
+
+    def _suspect(self, remedies: Sequence[Remedy]) -> None:
+        """Save the signs, which are all that the user gets if the search is stopped before their experiments."""
+        for remedy in remedies:
+            if remedy.cause:
+                evidence = f'{remedy.evidence} No experiment has tested this yet.'
+                self._keep(remedy.cause.finding('suspected', remedy.where, evidence=evidence))
+        self._search.save()
+
+    def _report(self, remedies: Sequence[Remedy], remedy: Remedy) -> Finding | None:
+        """Run a remedy's experiment, and save its finding."""
+        experiment = prove(self._experiments, remedies, remedy)
         if remedy.cause is None:
-            result.notes += [remedy.evidence] if experiment else []
-            return False
-        if experiment is None:
-            # Nearly every network has values that are tiny or that cancel, so without a proof they are no sign.
-            if remedy.id not in ('fp16_underflow', 'fp16_cancellation'):
-                evidence = f'{remedy.evidence} Undoing it alone made no clear difference to the outputs.'
-                result.findings.append(remedy.cause.finding('suspected', remedy.where, evidence=evidence))
-            return False
-        accepted = remedy.id in self._accept
-        if accepted:
-            self._accepted.append(remedy)
-        result.findings.append(
-            remedy.cause.finding(
-                'accepted' if accepted else 'proven', remedy.where, evidence=remedy.evidence, experiment=experiment
-            )
-        )
-        return True
+            if experiment:
+                self._experiments.note(remedy.evidence)
+            return None
+        if experiment:
+            status: Status = 'accepted' if remedy.id in self._search.accept else 'proven'
+            finding = remedy.cause.finding(status, remedy.where, evidence=remedy.evidence, experiment=experiment)
+        elif remedy.cause.sign == 'weak':
+            return None
+        else:
+            evidence = f'{remedy.evidence} Undoing it alone made no clear difference to the outputs.'
+            finding = remedy.cause.finding('suspected', remedy.where, evidence=evidence)
+        self._keep(finding)
+        self._search.save()
+        return finding
+
+    def _keep(self, finding: Finding) -> None:
+        self.result.findings = [*(other for other in self.result.findings if other.id != finding.id), finding]
 
     def _describe_build(self, call: Sequence[Remedy], proven: Sequence[Remedy]) -> None:
         experiments, result = self._experiments, self.result

@@ -14,11 +14,11 @@ from mmdeploy_parity.compare.tensors import relative_l2, summarise_tensors, wors
 from mmdeploy_parity.graph.parts import FixedGraph, Values
 from mmdeploy_parity.graph.walk import needed_nodes
 from mmdeploy_parity.results.explanation import LayerError
+from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments, host_nodes
 from mmdeploy_parity.runtimes.rknn.explain.fp16 import rounded_constants
-from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays
 from mmdeploy_parity.runtimes.rknn.toolkit.parts import SimulatedPart
 
 # The toolkit fuses these into the layer before. Exposing what lies between would add a rounding that does not ship.
@@ -77,9 +77,10 @@ def trace_layers(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> T
     if not traced:
         return Trace(sample, expected, {}, {})
     given = [*graph.inputs, *graph.boundary(hosted)[1]]
-    simulated = SimulatedPart(
-        experiments.free_worker(), graph, given, traced, build, experiments.seen_calibration(build)
-    )(expected)
+    with experiments.progress.step('Tracing the layers in the simulator'):
+        simulated = SimulatedPart(
+            experiments.free_worker(), graph, given, traced, build, experiments.seen_calibration(build)
+        )(expected)
     # Rounding the weights is no fault of an fp16 operator.
     constants = {} if build.quantises else rounded_constants(graph, graph.nodes)
     known = {**{name: expected[name] for name in given}, **simulated}

@@ -1,10 +1,8 @@
-"""An RKNN conversion with some repairs applied, and the files that reproduce it."""
+"""An RKNN build with some repairs applied."""
 
 from __future__ import annotations
 
-import json
-import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,18 +10,21 @@ from pathlib import Path
 
 import onnx
 
-from mmdeploy_parity.explain.causes import general as causes
-from mmdeploy_parity.files import replacing, write_text
+from mmdeploy_parity.explain.causes.base import BuildRepair
+from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.repair.fp16.repair import repair_fp16
 from mmdeploy_parity.repair.split import SplitOutputs, split_outputs
-from mmdeploy_parity.runners.onnx import load_graph
+from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_remedies, more_calibration
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
-from mmdeploy_parity.runtimes.rknn.toolkit.model import Arrays, RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
+from mmdeploy_parity.store.spool import Mapped
 
-FP16_CAUSES = (causes.Fp16Overflow.id, causes.Fp16Underflow.id, causes.Fp16Cancellation.id)
+
+def repaired_by(way: BuildRepair, cause_ids: Iterable[str]) -> list[str]:
+    return [cause_id for cause_id in cause_ids if way in find_cause(cause_id).build_repairs]
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class EditedBuild:
             original,
             model=model,
             simulator=None,
-            fed=list(map(model.right_feed, original.inputs)),
-            judge=lambda outputs: original.judge(list(map(self.join, outputs))),
+            fed=Mapped(model.right_feed, original.inputs),
+            judge=lambda outputs: original.judge(Mapped(self.join, outputs)),
         )
 
 
@@ -67,7 +68,7 @@ class BuildEditor:
 
     def __init__(self, case: BuildCase, scratch: Path, *, may_split: bool):
         self._case, self._scratch, self._may_split = replace(case, simulator=None), scratch, may_split
-        self._samples = [dict(zip(case.model.input_names, inputs)) for inputs in case.inputs]
+        self._samples = Mapped(lambda inputs: dict(zip(case.model.input_names, inputs)), case.inputs)
         self._made: dict[tuple[frozenset[str], frozenset[str]], EditedBuild] = {}
 
     def convert(self, cause_ids: Collection[str], without: Collection[str] = ()) -> EditedBuild:
@@ -98,11 +99,11 @@ class BuildEditor:
         model = self._case.model
         if model.build.config.get('dynamic_input'):  # An edited graph has the first of these shapes alone.
             return edited_build
-        if any(cause_id in FP16_CAUSES for cause_id in cause_ids):
+        if repaired_by('edit for fp16', cause_ids):
             edited = repair_fp16(model.onnx, self._samples, without=without)
             if edited:
                 return replace(self._with_graph(edited_build, edited.model, edited.changes), fp16_edits=edited.edits)
-        if self._may_split and causes.SharedQuantScale.id in cause_ids:
+        if self._may_split and repaired_by('split outputs', cause_ids):
             split = split_outputs(model.onnx, self._samples)
             if split:
                 return replace(self._with_graph(edited_build, split.model, split.changes), split=split)
@@ -116,37 +117,8 @@ class BuildEditor:
         return EditedBuild(build, [*edited_build.changes, *changes])
 
 
-def save_calibration(rows: Sequence[Sequence[Path]], folder: Path) -> Path:
-    """Copy calibration files into a folder under plain names, and return the list of them."""
-    fresh = folder.with_name(f'.partial-{folder.name}')  # The files may come from the folder itself.
-    shutil.rmtree(fresh, ignore_errors=True)
-    fresh.mkdir(parents=True)
-    lines = []
-    for number, row in enumerate(rows):
-        names = [f'{number}_{slot}{file.suffix.lower()}' for slot, file in enumerate(row)]
-        for name, file in zip(names, row):
-            shutil.copyfile(file, fresh / name)
-        lines.append(' '.join(names) + '\n')
-    write_text(fresh / 'dataset.txt', ''.join(lines))
-    shutil.rmtree(folder, ignore_errors=True)
-    fresh.rename(folder)
-    return folder / 'dataset.txt'
-
-
 def settings_of(build: RknnBuild) -> dict[str, dict]:
     """Return a build in the form of a settings file, but for its calibration list."""
     sections = {name: dict(getattr(build, name)) for name in ('config', 'load_onnx', 'build', 'inference')}
     sections['hybrid'] = {'fp16_tensors': build.fp16_tensors} if build.fp16_tensors else {}
     return {name: section for name, section in sections.items() if section}
-
-
-def save_build(build: RknnBuild, onnx_file: Path, settings_file: Path) -> None:
-    """Write the ONNX model, the calibration data and the settings, which together are complete."""
-    graph = load_graph(build.onnx_file)
-    with replacing(onnx_file) as partial:
-        onnx.save(graph, str(partial))
-    settings = settings_of(build)
-    if build.quantises:
-        dataset = save_calibration(build.calibration, settings_file.parent / 'calibration')
-        settings['build']['dataset'] = dataset.relative_to(settings_file.parent).as_posix()
-    write_text(settings_file, json.dumps(settings, indent=2) + '\n')

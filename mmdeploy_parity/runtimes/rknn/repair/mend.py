@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.causes import general as causes
+from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.errors import RunnerError, log_error
+from mmdeploy_parity.explain.causes.catalogue import GENERAL_CAUSES, find_cause
+from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.repair.budget import Budget
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Judgement
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase
 from mmdeploy_parity.runtimes.rknn.explain.experiments import NOT_RUN, BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.search import explain_case
-from mmdeploy_parity.runtimes.rknn.repair.edits import FP16_CAUSES, BuildEditor, EditedBuild
+from mmdeploy_parity.runtimes.rknn.repair.edits import BuildEditor, EditedBuild, repaired_by
 from mmdeploy_parity.runtimes.rknn.repair.search import search_quantisation
 from mmdeploy_parity.runtimes.rknn.repair.suspects import rank_layers
-from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.client import SpareWorker
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
+from mmdeploy_parity.store.spool import Mapped
 
 # Where either of two repairs would do, the one that comes first here is kept: it spends no test samples.
-_REPAIRED_DIRECTLY = (
-    causes.CalibrationRangeMismatch.id,
-    causes.CalibrationChannelOrder.id,
-    causes.SharedQuantScale.id,
-    *FP16_CAUSES,
-    causes.CalibrationTooSmall.id,
-)
-BUILD_CAUSES = (*_REPAIRED_DIRECTLY, causes.QuantSensitiveLayer.id)
-_SEARCHED = (causes.SharedQuantScale.id, causes.QuantSensitiveLayer.id)
+_REPAIRED_DIRECTLY = [
+    cause.id
+    for cause in sorted(
+        GENERAL_CAUSES.values(), key=lambda cause: (cause.spends_samples, cause.family != 'calibration')
+    )
+    if set(cause.build_repairs) - {'search'}
+]
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,11 @@ class Mended:
     Attributes:
         passes: Whether it passes on the samples that it was fitted to.
         repaired: The causes whose repairs it has.
-        remaining: The causes that it is known to have still.
     """
 
     edited_build: EditedBuild
     passes: bool
     repaired: list[str]
-    remaining: list[str]
 
 
 def mend(
@@ -64,19 +62,17 @@ def mend(
         may_split: Whether the repaired model may have other outputs.
     """
     with closing(_Mender(case, scratch, budget, BuildEditor(case, scratch, may_split=may_split), python)) as mender:
-        return mender.run([cause for cause in proven if cause in BUILD_CAUSES or cause == causes.OperatorMismatch.id])
+        return mender.run(list(proven))
 
 
 class _Mender:
     def __init__(self, case: BuildCase, scratch: Path, budget: Budget, editor: BuildEditor, python: Path | None):
         self._case, self._scratch, self._budget, self._editor, self._python = case, scratch, budget, editor, python
-        self._worker: Worker | None = None
+        self._worker = SpareWorker(python)
         self._judged: list[tuple[EditedBuild, Judgement]] = []
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = None
+        self._worker.close()
 
     def run(self, proven: list[str]) -> Mended:
         chosen: list[str] = []
@@ -88,14 +84,15 @@ class _Mender:
             chosen, edited_build = wanted, self._editor.convert(wanted)
             if self._judge(edited_build).passes:
                 chosen, edited_build = self._drop_idle(chosen)
-                return Mended(edited_build, True, chosen, [])
+                return Mended(edited_build, True, chosen)
             proven = self._diagnose(edited_build, proven)
         chosen = [cause for cause in chosen if cause not in proven]
-        if edited_build.build.quantises and causes.OperatorMismatch.id not in proven:
+        has_faulty_operator = any(find_cause(cause).family == 'operator' for cause in proven)
+        if edited_build.build.quantises and not has_faulty_operator:
             searched = self._search(edited_build)
             if searched:
-                return Mended(searched, True, [*chosen, *(cause for cause in proven if cause in _SEARCHED)], [])
-        return Mended(edited_build, False, chosen, proven)
+                return Mended(searched, True, [*chosen, *repaired_by('search', proven)])
+        return Mended(edited_build, False, chosen)
 
     def _judge(self, edited_build: EditedBuild) -> Judgement:
         known = next((judgement for other, judgement in self._judged if other.changes == edited_build.changes), None)
@@ -104,10 +101,9 @@ class _Mender:
         judgement, case = NOT_RUN, edited_build.as_case(self._case)
         with self._budget.spending():
             try:
-                self._worker = self._worker or Worker(self._python)
-                judgement = _simulate(case, Simulator(self._worker, edited_build.build))
-            except RunnerError:
-                traceback.print_exc()
+                judgement = _simulate(case, Simulator(self._worker.take(), edited_build.build))
+            except RunnerError as error:
+                log_error(error)
                 self.close()
         self._judged.append((edited_build, judgement))
         return judgement
@@ -115,9 +111,10 @@ class _Mender:
     def _diagnose(self, edited_build: EditedBuild, earlier: list[str]) -> list[str]:
         if self._budget.exhausted or self._judge(edited_build) is NOT_RUN:
             return earlier
+        search = Search(self._scratch)
         with self._budget.spending():
-            explanation = explain_case(edited_build.as_case(self._case), self._scratch, python=self._python)
-        return [finding.id for finding in explanation.findings if finding.status == 'proven']
+            explain_case(edited_build.as_case(self._case), search, self._python)
+        return [finding.id for finding in search.explanation.findings if finding.status == 'proven']
 
     def _drop_idle(self, chosen: Sequence[str]) -> tuple[list[str], EditedBuild]:
         """Leave each change out in turn. With none left the build is the user's, which is known to fail."""
@@ -129,7 +126,7 @@ class _Mender:
 
         for cause in reversed(chosen):
             others = [other for other in kept if other != cause]
-            if cause not in FP16_CAUSES and does_as_well(convert(others)):
+            if find_cause(cause).family != 'fp16' and does_as_well(convert(others)):
                 kept = others
         for edit in convert(kept).fp16_edits:
             if does_as_well(convert(kept, without | {edit})):
@@ -155,4 +152,4 @@ class _Mender:
 
 
 def _simulate(case: BuildCase, simulator: Simulator) -> Judgement:
-    return case.judge([case.model.infer(simulator, fed) for fed in case.fed])
+    return case.judge(Mapped(lambda fed: case.model.infer(simulator, fed), case.fed))

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mmdeploy_parity.errors import ToolkitError, describe
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
-from mmdeploy_parity.runtimes.rknn.toolkit.client import CALL_SECONDS, Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.client import SpareWorker
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 
 # Whether a build passes, and a loss of 0 or more that is measured on detections or outputs.
@@ -61,19 +61,12 @@ class Trial:
     error: str | None = None
 
 
-class _TimedWorker(Worker):
-    deadline = math.inf
-
-    def call(self, name: str, *, seconds: float = CALL_SECONDS, **arguments: Any) -> Any:
-        return super().call(name, seconds=max(min(seconds, self.deadline - time.monotonic()), 0), **arguments)
-
-
 class Trials:
     """Tries each variant once, in a worker of its own, so that a crash or a timeout costs only that trial."""
 
     def __init__(self, build: RknnBuild, judge: Judge, budget: Budget, python: Path | None):
-        self._build, self._judge, self._budget, self._python = build, judge, budget, python
-        self._worker: _TimedWorker | None = None
+        self._build, self._judge, self._budget = build, judge, budget
+        self._worker = SpareWorker(python)
         self.done: dict[Variant, Trial] = {}
         self.cut_short = False
 
@@ -88,10 +81,8 @@ class Trials:
         return self.done[variant]
 
     def _try(self, variant: Variant, deadline: float) -> Trial:
-        self._worker = self._worker or _TimedWorker(self._python)
-        self._worker.deadline = deadline
         try:
-            simulator = Simulator(self._worker, variant.apply(self._build))
+            simulator = Simulator(self._worker.take(deadline=deadline), variant.apply(self._build))
             passed, loss = self._judge(simulator)
         except ToolkitError as error:
             self.close()
@@ -102,6 +93,4 @@ class Trials:
         return Trial(variant.describe(), bool(passed), loss, len(simulator.kept_in_fp16))
 
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
-            self._worker = None
+        self._worker.close()

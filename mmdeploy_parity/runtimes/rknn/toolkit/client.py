@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import queue
 import shutil
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -86,10 +88,12 @@ class Worker:
 
     Attributes:
         patience: The most seconds that any one call may take.
+        deadline: The time, on the clock of `time.monotonic`, at which any call is given up.
     """
 
     def __init__(self, python: Path | None = None):
         self.patience = BUILD_SECONDS
+        self.deadline = math.inf
         # The worker starts in another folder. A bare name is sought on PATH.
         self._process = _take_process(str(absolute(shutil.which(python) or python)) if python else sys.executable)
         self.folder = Path(self._process.scratch.name)
@@ -105,7 +109,8 @@ class Worker:
         """Call a method of ``worker.Toolkit``, and wait at most ``seconds`` for it."""
         if self._closed:
             raise ToolkitError(f'The RKNN toolkit was closed before "{name}".')
-        popen, replies, seconds = self._process.popen, self._process.replies, min(seconds, self.patience)
+        popen, replies = self._process.popen, self._process.replies
+        seconds = max(min(seconds, self.patience, self.deadline - time.monotonic()), 0)
         was_sound, self._sound = self._sound, False
         # A dead worker is reported below, with the way it died.
         with suppress(OSError, ValueError):
@@ -138,6 +143,25 @@ class Worker:
             spares.append(self._process)
         else:
             self._process.end()
+
+
+class SpareWorker:
+    """The worker of a series of experiments. It starts when it is needed, and again after it has died."""
+
+    def __init__(self, python: Path | None):
+        self._python = python
+        self._worker: Worker | None = None
+
+    def take(self, *, deadline: float = math.inf, patience: float = BUILD_SECONDS) -> Worker:
+        """Return the worker for a new build, which ends the one that it holds."""
+        self._worker = self._worker or Worker(self._python)
+        self._worker.deadline, self._worker.patience = deadline, patience
+        return self._worker
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
 
 
 def _forward_lines(stream: IO[str], lines: queue.Queue[str | None]) -> None:

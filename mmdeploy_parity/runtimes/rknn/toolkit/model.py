@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.files import file_digest
+from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.loading import graph_for
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port, read_ports
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 from mmdeploy_parity.samples.arrays import in_order, is_array_file, read_arrays, read_pixels
-
-Arrays = Sequence[np.ndarray]
 
 
 class RknnModel:
@@ -56,18 +58,27 @@ class RknnModel:
     def calibration(self, build: RknnBuild | None = None) -> Iterator[list[np.ndarray]]:
         """Yield the raw calibration samples of this build or of a variant, as the toolkit reads them."""
         build = build or self.build
+        for row in build.calibration if build.quantises else []:
+            yield self._read_row(row, build)
+
+    def seen_in_calibration(self, row: Sequence[Path]) -> list[np.ndarray]:
+        """Return what the graph sees of one row of this build's calibration files."""
+        return list(map(Port.normalise, self.calibration_ports, self._read_row(row, self.build)))
+
+    def _read_row(self, row: Sequence[Path], build: RknnBuild) -> list[np.ndarray]:
         flips = build.config.get('quant_img_RGB2BGR')
         flips = flips if isinstance(flips, list) else [flips] * len(self.ports)
-        for row in build.calibration if build.quantises else []:
-            yield [_read_calibration(*arguments) for arguments in zip(row, self.ports, flips)]
+        return list(map(_read_calibration, row, self.ports, flips))
 
-    def calibrated_on(self, samples: Sequence[Arrays]) -> set[int]:
-        """Return the positions of the ONNX inputs that calibration saw too, known by their content."""
-        found = set()
-        for row in self.calibration():
-            seen = [port.normalise(raw) for port, raw in zip(self.calibration_ports, row)]
-            found |= {index for index, inputs in enumerate(samples) if all(map(_same_content, seen, inputs))}
-        return found
+    def digest(self) -> str:
+        """Identify the build by what it is built from. Two exports of one build differ in their bytes."""
+        build = self.build
+        # 255 and 255.0 are one setting.
+        settings = json.loads(build.model_dump_json(exclude={'onnx_file', 'calibration'}), parse_int=float)
+        calibration = [list(map(file_digest, row)) for row in build.calibration]
+        digest = hashlib.sha256(json.dumps([settings, calibration], sort_keys=True).encode())
+        digest.update(self.onnx.graph.SerializeToString(deterministic=True))
+        return digest.hexdigest()
 
 
 def _read_calibration(file: Path, port: Port, flip: bool) -> np.ndarray:
@@ -81,13 +92,3 @@ def _read_calibration(file: Path, port: Port, flip: bool) -> np.ndarray:
             "Calibration arrays have the ONNX model's layout (NCHW), and are not normalised."
         )
     return array.reshape(port.shape)
-
-
-def _same_content(first: np.ndarray, second: np.ndarray) -> bool:
-    # A few values tell most pairs apart. Storing pixels as whole numbers may have rounded them.
-    ours, theirs = first.ravel(), second.ravel()
-    for step in (max(ours.size // 64, 1), 1):
-        part = theirs[::step].astype(np.float32)
-        if np.abs(ours[::step] - part).max() > 4e-3 * np.abs(part).max():
-            return False
-    return True

@@ -14,7 +14,8 @@ from mmdeploy_parity.files import absolute, read_text, require_file
 from mmdeploy_parity.runners.onnx import graph_inputs, load_graph
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild, check_platform, read_dataset
 from mmdeploy_parity.runtimes.rknn.toolkit.toolkit1 import refuse_toolkit1
-from mmdeploy_parity.settings import parse_settings
+from mmdeploy_parity.settings import parse_settings, require_shallow
+from mmdeploy_parity.store.owner import InputFiles
 
 # The toolkit itself judges the keys of config, of which each release has more.
 _KEYS: dict[str, tuple[str, ...]] = {
@@ -26,13 +27,18 @@ _KEYS: dict[str, tuple[str, ...]] = {
 }
 
 
-def read_build(source: str | Path | Mapping[str, Any], onnx_file: Path) -> RknnBuild:
-    """Return the build that a settings file, or a mapping of the same form, asks for."""
+def read_build(source: str | Path | Mapping[str, Any], onnx_file: Path, read: InputFiles | None = None) -> RknnBuild:
+    """Return the build that a settings file, or a mapping of the same form, asks for.
+
+    Args:
+        read: Told of the calibration files.
+    """
     if isinstance(source, Mapping):
         values, folder = source, Path.cwd()
     else:
         file = require_file(source, 'RKNN settings file')
         values, folder = _read_file(file), file.parent
+    require_shallow(values, 'The RKNN settings file')
     calls = _as_calls(values)
     calls['load_onnx'].pop('model', None)
     inputs = {value.name: len(value.type.tensor_type.shape.dim) for value in graph_inputs(load_graph(onnx_file))}
@@ -53,7 +59,10 @@ def read_build(source: str | Path | Mapping[str, Any], onnx_file: Path) -> RknnB
         if not isinstance(dataset, str):
             raise InputError('int8 needs calibration data. Set build.dataset, or set build.do_quantization to false.')
         count = len(build.load_onnx.get('inputs') or inputs)
-        build.calibration = read_dataset(absolute(folder / Path(dataset).expanduser()), inputs=count)
+        listing = absolute(folder / Path(dataset).expanduser())
+        build.calibration = read_dataset(listing, inputs=count)
+        if read is not None:
+            read.add([listing, *(file for row in build.calibration for file in row)])
     return build
 
 

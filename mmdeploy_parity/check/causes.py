@@ -1,0 +1,135 @@
+"""Split a gap at the model that the converted one was made from, and have each step's owner explain its part."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from mmdeploy_parity.check.checker import Checker
+from mmdeploy_parity.check.interfaces import Evidence, Side
+from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.explanation import Explanation, Search, joined
+from mmdeploy_parity.explain.progress import OutOfTime, Progress
+from mmdeploy_parity.results.explanation import LadderStep
+from mmdeploy_parity.settings import DEFAULT_EXPLAIN_SECONDS, ParitySettings
+
+
+def awaited_causes(settings: ParitySettings) -> list[str]:
+    """Return the accepted causes that only an experiment finds. They cannot be set aside without running it."""
+    return [cause_id for cause_id in settings.accept if find_cause(cause_id).family != 'imitated']
+
+
+class CauseSearch:
+    """The search for one stage's causes.
+
+    Args:
+        save: Called whenever `explanation` has grown.
+
+    Attributes:
+        finished: Whether it has ended, and not for lack of time.
+    """
+
+    def __init__(self, checker: Checker, evidence: Evidence, save: Callable[[], None]):
+        self._checker = checker
+        self._evidence = evidence
+        self._save = save
+        self._before = Explanation()
+        self._own = Explanation(unexplained=False)
+        self._in_time = True
+        self.finished = False
+
+    @property
+    def explanation(self) -> Explanation:
+        return joined([self._before, self._own])
+
+    def run(self) -> None:
+        evidence, source = self._evidence, self._evidence.source
+        if source is None:
+            self._search(self._before, lambda search: evidence.task.explain(evidence, search))
+        else:
+            self._split_at(source)
+        self.finished = self._in_time
+        self._checker.explanations[evidence.converted.model.made_by] = self.explanation
+
+    def _split_at(self, source: Side) -> None:
+        evidence, model = self._evidence, self._evidence.converted.model
+        own_gap = evidence.judge(source.predictions, evidence.converted.predictions)
+        if source.predictions is evidence.reference:
+            starts_before = False
+        else:
+            starts_before = not own_gap.fails or evidence.judge(evidence.reference, source.predictions).fails
+        self._before.unexplained = starts_before
+        self._own.unexplained = own_gap.fails or not starts_before
+        if source.model.is_onnx_export and evidence.task.has_ladder:
+            self._own.ladder = [LadderStep(step=model.runtime, differs=own_gap.fails, gap=own_gap.summary)]
+        elif source.model.is_onnx_export and starts_before and not own_gap.fails:
+            self._own.notes = [f'{model.runtime} agrees with the ONNX model, so the gap starts before this step.']
+        if starts_before:
+            self._explain_source(source)
+            if own_gap.fails:  # The source's outputs, put right, can stand only for a model that agrees with them.
+                self._before.accepted_converted = None
+        if self._own.unexplained:
+            self._search(self._own, lambda search: model.explain(evidence, source, search))
+
+    def _explain_source(self, source: Side) -> None:
+        earlier = self._earlier_explanation(source)
+        if earlier:
+            self._before = replace(earlier, layers=[], notes=[], attachments=[])
+            return
+        if not source.model.is_onnx_export:
+            return
+        evidence = self._evidence
+        exact = evidence.task.comparator(source.model, None, evidence.comparator.criteria.score_threshold)
+        export = replace(evidence, comparator=exact, converted=source, source=None)
+        if export.judge(export.reference, source.predictions).fails:
+            self._search(self._before, lambda search: export.task.explain(export, search))
+
+    def _earlier_explanation(self, source: Side) -> Explanation | None:
+        """Return what the stage after the source's own step has found, in this process or an earlier one."""
+        checker, step = self._checker, source.model.made_by
+        if step in checker.explanations:
+            return checker.explanations[step]
+        if awaited_causes(checker.settings):  # The report does not hold the outputs with those causes set aside.
+            return None
+        for stage in checker.run.report.stages:
+            if stage.after == step and stage.summary.kind == self._evidence.comparator.kind and stage.verdict == 'fail':
+                findings = [finding for finding in stage.causes if finding.status != 'accepted']
+                if findings or stage.ladder or stage.layers:
+                    return Explanation(findings, list(stage.ladder), unexplained=stage.unexplained)
+        return None
+
+    def _search(self, explanation: Explanation, explain: Callable[[Search], None]) -> None:
+        """Run one explainer. Nothing that goes wrong in it loses the verdict, or what it has found so far."""
+        run, seconds, start = self._checker.run, self._seconds(), time.monotonic()
+        progress = Progress(run.terminal, seconds - run.seconds_searched)
+        with tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as scratch:
+            search = Search(Path(scratch), explanation, progress, self._checker.settings.accept, self._save, self._keep)
+            try:
+                with run.guarding('The search for causes', explanation.notes):
+                    explain(search)
+            except OutOfTime:
+                self._in_time = False
+                explanation.notes.append(
+                    f'The search for causes had {seconds:g} s, and no time for: {"; ".join(progress.ahead)}. '
+                    'Raise --explain-seconds.'
+                )
+        run.seconds_searched += time.monotonic() - start
+
+    def _seconds(self) -> float:
+        settings = self._checker.settings
+        if settings.explain_seconds is not None:
+            return settings.explain_seconds
+        # A default must not cut short a search that the exit code depends on.
+        return math.inf if self._checker.run.will_repair or awaited_causes(settings) else DEFAULT_EXPLAIN_SECONDS
+
+    def _keep(self, file: Path) -> str:
+        run = self._checker.run
+        name = f'run/rknn/{run.prefix}{file.name}'
+        with run.files.writing(name) as partial:
+            shutil.copyfile(file, partial)
+        return name

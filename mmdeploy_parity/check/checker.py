@@ -1,0 +1,174 @@
+"""The predictions of every rung of a task, which the stages of one run share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from typing import Any, Generic, Protocol
+
+from mmdeploy_parity.check.interfaces import ConvertedModel, Rung, Side, Task
+from mmdeploy_parity.check.measure import Failure, Measured, measure
+from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.compare.comparator import Comparator, P
+from mmdeploy_parity.errors import InputError, RunnerError, log_error
+from mmdeploy_parity.explain.explanation import Explanation
+from mmdeploy_parity.results.report import StoredOutputs
+from mmdeploy_parity.settings import ParitySettings
+from mmdeploy_parity.store.arrays import load_arrays, save_arrays
+from mmdeploy_parity.store.samples import samples_json
+
+# The reference imitates the accepted causes. Labels are scored against PyTorch as it is.
+REFERENCE, PYTORCH = 'reference', 'pytorch'
+
+
+class Sharing(Protocol):
+    """Has several processes `measure` a share of the samples each."""
+
+    def __call__(
+        self, checker: Checker, model: ConvertedModel, comparator: Comparator, rungs: Mapping[str, Rung]
+    ) -> Measured: ...
+
+
+class Checker(Generic[P]):
+    """A task with its samples, and all that has been predicted for them.
+
+    Args:
+        fitted: The names of the samples that a repair was fitted to.
+        sharing: Spreads the samples over the ranks of a launcher.
+
+    Attributes:
+        explanations: Those of the models that have been explained, by the step that made each.
+    """
+
+    def __init__(
+        self,
+        task: Task[P],
+        samples: Sequence[Any],
+        run: Run,
+        settings: ParitySettings,
+        *,
+        fitted: Collection[str] = (),
+        sharing: Sharing | None = None,
+    ):
+        self.task = task
+        self.run = run
+        self.settings = settings
+        self.fitted = fitted
+        self.explanations: dict[str, Explanation] = {}
+        self._samples = samples
+        self._sharing = sharing
+        self._predictions: dict[str, MutableMapping[str, P]] = {}
+
+    @property
+    def samples(self) -> list[Any]:
+        return self.run.usable(self._samples)
+
+    @property
+    def skipped(self) -> list[str]:
+        """The names of the samples that were given, and are of no use."""
+        usable = {sample.name for sample in self.samples}
+        return [sample.name for sample in self._samples if sample.name not in usable]
+
+    def take_reference_from(self, other: Checker[P]) -> None:
+        """Spare the reference a second run. A repair can take an accepted cause away, and that changes it."""
+        for name in (PYTORCH,) if other.task.imitated() else (PYTORCH, REFERENCE):
+            if name in other._predictions:
+                self._predictions[name] = other._predictions[name]
+
+    def predictions(self, name: str, comparator: Comparator[P]) -> MutableMapping[str, P]:
+        """Return a rung's predictions so far, those of this run's earlier processes included."""
+        if name not in self._predictions:
+            file = self._file(name, comparator)
+            is_stored = comparator.packs_all and self.run.is_resumed and self.run.files.owns(file)
+            stored = comparator.unpack(load_arrays(self.run.files.path / file)) if is_stored else None
+            self._predictions[name] = stored or comparator.new_predictions()
+        return self._predictions[name]
+
+    def rung(self, name: str, model: ConvertedModel) -> Rung[P]:
+        if name == REFERENCE:
+            return self.task.reference()
+        return self.task.plain_reference() if name == PYTORCH else model.open(self.task)
+
+    def measure(self, name: str, model: ConvertedModel, comparator: Comparator[P]) -> tuple[Side[P], list[Failure]]:
+        """Run a converted model, and the reference where it has not run yet. Samples of no use are skipped."""
+        wanted = [REFERENCE, PYTORCH] if self.task.has_labels and self.task.imitated() else [REFERENCE]
+        lacking = [side for side in wanted if self._lacking(side, comparator)]
+        rungs = {side: self.rung(side, model) for side in (*lacking, name)}
+        if self._sharing and comparator.packs_all:
+            measured = self._sharing(self, model, comparator, rungs)
+        else:
+            measured = measure(self.task, comparator, rungs, self.samples, self.run, f'Comparing with {model.runtime}')
+        print(f'Results taken from the cache: {measured.reused}', flush=True)
+        self._skip(measured)
+        for side, predictions in measured.predictions.items():
+            self._predictions[side] = self._in_order(predictions)
+        if self.task.has_labels and PYTORCH not in wanted and self._lacking(PYTORCH, comparator):
+            self.predictions(PYTORCH, comparator).update(self._predictions[REFERENCE])
+        failures = [measured.failures[sample.name] for sample in self.samples if sample.name in measured.failures]
+        if len(failures) == len(self.samples) and not (failures[0].malformed or self._runs_as_traced(rungs[name])):
+            raise RunnerError(failures[0].message)
+        return Side(model, rungs[name], self._predictions[name]), failures
+
+    def measure_source(self, model: ConvertedModel, comparator: Comparator[P]) -> Side[P] | None:
+        """Return the predictions of a model that another was made from. None if it cannot be run."""
+        name = REFERENCE if self.task.is_reference(model) else model.made_by
+        try:
+            rung, lacking = model.open(self.task), self._lacking(name, comparator)
+            if lacking:
+                measured = measure(self.task, comparator, {name: rung}, lacking, self.run, 'Running the ONNX model')
+                for problem in (*(one.message for one in measured.failures.values()), *measured.unusable.values()):
+                    raise RunnerError(problem)
+                self._predictions[name].update(measured.predictions[name])
+                self.store(name, comparator)
+        except (InputError, RunnerError) as error:  # A graph for another backend can hold its own operators.
+            log_error(error)
+            self.run.notice(f'There is no comparison with the ONNX model. {error}')
+            return None
+        return Side(model, rung, self._predictions[name])
+
+    def store(self, name: str, comparator: Comparator[P], predictions: Mapping[str, P] | None = None) -> str:
+        """Save a rung's predictions, or others under its name, and return the file's path relative to the report."""
+        file = self._file(name, comparator)
+        with self.run.files.writing(file) as partial:
+            save_arrays(partial, comparator.pack(predictions or self._predictions[name]))
+        return file
+
+    def store_pair(self, reference: str, converted: str) -> StoredOutputs:
+        """Save which files the samples' names stand for, and return that with two files of predictions."""
+        identities = {sample.name: self.task.identify(sample) for sample in self.samples}
+        known = {name: identity for name, identity in identities.items() if identity}
+        outputs = StoredOutputs(reference=reference, converted=converted)
+        if known:
+            outputs.samples = f'run/{self.run.prefix}samples.json'
+            self.run.files.write_text(outputs.samples, samples_json(known))
+        return outputs
+
+    def _file(self, name: str, comparator: Comparator[P]) -> str:
+        return f'run/{self.run.prefix}{comparator.file_prefix}{name}.npz'
+
+    def _lacking(self, name: str, comparator: Comparator[P]) -> list[Any]:
+        known = self.predictions(name, comparator)
+        return [sample for sample in self.samples if sample.name not in known]
+
+    def _in_order(self, predictions: MutableMapping[str, P]) -> MutableMapping[str, P]:
+        """Keep the usable samples' predictions, in the samples' order, in which ranks do not return them."""
+        names = [sample.name for sample in self.samples]
+        for name in set(predictions) - set(names):
+            del predictions[name]
+        return predictions if list(predictions) == names else {name: predictions[name] for name in names}
+
+    def _skip(self, measured: Measured[P]) -> None:
+        samples = self.samples
+        if len(measured.crashes) == len(samples):
+            raise RunnerError(f'No sample can be used. {samples[0].name}: {measured.unusable[samples[0].name]}.')
+        self.run.skip_some(samples, measured.unusable)
+
+    def _runs_as_traced(self, rung: Rung[P]) -> bool:
+        """A model that runs on the export's sample, and on no other, is wrong and not just broken."""
+        if self.task.export_sample is None:
+            return False
+        try:
+            rung.run(self.task.export_sample)
+        except RunnerError as error:
+            log_error(error)
+            return False
+        return True

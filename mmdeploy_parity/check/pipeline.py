@@ -1,0 +1,245 @@
+"""One stage, for any task and any runtime: measure, give the verdict, and only then seek the causes."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic
+
+from mmdeploy_parity.check.causes import CauseSearch, awaited_causes
+from mmdeploy_parity.check.checker import PYTORCH, REFERENCE, Checker
+from mmdeploy_parity.check.conclude import conclude
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing
+from mmdeploy_parity.compare.comparator import Comparator, Judgement, P
+from mmdeploy_parity.explain.explanation import Explanation, joined
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.detections import SampleResult
+from mmdeploy_parity.results.report import Limit, StageResult
+from mmdeploy_parity.store.folder import WORST_SAMPLES, save_thumbnail
+
+NO_SAMPLE_LEFT = 'The repair was fitted to the only sample, so agreement proves nothing. Give more samples.'
+SEARCH_UNFINISHED = 'The search for causes has not finished.'
+
+_UNPROBED = Limit(verdict='inconclusive', reason='The run was stopped before its probes. Run the check again.')
+_ACCEPTED = 'The figures are those of a run in which the accepted causes, and only they, are accounted for.'
+
+
+def check_model(
+    checker: Checker[P], model: ConvertedModel, stage: StageResult, comparator: Comparator[P]
+) -> tuple[StageResult, Evidence[P]]:
+    """Return a stage's result and what it rests on. The verdict is in the run's report as soon as it is known.
+
+    Args:
+        stage: The blank result, which says what the stage is.
+    """
+    check = _StageCheck(checker, model, stage, comparator)
+    return check.run(), check.evidence
+
+
+class _StageCheck(Generic[P]):
+    """Gathers what is known about a model. Each time that has grown, `conclude` makes a new result of it."""
+
+    def __init__(self, checker: Checker[P], model: ConvertedModel, stage: StageResult, comparator: Comparator[P]):
+        self._checker, self._run, self._task = checker, checker.run, checker.task
+        self._model, self._comparator = model, comparator
+        self._stage = stage.model_copy(deep=True, update=comparator.stage_fields())
+        self._limits: list[Limit] = []
+        self._probing: Probing | None = None
+        self._search: CauseSearch | None = None
+        self._remarks = Explanation(unexplained=False)
+        self._awaited = awaited_causes(checker.settings)
+
+        converted, failures = checker.measure(stage.after, model, comparator)
+        self._failure = None
+        if failures:
+            count = f'{len(failures)} of {len(checker.samples)} {comparator.sample_noun}s'
+            self._failure = Limit(verdict='fail', reason=f'No result for {count}. {failures[0].message}')
+        everything = Evidence(
+            self._task, comparator, checker.samples, checker.predictions(REFERENCE, comparator), converted
+        )
+        self.evidence = self._leave_out_what_it_has_seen(everything)
+        self._settle_ties()
+        self._judgement = self._judge(self.evidence.reference, converted.predictions)
+
+    def run(self) -> StageResult:
+        checker, comparator = self._checker, self._comparator
+        files = checker.store(REFERENCE, comparator), checker.store(self._stage.after, comparator)
+        self._stage.outputs = checker.store_pair(*files)
+        if self._gap_fails:
+            self._publish()
+        self._compare_with_sources()
+        self._probe()
+        self._score_against_labels()
+        if self._gap_fails and (checker.settings.explain or self._awaited):
+            self._seek_causes()
+        else:
+            self._publish()
+        with self._run.guarding('A closer look at the model', self._stage.notes):
+            self._remarks = self._model.remarks(self.evidence, self._judgement, self._explanation().findings)
+        return self._conclude()
+
+    @property
+    def _gap_fails(self) -> bool:
+        """Whether there are samples on which the two models differ, and so something to explain."""
+        return self._judgement.fails or bool(self._failure) or bool(self._probing and self._probing.failed)
+
+    def _leave_out_what_it_has_seen(self, everything: Evidence[P]) -> Evidence[P]:
+        """A model can fit the samples that calibrated or repaired it, and those alone."""
+        samples, noun = everything.samples, self._comparator.sample_noun
+        fitted = set(self._checker.fitted)
+        # A repair must pass on all samples, though only the others are evidence.
+        if fitted and everything.judge(everything.reference, everything.converted.predictions).fails:
+            return everything
+        seen = fitted | self._model.calibrated_on(self._task, samples)
+        unseen = [sample for sample in samples if sample.name not in seen]
+        if not unseen:
+            calibrated = f'Every test {noun} also calibrated the model, so agreement proves nothing. Test on others.'
+            self._limits.append(Limit(verdict='inconclusive', reason=NO_SAMPLE_LEFT if fitted else calibrated))
+            return everything
+        self._stage.left_out = [sample.name for sample in samples if sample.name in seen]
+        if self._stage.left_out:
+            why = 'the repair was fitted to them' if fitted else 'the model was calibrated on them'
+            self._stage.notes.append(f'Left out, since {why}: {plural(len(self._stage.left_out), noun)}.')
+        return replace(everything, samples=unseen)
+
+    def _settle_ties(self) -> None:
+        settled, notes = self._task.settle_ties(self.evidence)
+        self._checker.predictions(REFERENCE, self._comparator).update(settled)
+        self._stage.notes += notes
+
+    def _judge(self, reference: Mapping[str, P], converted: Mapping[str, P]) -> Judgement:
+        judgement = self.evidence.judge(reference, converted)
+        by_name = {sample.name: sample for sample in self.evidence.samples}
+        self._show([by_name[name] for name in judgement.ranked[-WORST_SAMPLES:]], reference, converted)
+        return judgement
+
+    def _show(self, samples: Sequence[Any], reference: Mapping[str, P], converted: Mapping[str, P]) -> None:
+        """Put the samples into the report with their pictures, the last one first."""
+        self._stage.worst_samples = []
+        for sample in reversed(samples):
+            shown, pixels = (
+                SampleResult(name=sample.name, width=0, height=0, thumbnail='', boxes=[]),
+                self._task.picture(sample),
+            )
+            if pixels is not None:
+                shown.height, shown.width = pixels.shape[:2]
+                shown.thumbnail = save_thumbnail(self._run.files, sample.name, pixels)
+            drawn = self._comparator.draw(shown, reference[sample.name], converted[sample.name])
+            self._stage.worst_samples += [drawn] if drawn else []
+
+    def _compare_with_sources(self) -> None:
+        model = self._model.source
+        while model:
+            side = self._checker.measure_source(model, self._comparator)
+            if side and model is self._model.source:
+                self.evidence = replace(self.evidence, source=side)
+            if side and model.is_onnx_export and side.predictions is not self.evidence.reference:
+                self._stage.versus_onnx = self.evidence.judge(
+                    side.predictions, self.evidence.converted.predictions
+                ).summary
+            model = model.source
+
+    def _probe(self) -> None:
+        judgement = replace(self._judgement, verdict='fail') if self._failure else self._judgement
+        self._probing = self._task.probe(self.evidence, judgement)
+        self._stage.probes = self._probing.probes
+        if failed := self._probing.failed:
+            self._show(failed.samples, failed.reference, failed.converted)
+
+    def _score_against_labels(self) -> None:
+        if not self._task.has_labels:
+            return
+        evidence, model, stage = self.evidence, self._model, self._stage
+        predictions: dict[str, Mapping[str, P]] = {'PyTorch': self._checker.predictions(PYTORCH, self._comparator)}
+        if self._task.imitated():
+            predictions['with the accepted causes'] = evidence.reference
+        if evidence.source and evidence.source.model.is_onnx_export:
+            predictions['ONNX'] = evidence.source.predictions
+        name = 'ONNX' if model.is_onnx_export else f'{model.runtime} {model.precision}'
+        predictions[name] = evidence.converted.predictions
+        self._checker.store(PYTORCH, self._comparator)
+        with self._run.guarding('The computation of mAP', stage.notes), self._run.terminal.step('Computing mAP'):
+            stage.accuracy = self._task.accuracy(predictions, evidence.samples)
+            if not stage.accuracy:
+                stage.notes.append(
+                    "There is no mAP: the annotations of these images hold no object of the model's classes."
+                )
+
+    def _seek_causes(self) -> None:
+        evidence, failed = self.evidence, self._probing and self._probing.failed
+        if failed:
+            evidence = replace(
+                evidence,
+                samples=[*evidence.samples, *failed.samples],
+                reference=_both(evidence.reference, failed.reference),
+                converted=replace(
+                    evidence.converted, predictions=_both(evidence.converted.predictions, failed.converted)
+                ),
+            )
+        self._search = CauseSearch(self._checker, evidence, lambda: self._publish(SEARCH_UNFINISHED))
+        self._publish(SEARCH_UNFINISHED)
+        self._search.run()
+        explanation = self._search.explanation
+        if explanation.accepted_reference or explanation.accepted_converted:
+            reference = explanation.accepted_reference or evidence.reference
+            self._accept(reference, explanation.accepted_converted or evidence.converted.predictions)
+        self._publish()
+
+    def _accept(self, reference: Mapping[str, P], converted: Mapping[str, P]) -> None:
+        """Base the verdict on predictions in which the accepted causes are accounted for."""
+        checker, comparator, name = self._checker, self._comparator, self._stage.after
+        if not all(sample in reference and sample in converted for sample in self.evidence.names):
+            return
+        self._judgement = self._judge(reference, converted)
+        self._stage.notes.append(_ACCEPTED)
+        files = []
+        for suffix, predictions in (('accepted_reference', reference), ('accepted', converted)):
+            judged = comparator.new_predictions()
+            for sample in self.evidence.names:
+                judged[sample] = predictions[sample]
+            files.append(checker.store(f'{name}_{suffix}', comparator, judged))
+        self._stage.outputs = checker.store_pair(*files)
+        if self._probing and (failed := self._probing.failed):
+            derived = [sample.name for sample in failed.samples]
+            if not comparator.judge(derived, reference, converted).fails:
+                self._probing.failed = None
+
+    def _explanation(self) -> Explanation:
+        probing = self._probing or Probing()
+        searched = self._search.explanation if self._search else Explanation(unexplained=self._gap_fails)
+        imitated = Explanation(self._task.imitated(), unexplained=False)
+        probed = Explanation(probing.findings, notes=probing.notes, unexplained=False)
+        return joined([imitated, searched, probed, self._remarks])
+
+    def _conclude(self, *notes: str) -> StageResult:
+        probing, limits = self._probing, list(self._limits)
+        if probing is None:
+            limits.append(_UNPROBED)
+        else:
+            limits += [probing.failed.limit] if probing.failed else []
+            limits += probing.limits
+            limits += [] if self._judgement.passes else probing.if_judged_again
+        explanation = self._explanation()
+        explanation.notes += notes
+        self._stage.not_checked = self._not_checked()
+        awaited = [] if self._search and self._search.finished else self._awaited
+        return conclude(self._stage, self._judgement, limits, explanation, failure=self._failure, awaited=awaited)
+
+    def _publish(self, *notes: str) -> None:
+        is_open = bool(self._awaited) and self._judgement.fails and not (self._search and self._search.finished)
+        self._run.publish(self._conclude(*notes), announce=not is_open)
+
+    def _not_checked(self) -> list[str]:
+        skipped = self._checker.skipped
+        sentences = []
+        if skipped:
+            named = ', '.join(skipped[:3]) + (', ...' if skipped[3:] else '')
+            sentences.append(f'{plural(len(skipped), self._comparator.sample_noun)} that had to be skipped: {named}.')
+        sentences += self._model.not_checked()
+        sentences += self._task.not_checked(self.evidence)
+        return sentences + (self._probing.not_checked if self._probing else [])
+
+
+def _both(first: Mapping[str, P], second: Mapping[str, P]) -> Mapping[str, P]:
+    return ChainMap(first, second)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""``--fix``: one loop, and a `Conversion` for each kind of thing that it can change."""

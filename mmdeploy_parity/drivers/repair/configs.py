@@ -1,0 +1,172 @@
+"""The repair of a model with mmdeploy configs: first by changing those, then by fitting its RKNN build."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from mmdeploy_parity.check.calibration import copy_calibration, write_calibration, write_dataset_list
+from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.drivers.deploy import deploy, written_names
+from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
+from mmdeploy_parity.errors import RunnerError
+from mmdeploy_parity.explain.causes.base import Repair
+from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.causes.crashes import foretell_crash
+from mmdeploy_parity.explain.causes.detector import faithful_repair
+from mmdeploy_parity.repair.holdout import hold_out
+from mmdeploy_parity.repair.price import latency_ms
+from mmdeploy_parity.repair.recipe import CONFIG_NAMES, Recipe
+from mmdeploy_parity.results.explanation import Attachment
+from mmdeploy_parity.results.report import Price, RepairResult, Report
+from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.runners.host import DeployedDetector
+from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.runners.preprocessing import Pipelines
+from mmdeploy_parity.runtimes.backend import DeployOptions
+from mmdeploy_parity.runtimes.rknn.backend import RknnBackend, calibration_feed
+from mmdeploy_parity.runtimes.rknn.record import find_record
+from mmdeploy_parity.runtimes.rknn.repair.fit import fit_repair, moved_out_of
+from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
+from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
+from mmdeploy_parity.samples.images import ImageSample, find_images
+from mmdeploy_parity.samples.names import seeded_subset
+from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.store.fixed_dir import FixedDir
+
+_MAX_ADDED_TO_CALIBRATION = 200
+_CALIBRATION = 'calibration'
+
+
+class ConfigConversion(Conversion):
+    def __init__(self, job: Job, options: DeployOptions):
+        self._job = self._latest = job
+        self._options = options
+        self._recipe = Recipe()
+        self.reasons = self._recipe.reasons
+        self.causes = self._recipe.causes
+        self._build: RknnBuild | None = None
+        self._graph: Path | None = None
+        self._build_changes: list[str] = []
+        self._fitted: set[str] = set()
+
+    @property
+    def written_names(self) -> list[str]:
+        return [*CONFIG_NAMES, *written_names(self._job, self._options)]
+
+    def propose(self, latest: Report, repair: Repairing) -> bool:
+        if self._build:  # It was fitted to this very export, which no further change may touch.
+            return False
+        has_compared = any(stage.summary.samples for stage in latest.stages)
+        avoids_crash = self._latest is self._job and not has_compared and self._avoid_crash()
+        has_news = self._recipe.extend(found_causes(latest.stages), self._latest.export)
+        return avoids_crash or has_news or self._fit_build(latest, repair)
+
+    def save_and_check(self, recheck: Run, folder: FixedDir) -> None:
+        job = self._job
+        deployment = self._save_configs(folder)
+        if self._build and self._build.quantises:
+            rows = copy_calibration(self._build.calibration, folder, _CALIBRATION)
+        elif images := self._calibration_images():
+            rows = write_calibration(images, calibration_feed(deployment), folder, _CALIBRATION, recheck)
+        else:
+            rows = []
+        if rows:
+            dataset = write_dataset_list(rows, folder, _CALIBRATION)
+            self._recipe.deploy_cfg['backend_config.quantization_config.dataset'] = str(dataset)
+            deployment = self._save_configs(folder)
+        settings = job.settings.model_copy(update={'quant_image_dir': None})
+        image = job.export_image or job.samples[0]
+        self._latest = Job(deployment, settings, recheck, image, original=job, fitted=self._fitted)
+        with folder.lending(written_names(self._latest, self._options)):
+            deploy(self._latest, image.path, folder.work_dir, self._options, graph=self._graph)
+
+    def describe(self, result: RepairResult) -> None:
+        result.changes = self._recipe.changes(self._job.deployment)
+        if self._latest is not self._job:
+            result.deploy_cfg = str(self._latest.deployment.deploy_cfg.filename)
+            result.model_cfg = str(self._latest.deployment.model_cfg.filename)
+            result.price = _price(self._job, self._latest)
+        if self._build_changes:
+            result.attachments.append(Attachment(title='Changes to the build', text='\n'.join(self._build_changes)))
+
+    def _save_configs(self, folder: FixedDir) -> Deployment:
+        original = self._job.deployment
+        return Deployment.load(*self._recipe.write(original, folder), original.checkpoint, original.device)
+
+    def _avoid_crash(self) -> bool:
+        job = self._job
+        crash = foretell_crash(job.export) if job.deployment.is_detector else None
+        if not (crash and crash.cause):
+            return False
+        return self._recipe.add(crash.cause, faithful_repair(job.export, job.export.heads[-1]))
+
+    def _calibration_images(self) -> list[ImageSample]:
+        """Return the images to pass through the repaired pipeline. With none, the calibration stays as it was."""
+        job, wanted = self._job, self._recipe.calibration
+        backend = job.new_backend()
+        if not isinstance(backend, RknnBackend) or job.deployment.backend_precision != 'int8':
+            return []
+        if job.settings.quant_image_dir:
+            images = find_images([job.settings.quant_image_dir])
+        elif wanted == 'stock':
+            return []
+        else:
+            listed = [row[0] for row in backend.configured_calibration() if row[0].suffix != '.npy']
+            images = find_images(listed) or [job.export_image or job.samples[0]]
+        if wanted == 'with samples':
+            added = seeded_subset(hold_out(job.samples)[0], _MAX_ADDED_TO_CALIBRATION)
+            self._fitted = {sample.name for sample in added}
+            images += added
+        return images
+
+    def _fit_build(self, latest: Report, repair: Repairing) -> bool:
+        """Do what no change of the export can: edit the graph for fp16, or search within int8."""
+        evidence = self._latest.evidence
+        failed = [stage for stage in latest.stages if stage.after != 'torch2onnx' and stage.verdict == 'fail']
+        proven = [cause for cause in found_causes(failed, 'accepted') if find_cause(cause).family != 'imitated']
+        of_build = [cause for cause in proven if find_cause(cause).build_repairs]
+        if not (evidence and failed and (of_build or failed[-1].unexplained)):
+            return False
+        model = evidence.converted.model
+        if not isinstance(model, SimulatedModel):
+            return False
+        with repair.run.terminal.step('Repairing the RKNN build'):
+            # mmdeploy's post-processing reads the outputs as they are, so they cannot be split.
+            python = self._job.settings.rknn_python
+            found = fit_repair(evidence, proven, repair.scratch, repair.budget, may_split=False, python=python)
+        if not (found and found[0].passes and found[0].edited_build.changes):
+            self.reasons.update(dict.fromkeys(of_build, 'No build that was tried passes.'))
+            return False
+        mended, fitted = found
+        before, build = model.built.build, mended.edited_build.build
+        settings = {f'common_config.{key}': new for key, new in build.config.items() if before.config.get(key) != new}
+        if build.fp16_tensors:
+            settings['quantization_config.fp16_tensors'] = build.fp16_tensors
+        self._recipe.deploy_cfg.update({f'backend_config.{key}': value for key, value in settings.items()})
+        for cause in mended.repaired:
+            self._recipe.add(cause, Repair())
+        self._graph = build.onnx_file if build.onnx_file != before.onnx_file else None
+        self._build = moved_out_of(repair.folder.path, build, repair.scratch)
+        self._build_changes = list(mended.edited_build.changes)
+        self._fitted |= fitted
+        return True
+
+
+def _price(job: Job, repaired: Job) -> Price:
+    price = Price()
+    before, after = (
+        [Path(file) for stage in side.run.report.stages for file in stage.model_files] for side in (job, repaired)
+    )
+    if not (before and after):
+        return price
+    price.file_bytes = before[-1].stat().st_size, after[-1].stat().st_size
+    record = find_record(after[-1]) if after[-1].suffix == '.rknn' else None
+    if record and record.build.quantises:
+        price.layers_out_of_int8 = record.fp16_layers
+    if job.deployment.is_detector and before[0].suffix == after[0].suffix == '.onnx':
+        with suppress(RunnerError):  # A graph for another backend can hold its own operators.
+            feeds = [DeployedDetector(side.deployment, Pipelines()).feed(job.samples[0]) for side in (job, repaired)]
+            stock, mended = latency_ms([(OnnxEngine(files[0]), [feed]) for files, feed in zip((before, after), feeds)])
+            price.onnxruntime_latency_ms = stock, mended
+    return price

@@ -1,0 +1,160 @@
+"""Repair the proven causes, convert again, check again, and repeat while that brings news.
+
+One rule serves every kind of model. A repair must pass on all samples, only those that it was not fitted to are
+evidence, and it counts only if the recheck passes or fails for nothing but proven causes.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.errors import ConversionError, InputError, RunnerError
+from mmdeploy_parity.repair.budget import Budget
+from mmdeploy_parity.results.report import RepairResult, Report, StageResult
+from mmdeploy_parity.store.fixed_dir import FixedDir
+
+OUT_OF_BUDGET = 'The repair has spent its budget. Raise --fix-builds or --fix-seconds.'
+NOTHING_TRIED = 'No repair was found for what is proven, so nothing was converted again.'
+UNCONFIRMED = 'Its repair was tried, and the recheck does not confirm it.'
+
+
+class Recheck(Run):
+    """A repaired conversion's run. It shares the folder and the log, and its results go into the first report."""
+
+    prefix = 'repaired_'
+
+    def __init__(self, first: Run):
+        super().__init__(first.files, first.terminal, Report(skipped_samples=list(first.report.skipped_samples)))
+        self.cleanup = first.cleanup
+        self.will_repair = True
+
+    def save(self) -> None:
+        pass
+
+    def notice(self, text: str) -> None:
+        self.report.notices.append(text)
+
+
+class Conversion(ABC):
+    """What ``--fix`` can change: two configs, the toolkit's settings, or the export of a module.
+
+    Attributes:
+        causes: The causes that it is meant to be rid of, as proposed so far.
+        reasons: Why it cannot be rid of others, by id.
+    """
+
+    causes: list[str]
+    reasons: dict[str, str]
+
+    @abstractmethod
+    def propose(self, latest: Report, repair: Repairing) -> bool:
+        """Take on the repairs that the latest check calls for, and return whether there are any.
+
+        The folder is emptied next, so what is still needed from it must be copied to the scratch folder.
+        """
+
+    @abstractmethod
+    def save_and_check(self, recheck: Run, folder: FixedDir) -> None:
+        """Save the repaired files, convert from those, which shows that they reproduce the result, and check."""
+
+    @abstractmethod
+    def describe(self, result: RepairResult) -> None:
+        """Add the files, the changes and the price of what was last saved."""
+
+
+class Repairing:
+    """One ``--fix``.
+
+    Args:
+        parent: The folder that gets ``fixed/``.
+        names: The files that a repair is known to write. `InputError` is raised at once if one is in the way.
+    """
+
+    def __init__(self, run: Run, parent: Path, budget: Budget, names: Iterable[str]):
+        self.run = run
+        self.budget = budget
+        self.folder = FixedDir(parent, run.files.inputs)
+        self.folder.require_usable(names)
+        self.scratch = Path(run.cleanup.enter_context(tempfile.TemporaryDirectory(prefix='mmdeploy_parity_')))
+        run.will_repair = True
+
+    def repair(self, conversion: Conversion) -> None:
+        """Repair what the run's stages have found, and put the outcome into its report."""
+        run, first = self.run, self.run.report
+        self.folder.empty()
+        if first.verdict == 'pass':
+            last = first.stages[-1]
+            first.repair = RepairResult(
+                verdict='pass',
+                reason='There is nothing to repair.',
+                model_files=last.model_files,
+                not_checked=last.not_checked,
+            )
+            return
+        first.repair = RepairResult()  # A run that is stopped from here on leaves no pass.
+        run.save()
+        latest = first
+        while not self.budget.exhausted and conversion.propose(latest, self):
+            with self.budget.spending():
+                latest = self._recheck(conversion)
+        first.repair = _outcome(conversion, first, latest)
+        if self.budget.exhausted and first.repair.verdict != 'pass':
+            run.notice(OUT_OF_BUDGET)
+
+    def _recheck(self, conversion: Conversion) -> Report:
+        recheck = Recheck(self.run)
+        self.folder.empty()
+        self.folder.create()
+        try:
+            conversion.save_and_check(recheck, self.folder)
+        except (ConversionError, InputError, RunnerError) as error:  # The original's verdict stands either way.
+            recheck.report.error = recheck.explain_error(error)
+        return recheck.report
+
+
+def mention_earlier_repair(run: Run, parent: Path) -> None:
+    """Say that ``fixed/`` is not from this run. Only ``--fix`` replaces it: the user may be shipping it."""
+    folder = FixedDir(parent, run.files.inputs)
+    files = [folder.path / name for name in folder.own_files()]
+    if files and not any(file in run.files.inputs for file in files):
+        run.notice(f'{folder.path} holds the repair of an earlier run, which this run has neither checked nor changed.')
+
+
+def found_causes(stages: Sequence[StageResult], *statuses: str) -> list[str]:
+    """Return the causes of the failed stages: the proven ones, and those with one of ``statuses``."""
+    findings = (finding for stage in stages if stage.verdict == 'fail' for finding in stage.causes)
+    return list(dict.fromkeys(finding.id for finding in findings if finding.status in ('proven', *statuses)))
+
+
+def _outcome(conversion: Conversion, first: Report, latest: Report) -> RepairResult:
+    result = RepairResult(verdict=latest.verdict, reason=NOTHING_TRIED)
+    result.remaining = found_causes(latest.stages, 'suspected')
+    result.not_checked = latest.stages[-1].not_checked if latest.stages else []
+    tried = [] if latest is first else conversion.causes
+    if latest is not first:
+        failed = [stage for stage in latest.stages if stage.verdict != 'pass']
+        counts = not latest.error and all(stage.verdict == 'fail' and not stage.unexplained for stage in failed)
+        if not counts:
+            result.remaining = list(dict.fromkeys([*tried, *result.remaining]))
+        result.applied = [cause for cause in tried if cause not in result.remaining]
+        result.stages = latest.stages
+        result.reason = latest.error or (failed or latest.stages)[-1].reason
+        result.model_files = list(dict.fromkeys(file for stage in latest.stages[::-1] for file in stage.model_files))
+        conversion.describe(result)
+        if result.verdict == 'pass' and _has_gap_beyond(first, latest):
+            result.verdict = 'inconclusive'
+            result.reason = 'The repaired model passes in the simulator, but this board departs from the simulator.'
+    for cause in result.remaining:
+        result.reasons[cause] = conversion.reasons.get(cause, UNCONFIRMED if cause in tried else 'It was not repaired.')
+    return result
+
+
+def _has_gap_beyond(first: Report, latest: Report) -> bool:
+    """Whether a stage that the recheck cannot repeat, such as a board's, had a gap of its own."""
+    repeated = {stage.runtime for stage in latest.stages}
+    beyond = [stage for stage in first.stages if stage.runtime not in repeated and not stage.model_files]
+    return any(stage.ladder and stage.ladder[-1].differs for stage in beyond)

@@ -1,0 +1,159 @@
+"""Build a model with the user's own toolkit settings, and check it in the simulator and on what a board recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mmdeploy_parity.check.checker import Checker
+from mmdeploy_parity.check.conclude import without_outputs
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence
+from mmdeploy_parity.check.pipeline import check_model
+from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.errors import ToolkitError
+from mmdeploy_parity.results.report import StageResult
+from mmdeploy_parity.results.tensors import TensorSummary
+from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, load_graph
+from mmdeploy_parity.runtimes.recorded import UNTIED, RecordedModel, Recording
+from mmdeploy_parity.runtimes.rknn.bundle import Bundle
+from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
+from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
+from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator, check_config
+from mmdeploy_parity.settings import Step
+from mmdeploy_parity.store.owner import OwnedFolder
+from mmdeploy_parity.store.spool import Mapped
+
+STAGE_TYPE = 'TensorParity'
+
+Feed = Callable[[Any], Arrays]
+
+
+@dataclass(frozen=True)
+class Board:
+    """The folder in which to write a bundle for a board, and the folder with the outputs that one recorded."""
+
+    bundle: Path | None = None
+    recorded: Path | None = None
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """A build that has been checked, as a repair needs it.
+
+    Attributes:
+        source: The ONNX model that it was compared with.
+        evidence: None if the toolkit crashed.
+        file_bytes: The size of its ``.rknn`` file.
+    """
+
+    checker: Checker
+    built: RknnModel
+    source: ConvertedModel
+    result: StageResult
+    evidence: Evidence | None = None
+    file_bytes: int = 0
+
+
+def load_build(run: Run, onnx_file: Path, rknn: str | Path | Mapping[str, Any]) -> RknnModel:
+    """Read and check the model, its settings and its calibration data."""
+    model = RknnModel(read_build(rknn, onnx_file, run.files.inputs))
+    for _ in model.calibration():
+        pass
+    run.depend_on('RKNN settings', None if isinstance(rknn, Mapping) else rknn)
+    graph = load_graph(onnx_file, weights=False)
+    for kind, ours, theirs in (
+        ('inputs', model.input_names, [value.name for value in graph_inputs(graph)]),
+        ('outputs', model.output_names, [value.name for value in graph.graph.output]),
+    ):
+        if ours != theirs and sorted(ours) == sorted(theirs):
+            run.notice(f"load_onnx.{kind} sets the order {ours}, not the file's {theirs}. They were paired by name.")
+    return model
+
+
+def judge_model(
+    checker: Checker, model: ConvertedModel, after: Step, finishing: Callable[[StageResult], None] | None = None
+) -> tuple[StageResult, Evidence]:
+    """Run one stage. ``finishing`` may add to its result."""
+    comparator = checker.task.comparator(model, None)
+    result, evidence = check_model(checker, model, model.blank_result(STAGE_TYPE, after), comparator)
+    if finishing:
+        finishing(result)
+    checker.run.finish(result)
+    return result, evidence
+
+
+def simulate(
+    checker: Checker,
+    built: RknnModel,
+    source: ConvertedModel,
+    fed: Feed | None,
+    board: Board,
+    shipped: tuple[OwnedFolder, str] | None = None,
+) -> Simulation:
+    """Build, simulate and judge a model, and then what a board recorded.
+
+    Args:
+        fed: Gives what the user's program passes to ``inference``. By default the right feed is derived.
+        shipped: The folder and the name of the ``.rknn`` file. By default it goes into the stored run.
+    """
+    run, settings = checker.run, checker.settings
+    folder, name = shipped or (run.files, 'run/model.rknn')
+    feed = fed or (lambda sample: built.right_feed(checker.task.feed(sample)))
+    bundle = Bundle(board.bundle, run.files.inputs) if board.bundle else None
+    recording = _read_recording(checker, built, feed, board.recorded) if board.recorded else None
+    run.expect(['onnx2rknn', 'to_backend'] if recording else ['onnx2rknn'])
+    with Worker(settings.rknn_python) as worker:
+        check_config(worker, built.build.config, quantises=built.build.quantises)
+        try:
+            simulator = _build(run, worker, built, folder.writing(name))
+            model = SimulatedModel(built, simulator, [folder.path / name], source, settings, fed=fed)
+            finishing = partial(_write, bundle, checker, model) if bundle else None
+            result, evidence = judge_model(checker, model, 'onnx2rknn', finishing)
+        except ToolkitError as error:
+            result = _crashed(built, run.explain_error(error))
+            run.finish(result)
+            simulation, parent = Simulation(checker, built, source, result), source
+        else:
+            size = model.files[0].stat().st_size
+            simulation, parent = Simulation(checker, built, source, result, evidence, size), model
+        if recording:
+            judge_model(checker, RecordedModel(recording, built.build.precision, parent), 'to_backend')
+    return simulation
+
+
+def _build(run: Run, worker: Worker, built: RknnModel, writing: AbstractContextManager[Path]) -> Simulator:
+    with run.terminal.step(f'Building the RKNN model ({built.build.precision})'):
+        simulator = Simulator(worker, built.build)
+        with writing as file:
+            simulator.export(file)
+    return simulator
+
+
+def _write(bundle: Bundle, checker: Checker, model: SimulatedModel, result: StageResult) -> None:
+    fed = Mapped(partial(model.feed, checker.task), checker.samples)
+    names = [sample.name for sample in checker.samples]
+    result.attachments.append(bundle.write(model.files[0], model.built, names, fed))
+
+
+def _read_recording(checker: Checker, built: RknnModel, feed: Feed, folder: Path) -> Recording:
+    engine = OnnxEngine(built.onnx)
+
+    def like(sample: Any) -> Arrays:
+        return engine(checker.task.feed(sample))
+
+    recording = Recording(folder, built.digest(), checker.samples, feed, like, built.output_names)
+    if not recording.is_tied:
+        checker.run.notice(UNTIED)
+    return recording
+
+
+def _crashed(built: RknnModel, message: str) -> StageResult:
+    blank = ConvertedModel(RUNTIME, built.build.precision, []).blank_result(STAGE_TYPE, 'onnx2rknn')
+    return without_outputs(blank.model_copy(update=dict(summary=TensorSummary())), message, crashed=True)

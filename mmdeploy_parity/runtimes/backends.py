@@ -1,0 +1,12 @@
+"""The backends that do more than mmdeploy's manager, by their names in a deploy config."""
+
+from __future__ import annotations
+
+from mmdeploy_parity.runtimes.backend import Backend
+from mmdeploy_parity.runtimes.rknn.backend import RknnBackend
+
+BACKENDS: dict[str, type[Backend]] = {'rknn': RknnBackend}
+
+
+def backend_type(name: str) -> type[Backend]:
+    return BACKENDS.get(name, Backend)

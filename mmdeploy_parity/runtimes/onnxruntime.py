@@ -1,0 +1,69 @@
+"""ONNX files in ONNX Runtime. Needs neither torch nor an OpenMMLab package."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import onnx
+
+from mmdeploy_parity.check.interfaces import ConvertedModel, Rung, Task, engine_rung
+from mmdeploy_parity.compare.comparator import P
+from mmdeploy_parity.runners.onnx import OnnxEngine, graph_precision, load_graph
+from mmdeploy_parity.settings import Precision
+
+RUNTIME = 'onnxruntime'
+
+# The key, in protobuf's encoding, by which an ONNX tensor names the file that holds its values.
+_EXTERNAL_DATA = b'\n\x08location\x12'
+
+
+class OnnxModel(ConvertedModel):
+    """An export, or a copy of one in lower precision.
+
+    Args:
+        precision: By default the file's own.
+        graph: A part of the file that runs in its place.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        source: ConvertedModel | None = None,
+        *,
+        precision: Precision | None = None,
+        graph: onnx.ModelProto | None = None,
+    ):
+        super().__init__(RUNTIME, precision or graph_precision(load_graph(files[0], weights=False)), files, source)
+        self._graph = graph
+        if self.precision == 'fp32' or graph is not None:
+            self.made_by, self.source = 'torch2onnx', None
+
+    def open(self, task: Task[P]) -> Rung[P]:
+        return engine_rung(task, OnnxEngine(self._graph or self.files[0], task.output_names), task.cache_key(self))
+
+    def fingerprint(self, digest: Callable[[Path], str]) -> object | None:
+        return fingerprint_of(self.files, digest)
+
+    def output_names(self) -> Sequence[str]:
+        return [value.name for value in (self._graph or load_graph(self.files[0], weights=False)).graph.output]
+
+    def not_checked(self) -> list[str]:
+        if self.precision == 'fp16':
+            return ['True fp16 arithmetic, as on a GPU: the CPU computes most of these operators in fp32.']
+        return ["Any other execution provider than ONNX Runtime's CPU."]
+
+
+def fingerprint_of(files: Sequence[Path], digest: Callable[[Path], str]) -> list[str] | None:
+    """Return the files' digests, unless one of them is a folder or keeps its weights elsewhere."""
+    return list(map(digest, files)) if files and all(map(_is_self_contained, files)) else None
+
+
+def _is_self_contained(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    if file.suffix.lower() != '.onnx':
+        return True
+    with open(file, 'rb') as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(_EXTERNAL_DATA) < 0

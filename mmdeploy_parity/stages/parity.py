@@ -1,0 +1,84 @@
+"""The built-in stages. Each names a task, and the one pipeline does the rest."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from mmdeploy_parity.check.interfaces import ConvertedModel
+from mmdeploy_parity.check.pipeline import check_model
+from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.registry import STAGES
+from mmdeploy_parity.results.report import StageResult
+from mmdeploy_parity.settings import Step, Tolerance
+from mmdeploy_parity.stages.base import Stage
+from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.tasks.deployed import DeployedTask
+from mmdeploy_parity.tasks.detection.task import DetectionTask
+from mmdeploy_parity.tasks.rewritten import RewrittenTask
+
+
+class ParityStage(Stage):
+    """Checks a model as its ``task`` says."""
+
+    task: ClassVar[type[DeployedTask]]
+    score_threshold: float | None = None
+
+    def prepare(self, job: Job) -> None:
+        job.task(self.task).prepare()
+
+    def run(self, job: Job, model: ConvertedModel) -> StageResult:
+        comparator = job.task(self.task).comparator(model, self.tolerance, self.score_threshold)
+        checker = job.checker(self.task, type(self).__name__)
+        result, job.evidence = check_model(checker, model, self.blank_result(job, model), comparator)
+        return result
+
+    def blank_result(self, job: Job, model: ConvertedModel) -> StageResult:
+        return model.blank_result(type(self).__name__, self.after)
+
+
+@STAGES.register_module()
+class TensorParity(ParityStage):
+    """Compares the converted model's output tensors with those of the PyTorch model that was exported."""
+
+    task = RewrittenTask
+
+
+@STAGES.register_module()
+class DetectionParity(ParityStage):
+    """Compares detections in the original image's pixels.
+
+    Args:
+        score_threshold: The lowest score that the verdict covers. By default that of ``parity_config``.
+        max_map_drop: The most that mAP may fall, from 0 to 1. Likewise.
+    """
+
+    task = DetectionTask
+
+    def __init__(
+        self,
+        *,
+        after: Step,
+        tolerance: Tolerance | None = None,
+        score_threshold: float | None = None,
+        max_map_drop: float | None = None,
+    ):
+        super().__init__(after=after, tolerance=tolerance)
+        for name, value in (('score_threshold', score_threshold), ('max_map_drop', max_map_drop)):
+            if value is not None and not (isinstance(value, (int, float)) and 0 <= value <= 1):
+                raise InputError(f'{name} must be a number from 0 to 1, not {value!r}.')
+        self.score_threshold = score_threshold
+        self.max_map_drop = max_map_drop
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        if job.dataset.annotations is None and self._allowed_drop(job) is not None:
+            raise InputError(
+                'max_map_drop needs annotations. Give a COCO file to --test-img, or --test-dataloader for a model '
+                'config that evaluates with CocoMetric.'
+            )
+
+    def blank_result(self, job: Job, model: ConvertedModel) -> StageResult:
+        return super().blank_result(job, model).model_copy(update=dict(max_map_drop=self._allowed_drop(job)))
+
+    def _allowed_drop(self, job: Job) -> float | None:
+        return job.settings.max_map_drop if self.max_map_drop is None else self.max_map_drop

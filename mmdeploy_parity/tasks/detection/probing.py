@@ -1,0 +1,117 @@
+"""What bears on a detector's verdict beside its boxes: other sizes, a batch, its masks and its checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mmdeploy.utils import is_dynamic_batch, is_dynamic_shape
+
+from mmdeploy_parity.check.interfaces import Evidence, FailedProbe, Probing
+from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.explain.case import DetectorCase
+from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
+from mmdeploy_parity.explain.probes import have_one_shape, probe_batch, probe_sizes
+from mmdeploy_parity.results.report import Limit
+from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.tasks.deployed import Subject
+from mmdeploy_parity.tasks.detection.causes import by_sample
+
+_OTHER_SIZES = 'Other input sizes: the images all give one.'
+_BATCH = 'A batch of several images, which the model can take.'
+
+
+class Prober:
+    def __init__(self, subject: Subject, case: DetectorCase, evidence: Evidence[Detections]):
+        self._subject = subject
+        self._case = case
+        self._reference, self._converted = by_sample(evidence)
+        # Probes are held to the fp32 rule that every box agrees. A share means nothing on two images.
+        self._can_probe = evidence.converted.model.precision == 'fp32' and case.engine is not None
+        self._probing = Probing()
+        self._agrees = False
+
+    def run(self, judgement: Judgement) -> Probing:
+        self._agrees = judgement.passes
+        if is_dynamic_shape(self._subject.deployment.deploy_cfg):
+            self._attempt(self._probe_sizes, 'The probe of other sizes', _OTHER_SIZES)
+        if self._has_batch_axis():
+            self._attempt(self._probe_batch, 'The probe of a batch', _BATCH)
+        self._look_for_masks()
+        if self._subject.model.lacks_weights:
+            self._doubt_checkpoint()
+        return self._probing
+
+    def _attempt(self, probe: Callable[[], bool], work: str, otherwise: str) -> None:
+        """Run a probe, which tells whether it has settled its question. If not, say that this is not checked."""
+        with self._subject.run.guarding(work, self._probing.notes):
+            if probe():
+                return
+        self._probing.not_checked.append(otherwise)
+
+    def _probe_sizes(self) -> bool:
+        if not have_one_shape(self._case, list(self._reference)):
+            return True
+        if not self._can_probe:
+            return False
+        if not self._agrees:
+            reason = 'The images all have one size, and no other was tried. Run the check again with this tolerance.'
+            self._probing.if_judged_again.append(Limit(verdict='inconclusive', reason=reason))
+            return False
+        found = probe_sizes(self._case, self._reference)
+        self._probing.probes.append(found.probe)
+        if found.probe.verdict == 'fail':
+            reason = (
+                f'The test images agree, but all have one size, and {found.probe.name} do not. {found.probe.reason}'
+            )
+            reference = {crop.name: detections for crop, detections in found.reference.items()}
+            converted = {crop.name: detections for crop, detections in found.converted.items()}
+            self._probing.failed = FailedProbe(
+                Limit(verdict='fail', reason=reason), list(found.reference), reference, converted
+            )
+            self._agrees = False
+        return found.probe.verdict != 'inconclusive'
+
+    def _has_batch_axis(self) -> bool:
+        engine = self._case.engine
+        if isinstance(engine, OnnxEngine):
+            return bool(engine.inputs[0].shape) and not isinstance(engine.inputs[0].shape[0], int)
+        return is_dynamic_batch(self._subject.deployment.deploy_cfg)
+
+    def _probe_batch(self) -> bool:
+        if not self._can_probe:
+            return False
+        probe, finding = probe_batch(self._case, self._converted)
+        self._probing.probes.append(probe)
+        if finding is None:
+            return probe.verdict != 'inconclusive'
+        self._probing.findings.append(finding)
+        if finding.id in self._subject.settings.accept:
+            finding.status = 'accepted'
+            return True
+        lead = (
+            'Single images agree, but a batch of two does not.' if self._agrees else f'The probe of {probe.name} fails.'
+        )
+        self._probing.limits.append(Limit(verdict='fail', reason=f'{lead} {probe.reason}'))
+        self._agrees = False
+        return True
+
+    def _look_for_masks(self) -> None:
+        pairs = zip(self._reference.values(), self._converted.values())
+        if any(ours.masks and len(theirs) and not theirs.masks for ours, theirs in pairs):
+            self._subject.run.notice('The model predicts masks, but the export has none, so only boxes are compared.')
+            self._probing.not_checked.append('Masks: the export has none.')
+
+    def _doubt_checkpoint(self) -> None:
+        """Agreeing with a reference whose own weights are partly untrained is no pass, unless the user says so."""
+        cause, evidence = CheckpointMismatch(), str(self._subject.model.mismatch)
+        accepted = cause.id in self._subject.settings.accept
+        if self._agrees:
+            self._probing.findings.append(
+                cause.finding('accepted' if accepted else 'suspected', 'checkpoint', evidence=evidence)
+            )
+        if not accepted:
+            lead = 'The two agree here, but neither' if self._agrees else 'Neither'
+            self._probing.limits.append(
+                Limit(verdict='inconclusive', reason=f'{lead} is the trained model. {evidence}')
+            )

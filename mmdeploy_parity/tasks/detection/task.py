@@ -1,0 +1,189 @@
+"""A detector: PyTorch with its own test pipeline, against a converted model in mmdeploy's Python wrapper."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Rung
+from mmdeploy_parity.compare.comparator import Criteria, Judgement
+from mmdeploy_parity.compare.detections import DetectionComparator
+from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.explain.case import DetectorCase
+from mmdeploy_parity.explain.causes.crashes import foretell_crash
+from mmdeploy_parity.explain.causes.detector import DetectorCause
+from mmdeploy_parity.explain.causes.export import ExportedDetector
+from mmdeploy_parity.explain.causes.registered import applicable_causes
+from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.files import file_digest
+from mmdeploy_parity.results.accuracy import Accuracy
+from mmdeploy_parity.results.explanation import Finding
+from mmdeploy_parity.runners.engine import Arrays, Engine
+from mmdeploy_parity.runners.host import DeployedDetector, require_host_head
+from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
+from mmdeploy_parity.runners.reference import Imitation, ReferenceDetector
+from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError
+from mmdeploy_parity.settings import Tolerance
+from mmdeploy_parity.store.samples import StoredSample
+from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
+from mmdeploy_parity.tasks.detection.cache_keys import CacheKeys
+from mmdeploy_parity.tasks.detection.causes import explain_detector, settle_proposal_ties
+from mmdeploy_parity.tasks.detection.probing import Prober
+
+if TYPE_CHECKING:
+    from mmdeploy_parity.tasks.detection.accuracy import Scorer
+
+
+class DetectionTask(DeployedTask[Detections]):
+    has_own_pipeline = True
+    has_ladder = True
+
+    def __init__(self, subject: Subject):
+        super().__init__(subject)
+        self.has_labels = subject.annotations is not None
+        self._export = ExportedDetector(subject.deployment, subject.model.module)
+        self._pipelines = Pipelines()
+        self._digests: dict[Path, str] = {}
+
+    def prepare(self) -> None:
+        subject = self.subject
+        if not subject.deployment.is_detector:
+            raise InputError('DetectionParity serves the detectors of mmdet and mmyolo. Use TensorParity.')
+        if subject.deployment.decodes_on_host:
+            require_host_head(subject.deployment)
+        if self._scorer and self._scorer.evaluator.notice:
+            subject.run.notice(self._scorer.evaluator.notice)
+        for cause in applicable_causes(self._export):
+            warning = None if cause.id in subject.settings.accept else cause.foretell(self._export)
+            if warning:
+                subject.run.notice(f'{cause.id}: {warning}.')
+        if crash := foretell_crash(self._export):
+            subject.run.notice(crash.message)
+
+    @cached_property
+    def output_names(self) -> Sequence[str] | None:  # type: ignore[override]
+        return self._deployed.host.onnx_output_names
+
+    def comparator(
+        self, model: ConvertedModel, tolerance: Tolerance | None, score_threshold: float | None = None
+    ) -> DetectionComparator:
+        threshold = self.subject.settings.score_threshold if score_threshold is None else score_threshold
+        tolerance = Tolerance.for_precision(model.precision, tolerance)
+        return DetectionComparator(Criteria(tolerance, threshold, self._reference.selection_rules))
+
+    def reference(self) -> Rung[Detections]:
+        return self._reference_with([cause.imitate(self._export) for cause in self._accepted])
+
+    def plain_reference(self) -> Rung[Detections]:
+        return self._reference_with([])
+
+    def imitated(self) -> list[Finding]:
+        return [cause.finding('accepted', str(cause.locate(self._export))) for cause in self._accepted]
+
+    def feed(self, sample: ImageSample) -> Arrays:
+        return [self._deployed.feed(sample)]
+
+    def raw_feed(self, sample: ImageSample) -> Arrays:
+        return [self._unnormalised.feed(sample)]
+
+    def decode(self, sample: ImageSample, outputs: Arrays) -> Detections:
+        return self._deployed.run(sample, lambda _: list(outputs))
+
+    def predict(self, sample: ImageSample, engine: Engine) -> Detections:
+        return self._deployed.run(sample, engine)
+
+    def identify(self, sample: ImageSample) -> StoredSample:
+        if sample.path not in self._digests:
+            try:
+                self._digests[sample.path] = file_digest(sample.path)
+            except OSError as error:
+                raise UnreadableImageError(sample.path, error.strerror or 'not readable') from None
+        return StoredSample(str(sample.path), self._digests[sample.path])
+
+    def sample_key(self, sample: ImageSample) -> str:
+        return self._keys.sample(sample.path, self.identify(sample).sha256)
+
+    def cache_key(self, model: ConvertedModel) -> str | None:
+        return self._keys.converted(model)
+
+    def settle_ties(self, evidence: Evidence[Detections]) -> tuple[Mapping[str, Detections], list[str]]:
+        if evidence.converted.model.precision != 'fp32':
+            return {}, []
+        return settle_proposal_ties(self._case(evidence, Progress()), evidence)
+
+    def probe(self, evidence: Evidence[Detections], judgement: Judgement) -> Probing:
+        return Prober(self.subject, self._case(evidence, Progress()), evidence).run(judgement)
+
+    def accuracy(
+        self, predictions: Mapping[str, Mapping[str, Detections]], samples: Sequence[ImageSample]
+    ) -> list[Accuracy]:
+        return self._scorer.measure(predictions, samples) if self._scorer else []
+
+    def explain(self, evidence: Evidence[Detections], search: Search) -> None:
+        explain_detector(self._case(evidence, search.progress), evidence, search, self.subject.model.mismatch)
+
+    def not_checked(self, evidence: Evidence[Detections]) -> list[str]:
+        scores = f'Scores below {evidence.comparator.criteria.score_threshold:g}'
+        return [
+            "Your own program's pre- and post-processing: mmdeploy's Python wrapper did both.",
+            f'{scores}, except in mAP.' if self.has_labels else f'{scores}, and mAP, which needs annotations.',
+        ]
+
+    def _reference_with(self, imitations: Sequence[Imitation]) -> Rung[Detections]:
+        key = self._keys.reference(imitations)
+        return Rung(lambda sample: self._reference.run(sample, imitations), cache_key=key, is_reference=True)
+
+    def _case(self, evidence: Evidence[Detections], progress: Progress) -> DetectorCase:
+        model = evidence.converted.model
+        return DetectorCase(
+            export=self._export,
+            reference=self._reference,
+            accepted=self._accepted,
+            detector=self._deployed,
+            engine=evidence.converted.rung.engine,
+            onnx_file=model.onnx_file if model.is_onnx_export else None,
+            criteria=evidence.comparator.criteria,
+            export_image=self.subject.export_image,
+            scratch=Path(self._scratch.name),
+            progress=progress,
+        )
+
+    @cached_property
+    def _scratch(self) -> tempfile.TemporaryDirectory:
+        """Holds the images that a probe makes, which a later search reads."""
+        scratch = tempfile.TemporaryDirectory(prefix='mmdeploy_parity_')
+        self.subject.run.cleanup.enter_context(scratch)
+        return scratch
+
+    @cached_property
+    def _accepted(self) -> list[DetectorCause]:
+        return [cause for cause in applicable_causes(self._export) if cause.id in self.subject.settings.accept]
+
+    @cached_property
+    def _reference(self) -> ReferenceDetector:
+        return ReferenceDetector(self.subject.model.module, reference_steps(self.subject.original), self._pipelines)
+
+    @cached_property
+    def _deployed(self) -> DeployedDetector:
+        return DeployedDetector(self.subject.deployment, self._pipelines)
+
+    @cached_property
+    def _unnormalised(self) -> DeployedDetector:
+        return DeployedDetector(self.subject.deployment, self._pipelines, normalises=False)
+
+    @cached_property
+    def _keys(self) -> CacheKeys:
+        return CacheKeys(self.subject, self._reference)
+
+    @cached_property
+    def _scorer(self) -> Scorer | None:
+        if self.subject.annotations is None:
+            return None
+        from mmdeploy_parity.tasks.detection.accuracy import Scorer  # Users of other codebases have no mmdet.
+
+        return Scorer(self.subject.annotations, self.subject.model.class_names)
