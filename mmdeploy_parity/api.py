@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from mmdeploy_parity.results.report import Report
 from mmdeploy_parity.runners.module import evaluating
 from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 from mmdeploy_parity.settings import ParitySettings, parse_settings
+from mmdeploy_parity.tasks.meaning import Meaning
 
 __all__ = ['check_module']
 
@@ -35,6 +36,8 @@ def check_module(
     rknn: str | Path | Mapping[str, Any] | None = None,
     onnx_file: str | Path | None = None,
     fed: Iterable[Any] | None = None,
+    task: str | None = None,
+    decode: str | Callable[..., Any] | None = None,
     report_dir: str | Path = 'parity',
     accept: Iterable[str] = (),
     explain: bool = True,
@@ -55,6 +58,8 @@ def check_module(
         rknn: The toolkit's settings, as a file or as a mapping of the same form. Without them only ONNX is checked.
         onnx_file: Your own export. By default the module is exported at the first sample's shapes.
         fed: For each sample, what your application passes to ``inference``. By default the right feed is derived.
+        task: What the outputs mean: detection, classification, segmentation, keypoints, text or embedding.
+        decode: ``function(outputs, image_shape)``, or ``'FILE.py:FUNCTION'``, which turns them into the task's result.
         accept: The ids of causes that you can live with.
         explain: Whether to seek the causes of a failure.
         explain_seconds: The time after which that search stops. By default 300, unless the result depends on it.
@@ -84,10 +89,11 @@ def check_module(
     check_ids(settings.accept, detectors=False)
     file = require_file(onnx_file, 'ONNX model') if onnx_file else None
     board = Board(absolute(bundle) if bundle else None, absolute(recorded) if recorded else None)
+    meaning = Meaning(task, decode)
     budget = Budget(fix_builds, fix_seconds) if fix else None
     reads = [path for path in (file, rknn, recorded) if isinstance(path, (str, Path))]
     with open_run(Path(report_dir), reads=reads) as run, reusing_workers(), evaluating(module):
-        check = ModuleCheck(module, ModuleSamples(module, samples, fed, file), file, rknn, board, settings)
+        check = ModuleCheck(module, ModuleSamples(module, samples, fed, file), file, rknn, board, settings, meaning)
         if budget:
             repairing = Repairing(run, run.folder.path, budget, written_names((file or Path(OWN_EXPORT)).name))
             repairing.repair(ModuleConversion(check, check.check(run)))

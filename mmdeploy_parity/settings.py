@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Optional, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from mmdeploy_parity.default_limits import DEFAULT_LIMITS
 from mmdeploy_parity.errors import InputError, suggest
 
 Step = Literal['torch2onnx', 'onnx2rknn', 'to_backend']
@@ -74,7 +75,11 @@ def parse_settings(kind: type[SettingsT], values: object, name: str) -> Settings
 
 
 class Tolerance(Settings):
-    """When a converted model counts as the same model. The defaults are those of fp32."""
+    """When a converted model counts as the same model. `for_precision` gives the defaults.
+
+    The first six fields are the strict rules. Without ``max_loss`` they decide on detections, and without
+    ``max_pooled_l2`` on tensors, as in a run that was stored without those fields.
+    """
 
     max_shift_px: Optional[NonNegative] = 0.5
     min_iou: Optional[Fraction] = None
@@ -82,6 +87,16 @@ class Tolerance(Settings):
     min_mask_iou: Fraction = 0.99
     min_share: Fraction = 1.0
     max_relative_l2: NonNegative = 1e-4
+
+    max_borderline: Optional[Fraction] = None
+    max_loss: Optional[Fraction] = None
+    max_box_bias: Optional[NonNegative] = None
+    max_score_bias: Optional[Fraction] = None
+    min_mean_iou: Optional[Fraction] = None
+    max_drift: Optional[NonNegative] = None
+    max_pooled_l2: Optional[NonNegative] = None
+    max_signal_error: Optional[NonNegative] = None
+    undecided_factor: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
 
     @model_validator(mode='after')
     def _needs_a_box_rule(self) -> Tolerance:
@@ -92,26 +107,19 @@ class Tolerance(Settings):
     @classmethod
     def for_precision(cls, precision: Precision, overrides: Optional[Tolerance] = None) -> Tolerance:
         """Return the defaults of a precision, with the fields that ``overrides`` was given."""
-        return _DEFAULT_TOLERANCES[precision].changed(overrides)
+        return cls(**DEFAULT_LIMITS[precision]).changed(overrides)
 
     def changed(self, overrides: Optional[Tolerance]) -> Tolerance:
-        """Return a copy with the fields that ``overrides`` was given."""
+        """Return a copy with the fields that ``overrides`` was given. Whoever sets a strict limit is judged by it."""
         changes = overrides.model_dump(exclude_unset=True) if overrides else {}
         if changes.keys() & {'max_shift_px', 'min_iou'}:
             # Whoever asks for an IoU does not expect the default shift to apply as well.
             changes = {'max_shift_px': None, 'min_iou': None, **changes}
+        if changes.keys() & {'min_iou', 'max_score_delta', 'min_mask_iou', 'min_share'}:
+            changes = {'max_loss': None, **changes}
+        if 'max_relative_l2' in changes:
+            changes = {'max_pooled_l2': None, **changes}
         return self.model_copy(update=changes)
-
-
-_DEFAULT_TOLERANCES = {
-    'fp32': Tolerance(),
-    'fp16': Tolerance(
-        max_shift_px=None, min_iou=0.95, max_score_delta=0.01, min_mask_iou=0.95, min_share=0.98, max_relative_l2=2e-2
-    ),
-    'int8': Tolerance(
-        max_shift_px=None, min_iou=0.90, max_score_delta=0.05, min_mask_iou=0.90, min_share=0.90, max_relative_l2=1e-1
-    ),
-}
 
 
 class StageSettings(Settings):

@@ -38,6 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='what your application passes to inference for each of --inputs (default: derive the right feed)',
     )
     parser.add_argument(
+        '--task',
+        choices=('detection', 'classification', 'segmentation', 'keypoints', 'text', 'embedding'),
+        help="judge the task's results, and not the raw tensors",
+    )
+    parser.add_argument(
+        '--decode',
+        metavar='FILE.py:FUNCTION',
+        help="function(outputs, image_shape) that turns raw outputs into the task's result. Detection needs one",
+    )
+    parser.add_argument(
         '--bundle', type=absolute, metavar='DIR', help='write what it takes to run the check on a board'
     )
     parser.add_argument('--recorded', type=absolute, metavar='DIR', help='also judge the outputs that a board recorded')
@@ -60,6 +70,7 @@ def run(options: argparse.Namespace) -> int:
         from mmdeploy_parity.drivers.tensors import check_tensors
         from mmdeploy_parity.explain.causes.catalogue import check_ids
         from mmdeploy_parity.settings import ParitySettings, parse_settings
+        from mmdeploy_parity.tasks.meaning import Meaning
 
         run.mention_fallback(model_dir)
         settings = parse_settings(ParitySettings, given_settings(options), 'options')
@@ -71,6 +82,7 @@ def run(options: argparse.Namespace) -> int:
             options.rknn,
             inputs=options.inputs,
             fed=options.fed,
+            meaning=Meaning(options.task, options.decode),
             board=Board(options.bundle, options.recorded),
             budget=repair_budget(options),
         )

@@ -21,6 +21,7 @@ from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.settings import ParitySettings
 from mmdeploy_parity.store.owner import OwnedFolder
+from mmdeploy_parity.tasks.meaning import Meaning
 from mmdeploy_parity.tasks.module import ModuleTask
 
 OWN_EXPORT = 'run/model.onnx'
@@ -36,6 +37,7 @@ class ModuleCheck:
     rknn: str | Path | Mapping[str, Any] | None
     board: Board
     settings: ParitySettings
+    meaning: Meaning
 
     def check(self, run: Run) -> Simulation | None:
         """Check the user's export, or else a new one."""
@@ -49,7 +51,7 @@ class ModuleCheck:
 
     def _export(self, run: Run, folder: OwnedFolder, name: str) -> Path:
         first = self.samples.samples[0]
-        count = len(ModuleTask(self.module).reference_outputs(first))
+        count = len(ModuleTask(self.module, self.meaning).reference_outputs(first))
         like = load_graph(self.onnx_file, weights=False) if self.onnx_file else None
         with run.terminal.step('Exporting the model'), folder.writing(name) as partial:
             export_module(self.module, first.inputs(), self.samples.input_names, count, partial, like)
@@ -60,7 +62,7 @@ class ModuleCheck:
         built = load_build(run, file, self.rknn) if self.rknn else None
         engine = OnnxEngine(file)
         inputs = [meta.name for meta in engine.inputs]
-        task = ModuleTask(self.module, _positions(inputs, self.samples.input_names))
+        task = ModuleTask(self.module, self.meaning, _positions(inputs, self.samples.input_names))
         for sample in self.samples.samples:
             require_shapes(sample, task, engine)
         checker, exported = Checker(task, self.samples.samples, run, self.settings), OnnxModel([file])
@@ -82,7 +84,7 @@ class ModuleCheck:
         if not {*built.input_names} <= {*names} or not {*built.output_names} <= {*whole.output_names}:
             raise InputError('load_onnx cuts the model at inner tensors. Use the tensors command for such a part.')
         outputs = _positions(built.output_names, whole.output_names)
-        task = ModuleTask(self.module, _positions(built.input_names, names), outputs)
+        task = ModuleTask(self.module, self.meaning, _positions(built.input_names, names), outputs)
         return Checker(task, self.samples.samples, run, self.settings)
 
 

@@ -16,6 +16,7 @@ from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.settings import ParitySettings
+from mmdeploy_parity.tasks.meaning import Meaning
 from mmdeploy_parity.tasks.tensors import OnnxTask
 
 
@@ -27,6 +28,7 @@ def check_tensors(
     *,
     inputs: Sequence[str],
     fed: Sequence[str],
+    meaning: Meaning,
     board: Board,
     budget: Budget | None,
 ) -> None:
@@ -42,7 +44,7 @@ def check_tensors(
     except RunnerError as error:
         raise InputError(f'{onnx_file} cannot serve as the reference. {describe(error)}') from error
     source = OnnxModel([onnx_file], graph=built.onnx)
-    checker = Checker(OnnxTask(source, engine, takes_bgr=samples.takes_bgr), samples.samples, run, settings)
+    checker = Checker(OnnxTask(source, engine, meaning, takes_bgr=samples.takes_bgr), samples.samples, run, settings)
     simulation = simulate(checker, built, source, samples.fed if fed else None, board)
     if repairing:
         repairing.repair(SettingsConversion(simulation))

@@ -19,6 +19,7 @@ from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.module import run_module
 from mmdeploy_parity.runners.onnx import load_graph
 from mmdeploy_parity.store.spool import Mapped, Spool
+from mmdeploy_parity.tasks.meaning import Meaning
 from mmdeploy_parity.tasks.tensors import TensorSample, TensorTask
 
 
@@ -79,7 +80,14 @@ class ModuleTask(TorchTask):
         outputs: The positions, among the module's outputs, of the ONNX model's. By default it has them all.
     """
 
-    def __init__(self, module: torch.nn.Module, inputs: Sequence[int] = (), outputs: Sequence[int] | None = None):
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        meaning: Meaning,
+        inputs: Sequence[int] = (),
+        outputs: Sequence[int] | None = None,
+    ):
+        self.meaning = meaning
         self._module = module
         self._inputs = inputs
         self._outputs = outputs

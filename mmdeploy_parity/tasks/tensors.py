@@ -15,6 +15,7 @@ from mmdeploy_parity.compare.tensors import TensorComparator
 from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import Tolerance
+from mmdeploy_parity.tasks.meaning import Meaning
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,19 @@ class TensorSample:
     Attributes:
         inputs: Gives what the model takes.
         image: The file that those are made from, if it is one picture.
+        letterbox: The share of the input's height and width that the picture fills, at the top left. None if all.
     """
 
     name: str
     inputs: Callable[[], Arrays] = field(compare=False)
     image: ImageSample | None = field(default=None, compare=False)
+    letterbox: tuple[float, float] | None = field(default=None, compare=False)
 
 
 class TensorTask(Task):
     """A task whose reference gives raw outputs, as the converted model does."""
+
+    meaning = Meaning()
 
     @abstractmethod
     def reference_outputs(self, sample: Any) -> Arrays: ...
@@ -61,7 +66,8 @@ class TensorTask(Task):
 class OnnxTask(TensorTask):
     """An ONNX model is the reference."""
 
-    def __init__(self, model: ConvertedModel, engine: Engine, *, takes_bgr: bool | None):
+    def __init__(self, model: ConvertedModel, engine: Engine, meaning: Meaning, *, takes_bgr: bool | None):
+        self.meaning = meaning
         self._model = model
         self._engine = engine
         self._takes_bgr = takes_bgr
