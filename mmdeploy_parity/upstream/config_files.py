@@ -6,7 +6,9 @@ import io
 from pathlib import Path
 from typing import IO, Any
 
+import yaml
 from mmengine.config import config as mmengine_config
+from mmengine.fileio.handlers import yaml_handler
 
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import read_text
@@ -20,7 +22,8 @@ def load_config(path: str | Path, role: str, **options: Any) -> mmengine_config.
     mmengine takes only UTF-8 with no byte order mark, which is not what Notepad or a Chinese Windows writes.
     """
     try:
-        with replaced(mmengine_config, 'open', _open_any_encoding):
+        # PyYAML's C loader takes the process down on a deeply nested file, where the Python one raises.
+        with replaced(mmengine_config, 'open', _open_any_encoding), replaced(yaml_handler, 'Loader', yaml.Loader):
             config = mmengine_config.Config.fromfile(str(path), **options)
     except (Exception, SystemExit) as error:  # A config is code, and can raise anything.
         raise InputError(f'Cannot load the {role} {path}: {describe(error)}') from error
