@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Optional, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from mmdeploy_parity.default_limits import DEFAULT_LIMITS
+from mmdeploy_parity.default_limits import DEFAULT_LIMITS, TASK_LIMITS
 from mmdeploy_parity.errors import InputError, suggest
 
 Step = Literal['torch2onnx', 'onnx2rknn', 'to_backend']
@@ -105,9 +105,12 @@ class Tolerance(Settings):
         return self
 
     @classmethod
-    def for_precision(cls, precision: Precision, overrides: Optional[Tolerance] = None) -> Tolerance:
-        """Return the defaults of a precision, with the fields that ``overrides`` was given."""
-        return cls(**DEFAULT_LIMITS[precision]).changed(overrides)
+    def for_precision(
+        cls, precision: Precision, overrides: Optional[Tolerance] = None, *, task: Optional[str] = None
+    ) -> Tolerance:
+        """Return the defaults of a precision and a task, with the fields that ``overrides`` was given."""
+        of_task = TASK_LIMITS.get(task or '', {}).get(precision, {})
+        return cls(**{**DEFAULT_LIMITS[precision], **of_task}).changed(overrides)
 
     def changed(self, overrides: Optional[Tolerance]) -> Tolerance:
         """Return a copy with the fields that ``overrides`` was given. Whoever sets a strict limit is judged by it."""

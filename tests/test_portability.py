@@ -40,6 +40,8 @@ def test_no_text_file_is_opened_in_the_default_encoding():
             return False
         if ast.unparse(node.func) in ('open', 'os.fdopen'):
             return len(node.args) < 2 or 'b' not in ast.unparse(node.args[1])
+        if len(node.args) == 2:  # An `OwnedFolder` takes a name and a text, and writes UTF-8.
+            return False
         return isinstance(node.func, ast.Attribute) and node.func.attr in ('read_text', 'write_text')
 
     assert places(leans_on_the_default) == []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.compare.weighing import TENTH
 from mmdeploy_parity.explain.explanation import Explanation
 from mmdeploy_parity.report.wording import summary_notes
 from mmdeploy_parity.results.base import worst_verdict
@@ -12,6 +13,8 @@ from mmdeploy_parity.results.report import Limit, StageResult
 
 NOTHING_COMPARED = 'Anything: no outputs were compared.'
 
+# With fewer images, or a model that finds next to nothing in them, mAP is noise.
+_IMAGES_FOR_MAP, _LEAST_MAP = 30, 0.05
 _METRIC_NAMES = {'bbox': 'box', 'segm': 'mask'}
 
 
@@ -38,8 +41,11 @@ def conclude(
     if awaited and judgement.fails:
         open_question = f'Whether the accepted {", ".join(awaited)} accounts for that has not been established.'
         on_outputs = Limit(verdict='inconclusive', reason=f'{judgement.reason} {open_question}')
+    on_labels = _judge_by_labels(stage, explanation)
+    if judgement.lacks_only_samples and on_labels and all(limit.verdict == 'pass' for limit in on_labels):
+        on_outputs = on_labels[0]
     failures = [failure] if failure else []
-    candidates = [*failures, on_outputs, *limits, *_map_gate(stage)]
+    candidates = [*failures, on_outputs, *limits, *_map_gate(stage), *on_labels]
     verdict = worst_verdict(candidate.verdict for candidate in candidates)
     reason = next(candidate.reason for candidate in candidates if candidate.verdict == verdict)
     has_proof = any(finding.status == 'proven' for finding in explanation.findings)
@@ -64,6 +70,28 @@ def without_outputs(stage: StageResult, reason: str, *, crashed: bool) -> StageR
     return stage.model_copy(
         update=dict(verdict='inconclusive', reason=reason, error=error, not_checked=[NOTHING_COMPARED])
     )
+
+
+def _judge_by_labels(stage: StageResult, explanation: Explanation) -> list[Limit]:
+    """At reduced precision, mAP may lose what the objects may. A drop that the user has allowed is not judged again."""
+    is_allowed = stage.max_map_drop is not None or any(finding.status == 'accepted' for finding in explanation.findings)
+    if is_allowed or not stage.tolerance or stage.tolerance.max_loss is None:
+        return []
+    found, share = [], max(stage.tolerance.max_loss, TENTH)
+    for row in stage.accuracy:
+        before = row.models[0].map
+        if row.drop_interval is None or row.images < _IMAGES_FOR_MAP or before < _LEAST_MAP:
+            continue
+        low, high = row.drop_interval
+        reason = (
+            f'The {_METRIC_NAMES[row.metric]} mAP goes from {before:.3f} to {before - row.drop:.3f} '
+            f'(a drop of {low:.3f} to {high:.3f} at 95%); it may lose {share:.0%} of itself.'
+        )
+        if row.drop > share * before:
+            found.append(Limit(verdict='fail' if low > share * before else 'inconclusive', reason=reason))
+        elif high <= share * before:
+            found.append(Limit(verdict='pass', reason=reason))
+    return found
 
 
 def _map_gate(stage: StageResult) -> list[Limit]:

@@ -43,6 +43,7 @@ class _StageCheck(Generic[P]):
     def __init__(self, checker: Checker[P], model: ConvertedModel, stage: StageResult, comparator: Comparator[P]):
         self._checker, self._run, self._task = checker, checker.run, checker.task
         self._model, self._comparator = model, comparator
+        comparator.criteria = replace(comparator.criteria, class_names=self._run.report.class_names)
         self._stage = stage.model_copy(deep=True, update=comparator.stage_fields())
         self._limits: list[Limit] = []
         self._probing: Probing | None = None
@@ -59,6 +60,7 @@ class _StageCheck(Generic[P]):
             self._task, comparator, checker.samples, checker.predictions(REFERENCE, comparator), converted
         )
         self.evidence = self._leave_out_what_it_has_seen(everything)
+        self._limit_by_skips()
         self._settle_ties()
         self._judgement = self._judge(self.evidence.reference, converted.predictions)
 
@@ -102,6 +104,13 @@ class _StageCheck(Generic[P]):
             why = 'the repair was fitted to them' if fitted else 'the model was calibrated on them'
             self._stage.notes.append(f'Left out, since {why}: {plural(len(self._stage.left_out), noun)}.')
         return replace(everything, samples=unseen)
+
+    def _limit_by_skips(self) -> None:
+        skipped, used = len(self._checker.skipped), len(self._checker.samples)
+        if skipped > used:
+            count = f'{skipped} of {skipped + used} {self._comparator.sample_noun}s'
+            reason = f'{count} had to be skipped, so the others do not speak for the set. Mend or remove them.'
+            self._limits.append(Limit(verdict='inconclusive', reason=reason))
 
     def _settle_ties(self) -> None:
         settled, notes = self._task.settle_ties(self.evidence)

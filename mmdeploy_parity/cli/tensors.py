@@ -75,6 +75,8 @@ def run(options: argparse.Namespace) -> int:
         run.mention_fallback(model_dir)
         settings = parse_settings(ParitySettings, given_settings(options), 'options')
         check_ids(settings.accept, detectors=False)
+        meaning = Meaning(options.task, options.decode)
+        run.depend_on('decoder', meaning.file)
         check_tensors(
             run,
             settings,
@@ -82,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
             options.rknn,
             inputs=options.inputs,
             fed=options.fed,
-            meaning=Meaning(options.task, options.decode),
+            meaning=meaning,
             board=Board(options.bundle, options.recorded),
             budget=repair_budget(options),
         )

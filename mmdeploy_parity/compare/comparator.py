@@ -25,6 +25,7 @@ class Criteria:
     tolerance: Tolerance = field(default_factory=Tolerance)
     score_threshold: float = 0.3
     rules: SelectionRules = field(default_factory=SelectionRules)
+    class_names: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Judgement:
     Attributes:
         gap: The size of the difference, in any unit: only the ratio of two gaps is used.
         ranked: The samples' names, with the worst last.
+        lacks_only_samples: Whether it is inconclusive for no other reason than too few samples.
     """
 
     verdict: Verdict
@@ -41,6 +43,7 @@ class Judgement:
     summary: Summary
     gap: float
     ranked: Sequence[str] = ()
+    lacks_only_samples: bool = False
 
     @property
     def passes(self) -> bool:
@@ -77,12 +80,8 @@ class Comparator(ABC, Generic[P]):
         """Return the figures, and the names with the worst last."""
 
     @abstractmethod
-    def decide(self, summary: Any) -> tuple[Verdict, str]:
-        """Return the verdict on some figures, and a sentence that gives its reason."""
-
-    @abstractmethod
-    def gap(self, summary: Any) -> float:
-        """Return the size of the difference."""
+    def decide(self, summary: Any, *, leans: bool = False) -> Judgement:
+        """Judge some figures. With ``leans``, each is taken at its word, however few samples it rests on."""
 
     @abstractmethod
     def nothing(self) -> P:
@@ -111,19 +110,17 @@ class Comparator(ABC, Generic[P]):
         return dict(tolerance=self.criteria.tolerance)
 
     def judge(self, names: Sequence[str], reference: Mapping[str, P], converted: Mapping[str, P]) -> Judgement:
-        return self.judge_summary(*self.summarise(names, reference, converted))
+        summary, ranked = self.summarise(names, reference, converted)
+        return replace(self.decide(summary), ranked=ranked)
 
     def judge_experiment(
         self, names: Sequence[str], reference: Mapping[str, P], converted: Mapping[str, P]
     ) -> Judgement:
         """Judge a run in the search for causes or repairs, which must come out one way or the other."""
-        judgement = self.judge(names, reference, converted)
+        summary, ranked = self.summarise(names, reference, converted)
+        judgement = replace(self.decide(summary, leans=True), ranked=ranked)
         return judgement if judgement.fails else replace(judgement, verdict='pass')
 
     def is_close_call(self, summary: Any) -> bool:
         """Whether other samples of the same kind could well give the other verdict."""
         return False
-
-    def judge_summary(self, summary: Summary, ranked: Sequence[str] = ()) -> Judgement:
-        verdict, reason = self.decide(summary)
-        return Judgement(verdict, reason, summary, self.gap(summary), ranked)

@@ -6,27 +6,58 @@ import math
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.compare.comparator import Comparator, Criteria
+from mmdeploy_parity.compare.comparator import Comparator, Criteria, Judgement
+from mmdeploy_parity.compare.estimates import binomial_interval
+from mmdeploy_parity.compare.harm import HarmTally
+from mmdeploy_parity.compare.harm_rules import weigh_harm
 from mmdeploy_parity.compare.matching import ImageComparison, compare_image
 from mmdeploy_parity.compare.pairing import require_pairable
+from mmdeploy_parity.compare.weighing import Weighing
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.results.base import Verdict
-from mmdeploy_parity.results.detections import DetectionSummary, SampleResult
+from mmdeploy_parity.results.detections import DetectionSummary, SampleResult, SelectionRules
 from mmdeploy_parity.store.detections import pack_detections, unpack_detections
+
+# A decoder whose lowest score is above this has more likely seen only easy objects than cut there.
+_HIGHEST_FLOOR = 0.7
 
 
 def summarise(comparisons: Iterable[ImageComparison], criteria: Criteria) -> DetectionSummary:
-    """Count the outcomes, and find the extremes among the pairs."""
+    """Summarise images that need no names."""
+    return _summarise(((str(number), image) for number, image in enumerate(comparisons, 1)), criteria)[0]
+
+
+def _summarise(images: Iterable[tuple[str, ImageComparison]], criteria: Criteria) -> tuple[DetectionSummary, list[str]]:
+    """Return the figures, and the names with the worst last. Only one image's comparison is held at a time."""
+    tally = None if criteria.tolerance.max_loss is None else HarmTally(criteria)
+    severities: dict[str, tuple] = {}
+
+    def counted(name: str, image: ImageComparison) -> ImageComparison:
+        harm = tally.add(name, image.reference, image.converted) if tally else ()
+        severities[name] = (not image.finite, harm, image.severity)
+        return image
+
+    summary = _count_outcomes(starmap(counted, images), criteria)
+    if tally:
+        summary.harm, summary.too_close_to_call = tally.harm(), False
+    return summary, sorted(severities, key=severities.__getitem__)
+
+
+def _count_outcomes(comparisons: Iterable[ImageComparison], criteria: Criteria) -> DetectionSummary:
+    """Apply the strict rules, and find the extremes among the pairs."""
     threshold, tolerance = criteria.score_threshold, criteria.tolerance
     counts: Counter[str] = Counter()
     figures = [array('d') for _ in range(4)]
     for image in comparisons:
         counts.update(match.outcome for match in image.matches)
         counts['samples'] += 1
+        counts['excused'] += image.excused
         counts['reference_count'] += np.count_nonzero(image.reference.scores >= threshold)
         counts['converted_count'] += np.count_nonzero(image.converted.scores >= threshold)
         counts['non_finite_samples'] += not image.finite
@@ -55,21 +86,58 @@ def wilson_interval(successes: int, trials: int, z: float = 1.96) -> tuple[float
     return (centre - spread) / (trials + z**2), (centre + spread) / (trials + z**2)
 
 
-def judge(summary: DetectionSummary, criteria: Criteria) -> tuple[Verdict, str]:
-    """Return the verdict and a sentence that gives its reason."""
-    threshold, needed = criteria.score_threshold, criteria.tolerance.min_share
+def decide(summary: DetectionSummary, criteria: Criteria, *, leans: bool = False) -> Judgement:
+    """Judge by harm where it was measured, and otherwise by the strict rules."""
     if summary.non_finite_samples:
-        return 'fail', f'The outputs hold NaN or infinity on {summary.non_finite_samples} of {summary.samples} images.'
+        reason = f'The outputs hold NaN or infinity on {summary.non_finite_samples} of {summary.samples} images.'
+        return Judgement('fail', reason, summary, math.inf)
+    if summary.harm is None or not (summary.reference_count or summary.converted_count):
+        # Half a box, so that two runs without a fault have a ratio.
+        gap = (summary.disagreeing + 0.5) / max(summary.matched + summary.disagreeing, 1)
+        return Judgement(*_by_strict_rules(summary, criteria, leans=leans), summary, gap)
+    weighing = Weighing('image', summary.samples, leans=leans)
+    if summary.harm.lost + summary.harm.invented > 0 and (one_sided := _one_side_empty(summary)):
+        weighing.fail(one_sided)
+    agreement = weigh_harm(summary.harm, summary.converted_count, criteria.tolerance, weighing)
+    verdict, reason = weighing.outcome(agreement)
+    return Judgement(verdict, reason, summary, weighing.gap, lacks_only_samples=weighing.lacks_only_samples)
+
+
+def judge(summary: DetectionSummary, criteria: Criteria) -> tuple[Verdict, str]:
+    """Return the verdict on a few images, such as a probe's, and a sentence that gives its reason."""
+    judgement = decide(summary, criteria)
+    if judgement.lacks_only_samples and (leaning := decide(summary, criteria, leans=True)).passes:
+        judgement = leaning
+    return judgement.verdict, judgement.reason
+
+
+def _by_strict_rules(summary: DetectionSummary, criteria: Criteria, *, leans: bool) -> tuple[Verdict, str]:
+    threshold, needed = criteria.score_threshold, criteria.tolerance.min_share
     if summary.share is None:
         found = 'Every detection is borderline' if summary.borderline else 'Neither model detects anything'
         return 'inconclusive', f'{found} at score >= {threshold:g}. Use images that show objects the model knows.'
-    if not summary.converted_count:
-        return 'fail', f"The converted model finds none of PyTorch's {summary.reference_count} detections."
-    if not summary.reference_count:
-        return 'fail', f'The converted model finds {summary.converted_count} objects where PyTorch finds none.'
-    reason = f'{summary.matched} of {summary.matched + summary.disagreeing} detections agree'
+    if one_sided := _one_side_empty(summary):
+        return 'fail', one_sided
+    judged = summary.matched + summary.disagreeing
+    reason = f'{summary.matched} of {judged} detections agree'
     reason += f' ({summary.share:.1%}); {needed:.0%} must.' if needed < 1 else '; all must.'
-    return 'pass' if summary.share >= needed else 'fail', reason
+    if summary.share < needed:
+        return 'fail', reason
+    most, boxes = criteria.tolerance.max_borderline, judged + summary.borderline
+    if most is not None and not leans and binomial_interval(summary.excused, boxes)[0] > most:
+        return 'inconclusive', (
+            f'{summary.excused} of {boxes} boxes have no equal, all at a cut in score or rank: too many to put down '
+            'to rounding. Let the detector keep more boxes, or use images on which its scores differ more.'
+        )
+    return 'pass', reason
+
+
+def _one_side_empty(summary: DetectionSummary) -> str | None:
+    if not summary.converted_count:
+        return f"The converted model finds none of the reference's {summary.reference_count} detections."
+    if not summary.reference_count:
+        return f'The converted model finds {summary.converted_count} objects where the reference finds none.'
+    return None
 
 
 class DetectionComparator(Comparator[Detections]):
@@ -80,25 +148,19 @@ class DetectionComparator(Comparator[Detections]):
     def summarise(
         self, names: Sequence[str], reference: Mapping[str, Detections], converted: Mapping[str, Detections]
     ) -> tuple[DetectionSummary, list[str]]:
-        severities = {}
+        criteria = self.criteria
+        if criteria.tolerance.max_loss is not None and criteria.rules == SelectionRules():
+            # A user's decoder does not say where it cuts, but its lowest score does.
+            floor = min(
+                (side[name].scores.min(initial=_HIGHEST_FLOOR) for name in names for side in (reference, converted)),
+                default=0,
+            )
+            criteria = replace(criteria, rules=SelectionRules(score_floor=float(np.nan_to_num(floor))))
+        images = ((name, compare_image(reference[name], converted[name], criteria)) for name in names)
+        return _summarise(images, criteria)
 
-        # Only one image's comparison is held at a time.
-        def compare(name: str) -> ImageComparison:
-            comparison = compare_image(reference[name], converted[name], self.criteria)
-            severities[name] = comparison.severity
-            return comparison
-
-        summary = summarise(map(compare, names), self.criteria)
-        return summary, sorted(severities, key=severities.__getitem__)
-
-    def decide(self, summary: DetectionSummary) -> tuple[Verdict, str]:
-        return judge(summary, self.criteria)
-
-    def gap(self, summary: DetectionSummary) -> float:
-        if summary.non_finite_samples:
-            return math.inf
-        # Half a box, so that two runs without a fault have a ratio.
-        return (summary.disagreeing + 0.5) / max(summary.matched + summary.disagreeing, 1)
+    def decide(self, summary: DetectionSummary, *, leans: bool = False) -> Judgement:
+        return decide(summary, self.criteria, leans=leans)
 
     def is_close_call(self, summary: DetectionSummary) -> bool:
         return summary.too_close_to_call
@@ -116,7 +178,11 @@ class DetectionComparator(Comparator[Detections]):
         require_pairable(prediction)
 
     def draw(self, shown: SampleResult, reference: Detections, converted: Detections) -> SampleResult:
-        return shown.model_copy(update=dict(boxes=compare_image(reference, converted, self.criteria).box_results()))
+        drawn = shown.model_copy(update=dict(boxes=compare_image(reference, converted, self.criteria).box_results()))
+        if not drawn.width:  # An array has no picture, so the boxes are drawn on nothing.
+            corners = [box.corners[2:] for pair in drawn.boxes for box in (pair.reference, pair.converted) if box]
+            drawn.width, drawn.height = np.ceil(np.max([(1, 1), *corners], axis=0)).astype(int).tolist()
+        return drawn
 
     def stage_fields(self) -> dict[str, Any]:
         criteria = self.criteria

@@ -34,13 +34,18 @@ class Match(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageComparison:
-    """The outcome of every box that reaches the score threshold on either side."""
+    """The outcome of every box that reaches the score threshold on either side.
+
+    Attributes:
+        excused: How many of the borderline ones have no equal at any score.
+    """
 
     reference: Detections
     converted: Detections
     matches: list[Match]
     differences_below_threshold: int
     finite: bool
+    excused: int = 0
 
     @property
     def agrees(self) -> bool:
@@ -90,7 +95,7 @@ def compare_image(reference: Detections, converted: Detections, criteria: Criter
 
     ties = Ties(reference, converted, tolerance, criteria.rules)
     ours_judged, theirs_judged = (reference.scores >= threshold).tolist(), (converted.scores >= threshold).tolist()
-    matches, differences_below = [], 0
+    matches, differences_below, excused = [], 0, 0
     for match in found:
         ours = match.reference is not None and ours_judged[match.reference]
         theirs = match.converted is not None and theirs_judged[match.converted]
@@ -98,9 +103,10 @@ def compare_image(reference: Detections, converted: Detections, criteria: Criter
             differences_below += match.disagrees
         elif (ours != theirs and match.outcome == 'matched') or (match.disagrees and _is_tie(match, ties)):
             matches.append(match._replace(outcome='borderline'))
+            excused += match.disagrees
         else:
             matches.append(match)
-    return ImageComparison(reference, converted, matches, differences_below, finite)
+    return ImageComparison(reference, converted, matches, differences_below, finite, excused)
 
 
 def _is_tie(match: Match, ties: Ties) -> bool:

@@ -24,7 +24,7 @@ def range_groups(peaks: np.ndarray, *, few_values: bool = False) -> tuple[list[n
     starts = np.flatnonzero(gaps >= (64 if few_values else 16)) + 1
     groups = np.split(order, starts)
     for number, start in enumerate(starts, 1):
-        if ranked[start] < (2e-3 if ranked[0] >= 1000 * ranked[start] else 5e-2):
+        if ranked[start] < (2e-3 if ranked[start - 1] >= 1000 * ranked[start] else 5e-2):
             return groups[:number], order[start:]
     return groups, order[:0]
 

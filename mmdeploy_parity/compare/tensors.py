@@ -1,23 +1,20 @@
-"""Compare output tensors, whole and slice by slice, and give a verdict."""
+"""Compare output tensors: pooled, sample by sample, and slice by slice."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mmdeploy_parity.compare.comparator import Comparator, Criteria
+from mmdeploy_parity.compare.comparator import Criteria, Judgement
+from mmdeploy_parity.compare.pooled import PooledTally
+from mmdeploy_parity.compare.raw import ArrayComparator, Arrays, are_finite
 from mmdeploy_parity.compare.slices import AxisErrors
-from mmdeploy_parity.results.base import Verdict
+from mmdeploy_parity.compare.suggestion import suggest_task
+from mmdeploy_parity.compare.tensor_rules import judge_tensors
 from mmdeploy_parity.results.tensors import OutputGap, TensorSummary
-from mmdeploy_parity.settings import Tolerance
-from mmdeploy_parity.store.spool import SpoolByName
-
-Arrays = Sequence[np.ndarray]
-# The most that a stored run keeps of one model's outputs. The verdict's figures cover every sample all the same.
-MAX_STORED_BYTES = 32 << 20
 
 _ZERO = 1e-6
 
@@ -31,7 +28,11 @@ def relative_l2(reference: np.ndarray, converted: np.ndarray) -> float:
 
 
 def summarise_tensors(
-    reference: Iterable[Arrays], converted: Iterable[Arrays], outputs: Sequence[str], samples: Sequence[str] = ()
+    reference: Iterable[Arrays],
+    converted: Iterable[Arrays],
+    outputs: Sequence[str],
+    samples: Sequence[str] = (),
+    squashed_by: Mapping[str, str] | None = None,
 ) -> TensorSummary:
     """Compare two runs, each the outputs for every sample. One sample is held at a time.
 
@@ -40,7 +41,7 @@ def summarise_tensors(
         samples: The samples' names. By default their positions.
     """
     summary = TensorSummary(blank=True)
-    tallies = [_OutputTally(name) for name in outputs]
+    tallies = [_OutputTally(name, (squashed_by or {}).get(name)) for name in outputs]
     mismatch = None
     for position, (ours, theirs) in enumerate(zip(reference, converted)):
         summary.samples += 1
@@ -49,8 +50,8 @@ def summarise_tensors(
             continue
         for tally, *pair in zip(tallies, ours, theirs):
             tally.add(samples[position] if samples else str(position), *pair)
-        summary.non_finite_samples += not _finite(*ours, *theirs)
-        summary.non_finite_reference |= not _finite(*ours)
+        summary.non_finite_samples += not are_finite(*ours, *theirs)
+        summary.non_finite_reference |= not are_finite(*ours)
         summary.blank = summary.blank and all(_rms(array) < _ZERO for array in (*ours, *theirs))
     if mismatch:
         return TensorSummary(
@@ -74,7 +75,8 @@ class _SampleError(NamedTuple):
 class _OutputTally:
     """Running figures of one output."""
 
-    def __init__(self, name: str):
+    def __init__(self, name: str, squashed_by: str | None):
+        self._pooled = PooledTally(squashed_by)
         self._gap = OutputGap(name=name)
         self._sizes: list[float] = []
         self._errors: list[_SampleError] = []
@@ -83,11 +85,11 @@ class _OutputTally:
     def add(self, sample: str, ours: np.ndarray, theirs: np.ndarray) -> None:
         gap = self._gap
         gap.shape = gap.shape or list(ours.shape)
-        if _finite(ours):
+        if are_finite(ours):
             self._sizes.append(_rms(ours))
         if np.squeeze(ours).shape != np.squeeze(theirs).shape:
             gap.mismatch = f'the shape {list(theirs.shape)}, not {list(ours.shape)}'
-        elif not _finite(ours, theirs):
+        elif not are_finite(ours, theirs):
             gap.non_finite_samples += 1
         elif ours.size:
             is_label = ours.dtype.kind != 'f'
@@ -95,6 +97,7 @@ class _OutputTally:
 
     def _measure(self, sample: str, ours: np.ndarray, theirs: np.ndarray, is_label: bool) -> None:
         gap, difference = self._gap, theirs - ours
+        self._pooled.add(ours, theirs, is_integer=is_label)
         place = np.abs(difference).argmax()
         gap.max_abs_error = max(gap.max_abs_error or 0.0, abs(float(difference.flat[place])))
         norms = np.linalg.norm(ours) * np.linalg.norm(theirs)
@@ -118,6 +121,7 @@ class _OutputTally:
             if gap.relative_l2 is None or error > gap.relative_l2:
                 gap.relative_l2, gap.worst_sample = error, one.sample
                 gap.reference_value, gap.converted_value = one.reference_value, one.converted_value
+        gap.pooled = self._pooled.pooled()
         slices = [found for errors in self._axes.values() for found in errors.worst(_ZERO)]
         if slices:
             gap.slice_relative_l2, gap.worst_slice = max(slices, key=lambda found: found[0])
@@ -128,74 +132,39 @@ def _rms(array: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(array, dtype=np.float64)))) if array.size else 0.0
 
 
-def _finite(*arrays: np.ndarray) -> bool:
-    return all(np.isfinite(array).all() for array in arrays)
-
-
 def worst_error(summary: TensorSummary) -> float:
-    """Return the smallest tolerance that would pass, or infinity if none would."""
+    """Return the largest error of any sample or slice, or infinity if the outputs cannot be compared."""
     if summary.non_finite_samples or any(gap.mismatch for gap in summary.outputs):
         return math.inf
     return summary.max_relative_l2 or 0.0
 
 
-def judge_tensors(summary: TensorSummary, tolerance: Tolerance) -> tuple[Verdict, str]:
-    """Return the verdict and a sentence that gives its reason."""
-    limit = tolerance.max_relative_l2
-    for gap in summary.outputs:
-        if gap.mismatch:
-            return 'fail', f'{gap.name} has {gap.mismatch}.'
-    if summary.non_finite_samples:
-        reason = f'The outputs hold NaN or infinity on {summary.non_finite_samples} of {summary.samples} samples.'
-        return 'fail', reason + (' So do those of the reference.' if summary.non_finite_reference else '')
-    if summary.blank or summary.max_relative_l2 is None:
-        return 'inconclusive', 'Every output is empty or zero on both sides. Use samples that the model responds to.'
-    worst = max(summary.outputs, key=lambda gap: gap.error)
-    if worst.error <= limit:
-        return 'pass', f'Every output agrees: the relative L2 error is at most {worst.error:.2g}; {limit:g} is allowed.'
-    if (worst.relative_l2 or 0) > limit:
-        return 'fail', f'{worst.name} has a relative L2 error of {worst.relative_l2:.3g}; {limit:g} is allowed.'
-    return 'fail', (
-        f'{worst.name} agrees as a whole, but {worst.name}{worst.worst_slice} has a relative L2 error of '
-        f'{worst.error:.3g}; {limit:g} is allowed.'
-    )
+class TensorComparator(ArrayComparator):
+    """Compares raw outputs.
 
-
-class TensorComparator(Comparator[Arrays]):
-    """Compares raw outputs, which ``output_names`` names."""
+    Args:
+        squashed_by: For each output that the graph makes a probability, by name, the operator that does.
+    """
 
     kind = 'tensors'
-    file_prefix = 'tensors_'
 
-    def __init__(self, criteria: Criteria, output_names: Sequence[str] = ()):
+    def __init__(
+        self, criteria: Criteria, output_names: Sequence[str] = (), squashed_by: Mapping[str, str] | None = None
+    ):
         super().__init__(criteria)
         self._output_names = output_names
+        self._squashed_by = squashed_by or {}
 
     def summarise(
         self, names: Sequence[str], reference: Mapping[str, Arrays], converted: Mapping[str, Arrays]
     ) -> tuple[TensorSummary, Sequence[str]]:
-        count = len(reference[names[0]])
-        is_named = len(self._output_names) == count
-        outputs = self._output_names if is_named else [f'output {index}' for index in range(count)]
+        first = reference[names[0]]
+        is_named = len(self._output_names) == len(first)
+        outputs = self._output_names if is_named else [f'output {index}' for index in range(len(first))]
         ours, theirs = map(reference.__getitem__, names), map(converted.__getitem__, names)
-        return summarise_tensors(ours, theirs, outputs, names), ()
+        summary = summarise_tensors(ours, theirs, outputs, names, self._squashed_by)
+        summary.suggested_task = suggest_task(first, [self._squashed_by.get(name) for name in outputs])
+        return summary, ()
 
-    def decide(self, summary: TensorSummary) -> tuple[Verdict, str]:
-        return judge_tensors(summary, self.criteria.tolerance)
-
-    def gap(self, summary: TensorSummary) -> float:
-        return worst_error(summary)
-
-    def nothing(self) -> Arrays:
-        return []
-
-    def new_predictions(self) -> SpoolByName:
-        return SpoolByName()
-
-    def pack(self, predictions: Mapping[str, Arrays]) -> Iterator[tuple[str, np.ndarray]]:
-        room = MAX_STORED_BYTES
-        for number, row in enumerate(predictions.values()):
-            room -= sum(array.nbytes for array in row)
-            if room < 0:
-                return
-            yield from ((f'{number}_{slot}', array) for slot, array in enumerate(row))
+    def decide(self, summary: TensorSummary, *, leans: bool = False) -> Judgement:
+        return judge_tensors(summary, self.criteria.tolerance, leans=leans)

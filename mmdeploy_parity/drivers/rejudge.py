@@ -75,6 +75,9 @@ def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: R
     if changes.after in (None, stage.after):
         changes.apply(stage)
     comparator, limits = comparator_of(stage), list(old.limits)
+    for shown in old.worst_samples:
+        if shown.thumbnail and not comparator.packs_all:
+            stored.copy(shown.thumbnail, run.files)
     if comparator.packs_all and stage.outputs:
         for file in (stage.outputs.reference, stage.outputs.converted, stage.outputs.samples):
             stored.copy(file, run.files)
@@ -83,8 +86,8 @@ def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: R
     elif stage.tolerance == old.tolerance:
         return stage
     else:
-        judgement = comparator.judge_summary(stage.summary)
-        on_figures = comparator_of(old).judge_summary(old.summary).verdict
+        judgement = comparator.decide(stage.summary)
+        on_figures = comparator_of(old).decide(old.summary).verdict
         if not limits and worst_verdict([on_figures, old.verdict]) != on_figures:  # The first release kept no limits.
             limits.append(Limit(verdict=old.verdict, reason=old.reason))
     stage.notes = [note for note in old.notes if note not in summary_notes(old)]
@@ -105,7 +108,7 @@ def _what_still_holds(old: StageResult, stage: StageResult, judgement: Judgement
     if verdict == 'fail' and explanation.unexplained and not old.unexplained:
         explanation.notes.append('To seek the causes of what fails now, run the check again with these settings.')
     if (stage.tolerance, stage.score_threshold) != (old.tolerance, old.score_threshold):
-        stage.versus_onnx = stage.versus_onnx if stage.summary.kind == 'tensors' else None
+        stage.versus_onnx = None if stage.summary.kind == 'detections' else stage.versus_onnx
         explanation.notes += ['The probes were judged with the stored settings.'] if stage.probes else []
     if stage.score_threshold != old.score_threshold:
         before, now = (f'Scores below {threshold or 0:g}' for threshold in (old.score_threshold, stage.score_threshold))
@@ -117,7 +120,7 @@ def judge_stored(
     stage: StageResult, reference: Mapping, converted: Mapping, *, stored: StoredRun, run: Run
 ) -> Judgement:
     """Judge predictions by a stage's criteria, and give it their worst samples. ``stored`` knows their images."""
-    comparator, left_out = comparator_of(stage), set(stage.left_out)
+    comparator, left_out = comparator_of(stage, run.report.class_names), set(stage.left_out)
     names = [name for name in converted if name not in left_out]
     if not reference.keys() >= set(names):
         raise InputError(f'The files under {stored.folder / "run"} are not from one run. Run the check again.')

@@ -9,9 +9,27 @@ from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.settings import Tolerance
 
+_COARSE = 0.1
+
 
 def describe_gap(summary: DetectionSummary) -> str:
     """Say in one line how far apart two models are."""
+    harm = summary.harm
+    if harm is None or summary.non_finite_samples:
+        return describe_outcomes(summary)
+    counts = {'lost': harm.lost, 'relabelled': harm.relabelled, 'invented': harm.invented}
+    parts = [f'{harm.kept} of {harm.objects} kept', *(f'{count} {kind}' for kind, count in counts.items() if count)]
+    parts += [f'{harm.at_a_cut} near a cut'] if harm.at_a_cut else []
+    means = [f'mean IoU {1 - harm.overlap_error.value:.3f}'] if harm.overlap_error else []
+    means += [f'mean mask IoU {1 - harm.mask_error.value:.3f}'] if harm.mask_error else []
+    means += (
+        [f'box bias {harm.box_bias.value:.1%}', f'score bias {harm.mean_score_change:+.3f}'] if harm.box_bias else []
+    )
+    return '; '.join(filter(None, [', '.join(parts), ', '.join(means)]))
+
+
+def describe_outcomes(summary: DetectionSummary) -> str:
+    """Say what the strict rules make of the boxes."""
     kinds = ('shifted', 'rescored', 'relabelled', 'missing', 'extra', 'borderline')
     counts = [f'{getattr(summary, kind)} {kind}' for kind in kinds if getattr(summary, kind)]
     extremes = [
@@ -24,15 +42,24 @@ def describe_gap(summary: DetectionSummary) -> str:
         )
         if value is not None
     ]
-    return '; '.join(filter(None, [', '.join([f'{summary.matched} matched', *counts]), ', '.join(extremes)]))
+    share = f' ({summary.share:.0%})' if summary.harm and summary.share is not None else ''
+    return '; '.join(filter(None, [', '.join([f'{summary.matched} matched{share}', *counts]), ', '.join(extremes)]))
 
 
 def describe_basis(summary: DetectionSummary) -> str:
     """Say how much a verdict rests on."""
-    return f'{plural(summary.reference_count, "detection")} of PyTorch in {plural(summary.samples, "image")}'
+    return f'{plural(summary.reference_count, "detection")} of the reference in {plural(summary.samples, "image")}'
 
 
 def describe_tolerance(tolerance: Tolerance, summary: DetectionSummary) -> str:
+    if summary.harm and tolerance.max_loss is not None:
+        limits = (
+            ('{:.0%} lost or invented', tolerance.max_loss),
+            ('mean IoU >= {:g}', tolerance.min_mean_iou),
+            ('box bias {:.0%}', tolerance.max_box_bias),
+            ('score bias {:g}', tolerance.max_score_bias),
+        )
+        return ', '.join(template.format(limit) for template, limit in limits if limit is not None)
     rules = [
         f'corners within {tolerance.max_shift_px:g} px' if tolerance.max_shift_px is not None else '',
         f'IoU >= {tolerance.min_iou:g}' if tolerance.min_iou is not None else '',
@@ -44,6 +71,16 @@ def describe_tolerance(tolerance: Tolerance, summary: DetectionSummary) -> str:
 
 def summary_notes(stage: StageResult) -> list[str]:
     summary, notes = cast(DetectionSummary, stage.summary), []
+    if harm := summary.harm:
+        groups = [f'{group.lost} of the {group.objects} {group.name}' for group in harm.groups]
+        notes += [f'Lost far more often than the others: {"; ".join(groups)}.'] if groups else []
+        notes += [f'Images that lose all their objects: {len(harm.emptied)}.'] if harm.emptied else []
+        if harm.overlap_error and harm.overlap_error.value > _COARSE and 2 * harm.kept > harm.objects:
+            notes.append(
+                f'The boxes are coarse: those that are kept have a mean IoU of {1 - harm.overlap_error.value:.2f} '
+                "with the reference's. That lowers mAP at high IoU. If the graph decodes its own boxes, doing that on "
+                'the host keeps them out of int8.'
+            )
     if summary.too_close_to_call:
         notes.append('The share is too close to call: its 95% interval includes the limit. Test on more images.')
     if summary.differences_below_threshold:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from types import ModuleType
 
-from mmdeploy_parity.report import detection_wording, tensor_wording
+from mmdeploy_parity.report import detection_wording, task_wording, tensor_wording
 from mmdeploy_parity.report.accuracy_wording import accuracy_facts
 from mmdeploy_parity.results.explanation import Experiment, Summary
 from mmdeploy_parity.results.report import RepairResult, Report, StageResult
@@ -14,7 +14,7 @@ _WORDINGS = {'detections': detection_wording, 'tensors': tensor_wording}
 
 
 def _wording(summary: Summary) -> ModuleType:
-    return _WORDINGS[summary.kind]
+    return _WORDINGS.get(summary.kind, task_wording)
 
 
 def describe_gap(summary: Summary) -> str:
@@ -32,6 +32,8 @@ def stage_facts(stage: StageResult) -> list[tuple[str, str]]:
     if not stage.summary.samples:
         return []
     facts = [('Checked', _wording(stage.summary).describe_basis(stage.summary)), ('Gap', describe_gap(stage.summary))]
+    if stage.summary.kind == 'detections' and stage.summary.harm:
+        facts.append(('Strict rules', detection_wording.describe_outcomes(stage.summary)))
     if stage.versus_onnx:
         facts.append(('Against ONNX', describe_gap(stage.versus_onnx)))
     if stage.tolerance:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, Optional
 
 from mmdeploy_parity.results.base import Result
+from mmdeploy_parity.results.estimate import Estimate
 
 Outcome = Literal['matched', 'shifted', 'rescored', 'relabelled', 'missing', 'extra', 'borderline']
 
@@ -18,8 +19,68 @@ class SelectionRules(Result):
     class_agnostic: bool = False
 
 
+class LostGroup(Result):
+    """A kind of object that the converted model loses far more often than others.
+
+    Attributes:
+        name: Such as ``small objects``. For a class, ``label`` is its number.
+        images: How many images the lost ones are in.
+    """
+
+    name: str
+    label: Optional[int] = None
+    lost: int
+    objects: int
+    images: int
+
+
+class Harm(Result):
+    """What becomes of the objects that the reference finds, however exactly their boxes agree.
+
+    Attributes:
+        kept: The objects that are found with their label, at an IoU over 0.5 and at much the same score or a better.
+        at_a_cut: The boxes with no partner that are not confident, or tied in rank. Only their surplus is harm.
+        faded: The scores that have crossed the threshold by a little: those that fell less those that rose.
+        loss: The share that is lost or relabelled: of all objects or of the confident ones, whichever is larger.
+        invention: Likewise, the share of the converted model's detections that is invented.
+        box_bias: The largest mean error in a box's place or size, as a share of its size. ``biased`` says which.
+        score_bias: The size of the mean error in the scores, whose sign is that of ``mean_score_change``.
+        score_error: The mean size of a score's error.
+        overlap_error: One less the mean IoU of the objects that are kept, and likewise ``mask_error``.
+        close: How many of those lie within an IoU of 0.9 and a score of 0.05.
+        emptied: The images that have lost all their objects, where that is beyond chance.
+    """
+
+    objects: int = 0
+    images_with_objects: int = 0
+    kept: int = 0
+    lost: int = 0
+    relabelled: int = 0
+    invented: int = 0
+    at_a_cut: int = 0
+    faded: int = 0
+    close: int = 0
+    loss: Optional[Estimate] = None
+    invention: Optional[Estimate] = None
+    box_bias: Optional[Estimate] = None
+    biased: str = ''
+    score_bias: Optional[Estimate] = None
+    mean_score_change: float = 0.0
+    score_error: Optional[Estimate] = None
+    overlap_error: Optional[Estimate] = None
+    mask_error: Optional[Estimate] = None
+    groups: list[LostGroup] = []
+    emptied: list[str] = []
+
+
 class DetectionSummary(Result):
-    """How two detectors' boxes compare over a set of images, at scores from the threshold up."""
+    """How two detectors' boxes compare over a set of images, at scores from the threshold up.
+
+    Attributes:
+        excused: The borderline boxes that have no equal at any score.
+        share: The share of the boxes that agree by the strict rules.
+        harm: Where it is given, the verdict rests on it and not on ``share``.
+    """
 
     kind: Literal['detections'] = 'detections'
     samples: int = 0
@@ -32,6 +93,7 @@ class DetectionSummary(Result):
     missing: int = 0
     extra: int = 0
     borderline: int = 0
+    excused: int = 0
     non_finite_samples: int = 0
     share: Optional[float] = None
     too_close_to_call: bool = False
@@ -40,6 +102,7 @@ class DetectionSummary(Result):
     max_score_delta: Optional[float] = None
     min_mask_iou: Optional[float] = None
     differences_below_threshold: int = 0
+    harm: Optional[Harm] = None
 
     @property
     def disagreeing(self) -> int:
@@ -66,10 +129,21 @@ class BoxResult(Result):
 
 
 class SampleResult(Result):
-    """One of the images on which the two models differ most."""
+    """One of the samples on which the two models differ most. One that is no image has no thumbnail.
+
+    Attributes:
+        caption: How far apart the two results are.
+        readings: The reference's result and the converted model's, in words.
+        points: Each keypoint as the reference's x and y and then the converted model's, in the image's pixels.
+        overlay: A PNG in base64 that marks the pixels on which two masks differ.
+    """
 
     name: str
     width: int
     height: int
     thumbnail: str
     boxes: list[BoxResult]
+    caption: str = ''
+    readings: Optional[tuple[str, str]] = None
+    points: list[tuple[float, float, float, float]] = []
+    overlay: str = ''

@@ -8,9 +8,10 @@ from pydantic import Field
 
 from mmdeploy_parity.results.base import Result, Verdict
 from mmdeploy_parity.results.detections import DetectionSummary
+from mmdeploy_parity.results.tasks import TaskSummary
 from mmdeploy_parity.results.tensors import TensorSummary
 
-Summary = Annotated[Union[DetectionSummary, TensorSummary], Field(discriminator='kind')]
+Summary = Annotated[Union[DetectionSummary, TensorSummary, TaskSummary], Field(discriminator='kind')]
 Status = Literal['proven', 'suspected', 'accepted']
 
 

@@ -7,8 +7,32 @@ from typing import Literal, Optional
 from mmdeploy_parity.results.base import Result
 
 
+class Pooled(Result):
+    """One output's figures over all samples together.
+
+    Attributes:
+        holds: What its values are, which decides how ``error`` is measured.
+        error: The relative L2 error; for probabilities, of those that are not near zero. For labels, the share that
+            differs, leaving out a background that both sides agree on.
+        changed: For labels, how many differ among ``labels``, and ``is_map`` whether a sample has many.
+        variation: How much the reference varies from sample to sample, relative to its size.
+        signal_error: The error relative to that variation, and ``following`` the converted model's variation.
+        score_step: For logits over a deep background, the mean change in the sigmoid of those near zero.
+    """
+
+    holds: Literal['values', 'probabilities', 'labels', 'rounded values'] = 'values'
+    error: float = 0.0
+    changed: int = 0
+    labels: int = 0
+    is_map: bool = False
+    variation: Optional[float] = None
+    signal_error: Optional[float] = None
+    following: Optional[float] = None
+    score_step: Optional[float] = None
+
+
 class OutputGap(Result):
-    """How one output compares. The figures are the worst over the samples in which it is finite.
+    """How one output compares. Apart from ``pooled``, the figures are the worst over the samples in which it is finite.
 
     Attributes:
         relative_l2: The error of the whole tensor. For integers, the share of values that differ.
@@ -30,6 +54,7 @@ class OutputGap(Result):
     converted_value: Optional[float] = None
     non_finite_samples: int = 0
     mismatch: Optional[str] = None
+    pooled: Optional[Pooled] = None
 
     @property
     def error(self) -> float:
@@ -44,6 +69,7 @@ class TensorSummary(Result):
         max_relative_l2: The largest error of any output or slice, where there is a finite one.
         non_finite_reference: Whether the reference itself holds NaN or infinity.
         blank: Whether both sides are empty or zero throughout.
+        suggested_task: The task that the outputs look like.
     """
 
     kind: Literal['tensors'] = 'tensors'
@@ -53,3 +79,4 @@ class TensorSummary(Result):
     non_finite_reference: bool = False
     blank: bool = False
     outputs: list[OutputGap] = []
+    suggested_task: Optional[str] = None

@@ -3,11 +3,101 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmdeploy_parity.compare.kinds import TASK_COMPARATORS
+from mmdeploy_parity.compare.measures.base import View
+from mmdeploy_parity.compare.raw import Arrays, are_finite
+from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.errors import InputError, MalformedOutputError, describe, suggest
+from mmdeploy_parity.tasks.decoders import DETECTIONS, load_decoder, read_detections, require_corners
+
+TASKS = ('detection', *TASK_COMPARATORS)
 
 
 class Meaning:
-    """With no task, the outputs are only tensors."""
+    """With no task, the outputs are only tensors.
+
+    Attributes:
+        file: That of the decoder, where it came from one.
+        unread: The positions of the outputs that the task's own decoder has passed over.
+    """
 
     def __init__(self, task: str | None = None, decode: str | Callable | None = None):
+        if task is not None and task not in TASKS:
+            raise InputError(f'There is no task {task!r}. {suggest(str(task), TASKS)}')
+        if decode is not None and task is None:
+            raise InputError(f'A decoder needs a task, which says what it returns: one of {", ".join(TASKS)}.')
+        if task == 'detection' and decode is None:
+            raise InputError(
+                'Detection needs a decoder, --decode FILE.py:FUNCTION. '
+                f'That function(outputs, image_shape) returns {DETECTIONS}.'
+            )
         self.task = task
-        self.decode_with = decode
+        self.file: Path | None = None
+        self.unread: list[int] = []
+        if decode is not None and not callable(decode):
+            self.file, decode = load_decoder(str(decode))
+        self._decoder = decode
+
+    @property
+    def has_decoder(self) -> bool:
+        return self._decoder is not None
+
+    def read(self, outputs: Arrays, view: View, *, is_reference: bool = False) -> Any:
+        """Return the prediction that some outputs stand for, or raise `MalformedOutputError`."""
+        if self.task is None:
+            return outputs
+        is_finite = are_finite(*outputs)
+        try:
+            if self.task == 'detection':
+                return replace(self._detect(outputs, view, is_reference), finite=is_finite)
+            return self._result(self.task, outputs, view)
+        except MalformedOutputError:
+            if is_finite:
+                raise
+            # That the outputs are not finite says more than the decoder's stumbling over them.
+            return Detections(finite=False) if self.task == 'detection' else outputs
+
+    def _detect(self, outputs: Arrays, view: View, is_reference: bool) -> Detections:
+        decoded = self._call_decoder(outputs, view)
+        try:
+            detections = read_detections(decoded)
+            if is_reference:
+                require_corners(detections, view.image)
+        except (TypeError, ValueError) as error:
+            raise MalformedOutputError(f'The decoder must return {DETECTIONS}, but {error}.') from error
+        return detections
+
+    def _result(self, task: str, outputs: Arrays, view: View) -> Arrays:
+        comparator = TASK_COMPARATORS[task]
+        if self._decoder:
+            decoded = self._call_decoder(outputs, view)
+            try:
+                return [*comparator.read_decoded(decoded, view), *outputs]
+            except (TypeError, ValueError) as error:
+                raise MalformedOutputError(f'The decoder must return {comparator.accepts}, but {error}.') from error
+        try:
+            result, read = comparator.read_outputs(outputs, view)
+        except ValueError as error:
+            shapes = ', '.join(str(list(output.shape)) for output in outputs)
+            raise MalformedOutputError(
+                f'Outputs of the shapes {shapes} are not the usual ones for {task}. '
+                f'Add --decode FILE.py:FUNCTION, a function(outputs, image_shape) that returns {comparator.accepts}.'
+            ) from error
+        self.unread = [position for position in range(len(outputs)) if position not in read]
+        # A result that is made from the outputs, as a heatmap's peak is, can hide NaN in them.
+        is_the_output = np.may_share_memory(result[0], outputs[read[0]])
+        return result if is_the_output else [*result, *(outputs[position] for position in read)]
+
+    def _call_decoder(self, outputs: Arrays, view: View) -> Any:
+        assert self._decoder
+        try:
+            with np.errstate(all='ignore'):
+                return self._decoder([output.copy() for output in outputs], view.image)
+        except (Exception, SystemExit) as error:  # A decoder is code, and can raise anything.
+            raise MalformedOutputError(f'The decoder raised {describe(error)}') from error

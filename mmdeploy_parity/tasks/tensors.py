@@ -1,18 +1,25 @@
-"""Any model, judged on its raw outputs. Needs neither torch nor an OpenMMLab package."""
+"""Any model, judged on its raw outputs or on what they mean. Needs neither torch nor an OpenMMLab package."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Task
 from mmdeploy_parity.compare.comparator import Comparator, Criteria
+from mmdeploy_parity.compare.detections import DetectionComparator
+from mmdeploy_parity.compare.kinds import TASK_COMPARATORS
+from mmdeploy_parity.compare.measures.base import View
 from mmdeploy_parity.compare.tensors import TensorComparator
+from mmdeploy_parity.errors import InputError, MalformedOutputError
+from mmdeploy_parity.graph.probabilities import squashing_operators
 from mmdeploy_parity.runners.engine import Arrays, Engine
+from mmdeploy_parity.runners.onnx import load_graph
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.tasks.meaning import Meaning
@@ -45,22 +52,70 @@ class TensorTask(Task):
     def comparator(
         self, model: ConvertedModel, tolerance: Tolerance | None, score_threshold: float | None = None
     ) -> Comparator:
-        return TensorComparator(Criteria(Tolerance.for_precision(model.precision, tolerance)), model.output_names())
+        task = self.meaning.task
+        criteria = Criteria(Tolerance.for_precision(model.precision, tolerance, task=task))
+        if task == 'detection':
+            threshold = criteria.score_threshold if score_threshold is None else score_threshold
+            return DetectionComparator(replace(criteria, score_threshold=threshold))
+        if task:
+            return TASK_COMPARATORS[task](criteria)
+        file = model.onnx_file
+        squashed_by = squashing_operators(load_graph(file, weights=False).graph) if file else {}
+        return TensorComparator(criteria, model.output_names(), squashed_by)
 
     def reference(self) -> Rung:
-        return Rung(lambda sample: self.decode(sample, self.reference_outputs(sample)), is_reference=True)
+        return Rung(self._reference_prediction, is_reference=True)
 
     def feed(self, sample: Any) -> Arrays:
         return sample.inputs()
 
     def decode(self, sample: Any, outputs: Arrays) -> Any:
-        return outputs
+        return self.meaning.read(outputs, self._view(sample))
 
     def picture(self, sample: Any) -> np.ndarray | None:
         return sample.image and sample.image.read()
 
     def not_checked(self, evidence: Evidence) -> list[str]:
-        return ['What the outputs mean: only raw tensors were compared, with no pre- or post-processing.']
+        if not self.meaning.task:
+            return ['What the outputs mean: only raw tensors were compared, with no pre- or post-processing.']
+        sentences = ["Your own program's pre- and post-processing: both models' outputs went through one decoder."]
+        if self.meaning.task == 'detection':
+            sentences.append(f'Scores below {evidence.comparator.criteria.score_threshold:g}.')
+        names = evidence.converted.model.output_names()
+        if unread := [names[n] if n < len(names) else f'output {n}' for n in self.meaning.unread]:
+            sentences.append(f'The outputs that the task does not read: {", ".join(unread)}.')
+        return sentences
+
+    def _reference_prediction(self, sample: Any) -> Any:
+        outputs = self.reference_outputs(sample)
+        try:
+            return self.meaning.read(outputs, self._view(sample), is_reference=True)
+        except MalformedOutputError as error:
+            raise InputError(f"Cannot decode the reference's outputs on {sample.name}. {error}") from error
+
+    def _view(self, sample: TensorSample) -> View:
+        if not self.meaning.task:
+            return View()
+        if sample.name not in self._views:
+            pixels = self.picture(sample)
+            size = _picture_size(self.feed(sample))
+            image = size if pixels is None else (pixels.shape[0], pixels.shape[1])
+            self._views[sample.name] = View(image, size, sample.letterbox or (1.0, 1.0))
+        return self._views[sample.name]
+
+    @cached_property
+    def _views(self) -> dict[str, View]:
+        return {}
+
+
+def _picture_size(inputs: Arrays) -> tuple[int, int] | None:
+    """Return the height and width of the first input that is a batch of pictures."""
+    for array in inputs:
+        if array.ndim == 4:
+            channels_last = array.shape[3] <= 4 < array.shape[1]
+            height, width = array.shape[1:3] if channels_last else array.shape[2:]
+            return height, width
+    return None
 
 
 class OnnxTask(TensorTask):

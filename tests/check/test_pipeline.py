@@ -9,7 +9,7 @@ import pytest
 from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.interfaces import ConvertedModel, engine_rung
 from mmdeploy_parity.check.run import open_run
-from mmdeploy_parity.compare.tensors import MAX_STORED_BYTES
+from mmdeploy_parity.compare.raw import MAX_STORED_BYTES
 from mmdeploy_parity.drivers.simulate import judge_model
 from mmdeploy_parity.errors import InputError, RunnerError
 from mmdeploy_parity.results.explanation import Finding

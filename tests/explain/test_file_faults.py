@@ -174,8 +174,9 @@ def test_weights_missing_from_the_checkpoint_are_named(tmp_path):
     torch.save(content, case.checkpoint)
     outcome = case.deploy(tmp_path / 'work', images=FEW_IMAGES)
     assert any('neck.out_convs.0.conv.weight' in notice for notice in outcome.report['notices'])
-    assert outcome.exit_code == 3
-    assert outcome.causes('suspected') == {'checkpoint_mismatch'}
+    # Each copy draws the weight at random, so whether the boxes differ is chance. Neither way is it a pass.
+    status = {1: 'proven', 3: 'suspected'}[outcome.exit_code]
+    assert outcome.causes(status) == {'checkpoint_mismatch'}
 
 
 def test_an_error_while_explaining_keeps_the_verdict(tmp_path, monkeypatch):

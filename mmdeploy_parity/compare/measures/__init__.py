@@ -1,0 +1,1 @@
+"""The measure of each task that has one result for each sample."""

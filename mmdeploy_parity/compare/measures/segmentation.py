@@ -1,0 +1,152 @@
+"""Segmentation: the mean IoU over the classes, without a background that fills most of the picture."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mmdeploy_parity.compare import estimates
+from mmdeploy_parity.compare.measures.base import (
+    Pairs,
+    Tally,
+    TaskComparator,
+    View,
+    against_zero,
+    are_probabilities,
+    first_fitting,
+    is_whole,
+    numbers,
+)
+from mmdeploy_parity.compare.raw import Arrays
+from mmdeploy_parity.compare.weighing import TENTH
+from mmdeploy_parity.results.detections import SampleResult
+from mmdeploy_parity.results.tasks import TaskSummary
+
+# A class with a smaller share of the foreground is too noisy for the mean. It must still not vanish.
+_RARE = 0.01
+_VANISHED_PIXELS, _VANISHED_IMAGES = 256, 3
+_OVERLAY_SIDE = 320
+# RGBA for a pixel: background on both sides, the same class, lost by the converted model, and changed by it.
+_OVERLAY_COLOURS = np.array([(0, 0, 0, 0), (255, 255, 255, 70), (41, 182, 255, 230), (255, 176, 0, 230)], np.uint8)
+
+
+class SegmentationComparator(TaskComparator):
+    """A result is ``(batch, classes, height, width)`` scores or one channel of labels, and `View.filled`."""
+
+    kind = 'segmentation'
+    parts = 2
+    accepts = 'a map of labels, or a map of scores for each class'
+    loss_phrase = 'The masks have a mean IoU of {agreement:.3f} and so lose a part'
+    agreement_phrase = 'the masks have a mean IoU of {agreement:.3f}'
+
+    @classmethod
+    def read_outputs(cls, outputs: Arrays, view: View) -> tuple[Arrays, Sequence[int]]:
+        position = first_fitting(outputs, lambda output: 2 <= output.ndim <= 4 and np.squeeze(output).ndim >= 2)
+        return [_channels_first(outputs[position], view), np.array(view.filled)], [position]
+
+    @classmethod
+    def read_decoded(cls, decoded: Any, view: View) -> Arrays:
+        result = numbers(decoded)
+        if not 2 <= result.ndim <= 4:
+            raise ValueError(f'it has the shape {list(result.shape)}')
+        result = _channels_first(result[None] if result.ndim == 3 else result, view)
+        return [result, np.array((1.0, 1.0) if result.shape[2:] == view.image else view.filled)]
+
+    def measure(self, pairs: Pairs, summary: TaskSummary) -> dict[str, Tally]:
+        are_labels = all(_are_labels(ours[0]) for ours, _ in pairs.values())
+        bounded = all(are_probabilities(ours[0]) for ours, _ in pairs.values())
+        both, either, expected, tallies = [], [], Counter[int](), {}
+        for name, (ours, theirs) in pairs.items():
+            truth, found, tied = self._labels(ours[0], theirs[0], are_labels=are_labels, bounded=bounded)
+            same, of_truth = _count(truth[truth == found]), _count(truth)
+            both.append(same)
+            either.append(of_truth + _count(found) - same)
+            expected += of_truth
+            tallies[name] = Tally(truth.size, truth.size - sum(same.values()), tied)
+        unions: Counter[int] = sum(either, Counter())
+        commonest, pixels = expected.most_common(1)[0]
+        if 2 * pixels > sum(expected.values()):
+            del unions[commonest]
+        if not unions:
+            summary.unmeasurable = 'Both models give every pixel the same class. Use images that show what they know.'
+            return tallies
+        classes = [label for label, union in unions.items() if union >= _RARE * sum(unions.values())] or list(unions)
+        rows = [[counts[label] for counts in image for label in classes] for image in zip(both, either)]
+        summary.loss = estimates.resampled(np.array([row for row in rows if any(row)]), _lost_iou)
+        summary.figures['share of the pixels that agree'] = sum(map(sum, map(Counter.values, both))) / sum(
+            expected.values()
+        )
+        summary.faults += _vanished(both, either, expected)
+        return tallies
+
+    def illustrate(self, shown: SampleResult, ours: Arrays, theirs: Arrays) -> None:
+        kinds = dict(are_labels=_are_labels(ours[0]), bounded=are_probabilities(ours[0]))
+        truth, found, _ = self._labels(ours[0], theirs[0], **kinds)
+        row = (truth != found).sum(axis=(1, 2)).argmax()
+        height, width = np.ceil(ours[1] * truth.shape[1:]).astype(int)
+        truth, found = truth[row, :height, :width], found[row, :height, :width]
+        shown.caption = f'{np.count_nonzero(truth != found):,} of {truth.size:,} pixels differ'
+        background = 0 if (truth == 0).any() else _count(truth).most_common(1)[0][0]
+        marks = np.where(truth == found, truth != background, np.where(found == background, 2, 3))
+        overlay, png = Image.fromarray(_OVERLAY_COLOURS[marks]), io.BytesIO()
+        overlay.thumbnail((_OVERLAY_SIDE, _OVERLAY_SIDE), Image.Resampling.NEAREST)
+        overlay.save(png, 'PNG')
+        shown.overlay = base64.b64encode(png.getvalue()).decode()
+        shown.width, shown.height = shown.width or int(width), shown.height or int(height)
+
+    def _labels(
+        self, ours: np.ndarray, theirs: np.ndarray, *, are_labels: bool, bounded: bool
+    ) -> tuple[np.ndarray, np.ndarray, int]:
+        """Return both label maps, and the number of ties. At those, the converted map gets the reference's label."""
+        if are_labels:
+            return np.rint(ours[:, 0]).astype(np.int64), np.rint(theirs[:, 0]).astype(np.int64), 0
+        if ours.shape[1] == 1:
+            ours, theirs = (against_zero(scores, 1, of_probabilities=bounded) for scores in (ours, theirs))
+        truth, found = ours.argmax(axis=1), theirs.argmax(axis=1)
+        chosen = np.take_along_axis(ours, found[:, None], axis=1)[:, 0]
+        is_tie = self.is_tie(ours.max(axis=1), chosen, self.tie_width([ours]), are_probabilities=bounded)
+        tied = (truth != found) & is_tie
+        foreground = truth.size - _count(truth).most_common(1)[0][1]
+        if tied.sum() > max(TENTH * foreground, 1):  # Ties lie along edges. A whole region of them is a loss.
+            return truth, found, 0
+        return truth, np.where(tied, truth, found), int(tied.sum())
+
+
+def _channels_first(output: np.ndarray, view: View) -> np.ndarray:
+    if output.ndim < 4:
+        return output.reshape(-1, 1, *output.shape[-2:])
+    height, width = view.input or (1, 1)
+    # A map has the proportions of the input, whatever its stride.
+    first, last = (
+        abs(np.log(rows * width / (columns * height))) for rows, columns in (output.shape[2:], output.shape[1:3])
+    )
+    return output.transpose(0, 3, 1, 2) if last < first else output
+
+
+def _are_labels(result: np.ndarray) -> bool:
+    return result.shape[1] == 1 and is_whole(result)
+
+
+def _count(labels: np.ndarray) -> Counter[int]:
+    return Counter(dict(zip(*(column.tolist() for column in np.unique(labels, return_counts=True)))))
+
+
+def _lost_iou(sums: np.ndarray) -> np.ndarray:
+    both, either = np.split(sums, 2, axis=1)
+    return 1 - (both / np.maximum(either, 1)).sum(axis=1) / np.maximum((either > 0).sum(axis=1), 1)
+
+
+def _vanished(both: Sequence[Counter[int]], either: Sequence[Counter[int]], expected: Counter[int]) -> list[str]:
+    kept: Counter[int] = sum(both, Counter())
+    sentences = []
+    for label, pixels in expected.most_common():
+        images = sum(counts[label] > 0 for counts in either)
+        if kept[label] < TENTH * pixels and pixels >= _VANISHED_PIXELS and images >= min(_VANISHED_IMAGES, len(both)):
+            sentences.append(f'Class {label} is lost: {kept[label]:,} of its {pixels:,} pixels are left.')
+    return sentences[:3]

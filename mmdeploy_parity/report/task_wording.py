@@ -1,0 +1,44 @@
+"""A comparison by a task's own measure, in words."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from mmdeploy_parity.compare.kinds import TASK_COMPARATORS
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.report import StageResult
+from mmdeploy_parity.results.tasks import TaskSummary
+from mmdeploy_parity.settings import Tolerance
+
+# Healthy int8 builds of real models reach half of this.
+_LARGE_RAW_ERROR = 1.0
+
+
+def describe_gap(summary: TaskSummary) -> str:
+    """Say in one line how far apart two models are."""
+    parts = [TASK_COMPARATORS[summary.kind].describe_agreement(summary)]
+    if summary.non_finite_samples:
+        parts.insert(0, f'NaN or infinity on {summary.non_finite_samples} of {plural(summary.samples, "sample")}')
+    return '; '.join([*parts, *(f'{name} {value:.4g}' for name, value in summary.figures.items())])
+
+
+def describe_basis(summary: TaskSummary) -> str:
+    """Say how much a verdict rests on."""
+    return f'{summary.kind} on {plural(summary.samples, "sample")}'
+
+
+def describe_tolerance(tolerance: Tolerance, summary: TaskSummary) -> str:
+    limit = 1 - tolerance.min_share if tolerance.max_loss is None else tolerance.max_loss
+    drift = f', a mean drift of {tolerance.max_drift:g}' if tolerance.max_drift is not None and summary.drift else ''
+    return f'a loss of {100 * limit:.3g}% of the results{drift}'
+
+
+def summary_notes(stage: StageResult) -> list[str]:
+    summary = cast(TaskSummary, stage.summary)
+    notes = [fault for fault in summary.faults if fault != stage.reason]
+    if stage.verdict != 'fail' and (summary.raw_error or 0) > _LARGE_RAW_ERROR:
+        notes.append(
+            f'The raw outputs have a relative L2 error of {summary.raw_error:.3g}, which this task does not feel. '
+            'If your program reads their values too, check them without --task.'
+        )
+    return notes

@@ -1,0 +1,38 @@
+"""How two models compare on a task that has one result for each sample."""
+
+from __future__ import annotations
+
+from typing import Literal, Optional
+
+from mmdeploy_parity.results.base import Result
+from mmdeploy_parity.results.estimate import Estimate
+
+TaskName = Literal['classification', 'segmentation', 'keypoints', 'text', 'embedding']
+
+
+class TaskSummary(Result):
+    """The task's own measure, with the reference's results as the truth.
+
+    Attributes:
+        results: How many labels, pixels, keypoints, texts or vectors were compared.
+        changed: How many of them differ, and ``tied`` how many more do where the reference's own margin is rounding.
+        loss: The share of the results that is lost. For masks, one less the mean IoU.
+        drift: The mean of the task's continuous error.
+        figures: Further measures, by name.
+        faults: What is wrong whatever the limits, in sentences.
+        unmeasurable: Why these samples cannot show a loss, in a sentence.
+        raw_error: The relative L2 error of the raw outputs less their means, pooled over the samples.
+    """
+
+    kind: TaskName
+    samples: int = 0
+    results: int = 0
+    changed: int = 0
+    tied: int = 0
+    loss: Optional[Estimate] = None
+    drift: Optional[Estimate] = None
+    figures: dict[str, float] = {}
+    faults: list[str] = []
+    unmeasurable: Optional[str] = None
+    raw_error: Optional[float] = None
+    non_finite_samples: int = 0
