@@ -86,6 +86,8 @@ def _rulings(gap: OutputGap, pooled: Pooled, limit: float, tolerance: Tolerance,
         yield _on_labels(gap.name, pooled, tolerance.max_relative_l2)
         return
     gross = limit * tolerance.undecided_factor
+    if pooled.holds == 'probabilities' and gross > limit:  # A few near ties move them far.
+        gross = max(gross, TENTH)
     yield banded(pooled.error, limit, f'{gap.name} has a relative L2 error of {pooled.error:.3g}', gross)
     yield from _on_signal(gap.name, pooled, limit, tolerance, samples)
     if pooled.holds != 'values':

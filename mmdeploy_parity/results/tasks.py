@@ -21,7 +21,7 @@ class TaskSummary(Result):
         figures: Further measures, by name.
         faults: What is wrong whatever the limits, in sentences.
         unmeasurable: Why these samples cannot show a loss, in a sentence.
-        raw_error: The relative L2 error of the raw outputs less their means, pooled over the samples.
+        raw_error: The error of the raw outputs, relative to their spread, that three samples in four stay within.
     """
 
     kind: TaskName

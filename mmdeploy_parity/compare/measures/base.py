@@ -19,6 +19,8 @@ from mmdeploy_parity.results.tasks import TaskName, TaskSummary
 
 # Raw outputs this close vouch for the results, however few there are.
 _CLOSE_RAW_ERROR = 0.02
+# Up to this many times its limit, an int8 model's drift harms the results on some sets and not on others.
+_UNDECIDED_DRIFT = 2
 # A tie is a margin of up to this share of ``max_score_delta``, times the scores' range: about two int8 steps.
 _TIE_WIDTH = 0.2
 
@@ -120,7 +122,7 @@ class TaskComparator(ArrayComparator):
         self, names: Sequence[str], reference: Mapping[str, Arrays], converted: Mapping[str, Arrays]
     ) -> tuple[TaskSummary, Sequence[str]]:
         summary = TaskSummary(kind=self.kind, samples=len(names))
-        comparable, broken, raw = [], [], _RawError()
+        comparable, broken, raw_errors = [], [], []
         for name in names:
             ours, theirs = reference[name], converted[name]
             if not are_finite(*ours, *theirs):
@@ -132,8 +134,9 @@ class TaskComparator(ArrayComparator):
                 broken.append(name)
             else:
                 comparable.append(name)
-                raw.add([ours[0], *ours[self.parts :]], [theirs[0], *theirs[self.parts :]])
-        summary.raw_error = raw.worst
+                raw_errors.append(_raw_error(*([side[0], *side[self.parts :]] for side in (ours, theirs))))
+        if known := [error for error in raw_errors if error is not None]:
+            summary.raw_error = float(np.quantile(known, 0.75))  # One near tie can move a softmax far.
         tallies = self.measure(Pairs(comparable, (reference, converted), self.parts), summary) if comparable else {}
         _pool(list(tallies.values()), summary)
 
@@ -157,7 +160,11 @@ class TaskComparator(ArrayComparator):
         if summary.drift and tolerance.max_drift is not None:
             drift = self.describe_drift(summary)
             allowed = self.limit_phrase.format(limit=tolerance.max_drift, least=1 - tolerance.max_drift)
-            weighing.drift(summary.drift, tolerance.max_drift, f'{drift[0].upper()}{drift[1:]}; {allowed}.')
+            statement = f'{drift[0].upper()}{drift[1:]}; {allowed}.'
+            slack = _UNDECIDED_DRIFT if limit >= TENTH else 1
+            weighing.drift(summary.drift, slack * tolerance.max_drift, statement)
+            if tolerance.max_drift < summary.drift.value <= slack * tolerance.max_drift:
+                weighing.doubt(f'{statement} Whether that does harm takes labelled data to say.')
         if summary.unmeasurable and not (is_close and summary.drift):
             weighing.doubt(summary.unmeasurable)
         most_ties = tolerance.max_borderline
@@ -214,23 +221,15 @@ def _pool(tallies: Sequence[Tally], summary: TaskSummary) -> None:
         summary.drift = estimates.mean(np.array([tally.drift for tally in tallies]), results)
 
 
-class _RawError:
-    """The relative L2 error of each array, pooled over the samples. An offset, as in logits, is no signal."""
-
-    def __init__(self) -> None:
-        self._sums: dict[int, np.ndarray] = {}
-
-    def add(self, reference: Arrays, converted: Arrays) -> None:
-        for position, (ours, theirs) in enumerate(zip(reference, converted)):
-            if ours.dtype.kind in 'fiub' and ours.size == theirs.size:
-                values = ours.astype(np.float64).ravel()
-                error = theirs.ravel() - values
-                values -= values.mean() * (values.size > 1)
-                self._sums[position] = self._sums.get(position, 0) + np.array([error @ error, values @ values])
-
-    @property
-    def worst(self) -> float | None:
-        return max((math.sqrt(error / energy) for error, energy in self._sums.values() if energy), default=None)
+def _raw_error(reference: Arrays, converted: Arrays) -> float | None:
+    """Return the largest relative L2 error among one sample's arrays. An offset, as in logits, is no signal."""
+    errors = []
+    for ours, theirs in zip(reference, converted):
+        if ours.dtype.kind in 'fiub' and ours.size and ours.size == theirs.size:
+            values = ours.astype(np.float64).ravel()
+            if signal := values.std() if values.size > 1 else abs(values[0]):
+                errors.append(float(np.sqrt(np.mean(np.square(theirs.ravel() - values))) / signal))
+    return max(errors, default=None)
 
 
 def numbers(value: Any) -> np.ndarray:
