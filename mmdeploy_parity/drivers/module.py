@@ -12,12 +12,20 @@ import torch
 from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.module_samples import ModuleSamples, require_shapes
-from mmdeploy_parity.drivers.simulate import Board, Simulation, judge_model, load_build, simulate
+from mmdeploy_parity.drivers.simulate import (
+    Board,
+    Simulation,
+    judge_model,
+    load_build,
+    simulate,
+    with_raw_pixels_assumed,
+)
 from mmdeploy_parity.drivers.tensor_samples import check_fed, check_inputs
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.runners.module import export_module
 from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
+from mmdeploy_parity.runtimes.rknn.simulated import Calling
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.settings import ParitySettings
 from mmdeploy_parity.store.owner import OwnedFolder
@@ -76,7 +84,8 @@ class ModuleCheck:
             check_inputs(sample.name, checker.task.feed(sample), built.ports)
             if fed:
                 check_fed(sample.name, fed(sample), built, run)
-        return simulate(checker, built, exported, fed, self.board, shipped)
+        calling = Calling(fed, host_may_normalise=fed is not None)
+        return simulate(checker, with_raw_pixels_assumed(checker, built), exported, calling, self.board, shipped)
 
     def _checker_for_part(self, run: Run, built: RknnModel, whole: OnnxEngine) -> Checker:
         """Return the checker for a build whose ``load_onnx`` chooses or reorders the inputs and outputs."""

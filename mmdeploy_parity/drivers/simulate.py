@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -14,16 +14,18 @@ from mmdeploy_parity.check.conclude import without_outputs
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence
 from mmdeploy_parity.check.pipeline import check_model
 from mmdeploy_parity.check.run import Run
-from mmdeploy_parity.errors import ToolkitError
+from mmdeploy_parity.errors import InputError, ToolkitError
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.results.tensors import TensorSummary
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, load_graph
 from mmdeploy_parity.runtimes.recorded import UNTIED, RecordedModel, Recording
 from mmdeploy_parity.runtimes.rknn.bundle import Bundle
-from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
-from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
+from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, are_pixels
+from mmdeploy_parity.runtimes.rknn.simulated import Calling, SimulatedModel
+from mmdeploy_parity.runtimes.rknn.toolkit.client import RuleError, Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.model_input import ModelInput
 from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator, check_config
 from mmdeploy_parity.settings import Step
@@ -51,14 +53,17 @@ class Simulation:
         source: The ONNX model that it was compared with.
         evidence: None if the toolkit crashed.
         file_bytes: The size of its ``.rknn`` file.
+        blamed_rules: The rules of its optimiser that the toolkit, as it crashed, said to switch off.
     """
 
     checker: Checker
     built: RknnModel
     source: ConvertedModel
+    calling: Calling
     result: StageResult
     evidence: Evidence | None = None
     file_bytes: int = 0
+    blamed_rules: Sequence[str] = ()
 
 
 def load_build(run: Run, onnx_file: Path, rknn: str | Path | Mapping[str, Any]) -> RknnModel:
@@ -77,6 +82,26 @@ def load_build(run: Run, onnx_file: Path, rknn: str | Path | Mapping[str, Any]) 
     return model
 
 
+def with_raw_pixels_assumed(checker: Checker, built: RknnModel) -> RknnModel:
+    """Return the build of a model that takes plain pixels, if the samples are those and the settings deny it.
+
+    To undo such settings, the feed would have to hold pixels that no image has.
+    """
+    stated, inputs = built.build.model_input, Mapped(checker.task.feed, checker.samples)
+    images = [(slot, port) for slot, port in enumerate(built.ports) if port.is_image]
+    if stated.states_normalisation or not all(are_pixels(row[slot] for row in inputs) for slot, _ in images):
+        return built
+    normalising = [(slot, port) for slot, port in images if port.normalises]
+    if not any(are_impossible_pixels(port.denormalise(row[slot]) for row in inputs) for slot, port in normalising):
+        return built
+    checker.run.notice(
+        'The samples are plain pixels, which mean_values and std_values would change. So the model is taken to have '
+        'a mean of 0 and a std of 1. If that is wrong, state its own as model_input in the settings.'
+    )
+    assumed = ModelInput(**stated.model_dump(exclude_unset=True, exclude_none=True), mean=[0], std=[1])
+    return RknnModel(built.build.model_copy(update={'model_input': assumed}))
+
+
 def judge_model(
     checker: Checker, model: ConvertedModel, after: Step, finishing: Callable[[StageResult], None] | None = None
 ) -> tuple[StageResult, Evidence]:
@@ -93,43 +118,48 @@ def simulate(
     checker: Checker,
     built: RknnModel,
     source: ConvertedModel,
-    fed: Feed | None,
+    calling: Calling,
     board: Board,
     shipped: tuple[OwnedFolder, str] | None = None,
 ) -> Simulation:
     """Build, simulate and judge a model, and then what a board recorded.
 
     Args:
-        fed: Gives what the user's program passes to ``inference``. By default the right feed is derived.
         shipped: The folder and the name of the ``.rknn`` file. By default it goes into the stored run.
     """
     run, settings = checker.run, checker.settings
     folder, name = shipped or (run.files, 'run/model.rknn')
-    feed = fed or (lambda sample: built.right_feed(checker.task.feed(sample)))
+    feed = calling.fed or (lambda sample: calling.right_feed(built, checker.task.feed(sample)))
+    if built.build.batch_size > 1 and (board.bundle or board.recorded):
+        raise InputError('A bundle runs one sample at a time. Remove build.rknn_batch_size to check a board.')
     bundle = Bundle(board.bundle, run.files.inputs) if board.bundle else None
     recording = _read_recording(checker, built, feed, board.recorded) if board.recorded else None
     run.expect(['onnx2rknn', 'to_backend'] if recording else ['onnx2rknn'])
     with Worker(settings.rknn_python) as worker:
-        check_config(worker, built.build.config, quantises=built.build.quantises)
+        check_config(worker, built.build.config, quantises=built.precision == 'int8')
         try:
             simulator = _build(run, worker, built, folder.writing(name))
-            model = SimulatedModel(built, simulator, [folder.path / name], source, settings, fed=fed)
+            model = SimulatedModel(built, simulator, [folder.path / name], source, settings, calling)
             finishing = partial(_write, bundle, checker, model) if bundle else None
             result, evidence = judge_model(checker, model, 'onnx2rknn', finishing)
         except ToolkitError as error:
+            rules = error.rules if isinstance(error, RuleError) else []
             result = _crashed(built, run.explain_error(error))
+            result.notes += (
+                [f'--fix builds it again with disable_rules={rules}.'] if rules and not run.will_repair else []
+            )
             run.finish(result)
-            simulation, parent = Simulation(checker, built, source, result), source
+            simulation, parent = Simulation(checker, built, source, calling, result, blamed_rules=rules), source
         else:
             size = model.files[0].stat().st_size
-            simulation, parent = Simulation(checker, built, source, result, evidence, size), model
+            simulation, parent = Simulation(checker, built, source, calling, result, evidence, size), model
         if recording:
-            judge_model(checker, RecordedModel(recording, built.build.precision, parent), 'to_backend')
+            judge_model(checker, RecordedModel(recording, built.precision, parent), 'to_backend')
     return simulation
 
 
 def _build(run: Run, worker: Worker, built: RknnModel, writing: AbstractContextManager[Path]) -> Simulator:
-    with run.terminal.step(f'Building the RKNN model ({built.build.precision})'):
+    with run.terminal.step(f'Building the {"repaired " if run.prefix else ""}RKNN model ({built.precision})'):
         simulator = Simulator(worker, built.build)
         with writing as file:
             simulator.export(file)
@@ -155,5 +185,5 @@ def _read_recording(checker: Checker, built: RknnModel, feed: Feed, folder: Path
 
 
 def _crashed(built: RknnModel, message: str) -> StageResult:
-    blank = ConvertedModel(RUNTIME, built.build.precision, []).blank_result(STAGE_TYPE, 'onnx2rknn')
+    blank = ConvertedModel(RUNTIME, built.precision, []).blank_result(STAGE_TYPE, 'onnx2rknn')
     return without_outputs(blank.model_copy(update=dict(summary=TensorSummary())), message, crashed=True)

@@ -2,63 +2,144 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.drivers.every_shape import Shapes, at_every_shape, stretched
 from mmdeploy_parity.errors import InputError, UnusableSampleError
+from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
-from mmdeploy_parity.samples.arrays import ArraySample, find_samples, in_order, is_array_file, read_arrays, read_pixels
+from mmdeploy_parity.samples.arrays import (
+    ArraySample,
+    channel_axis,
+    find_samples,
+    in_order,
+    is_array_file,
+    letterbox_shares,
+    read_arrays,
+    read_pixels,
+)
 from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.store.spool import Mapped
 from mmdeploy_parity.tasks.tensors import TensorSample
+
+_UNSTATED_COLOURS = (
+    'Your program feeds {order}, and nothing says whether the model takes that. Set model_input.channel_order in the '
+    'settings.'
+)
 
 
 class FileSamples:
     """The files of ``--inputs`` and ``--fed``. All are read once here, so that a bad one is refused before the build.
 
     Attributes:
-        takes_bgr: The model's colour order, where the way in which the samples are read says it.
+        takes_bgr: The colour order in which the samples are read, if they are all images.
+        doubts: What had to be assumed, and keeps the model from a pass.
     """
 
     def __init__(self, run: Run, model: RknnModel, inputs: Sequence[str | Path], fed: Sequence[str | Path]):
-        self._model = model
+        self._model, stated = model, model.build.model_input
         given, passed = find_samples(inputs, model.input_names), find_samples(fed, model.input_names)
         run.files.inputs.add(file for sample in (*given, *passed) for file in sample.files)
         if passed:
             require_pairs(len(passed), len(given))
+        self._given = {sample.name: sample for sample in given}
         self._passed = {sample.name: files for sample, files in zip(given, passed)}
-        self._last: tuple[ArraySample, Arrays] | None = None
-        self.samples = [TensorSample(one.name, partial(self._inputs, one), _picture(one)) for one in given]
+        self._last: tuple[object, Arrays] | None = None
+        self._letterbox = stated.resize == 'letterbox'
+        # Whoever has the toolkit turn the calibration images round has a model that takes BGR.
+        self._bgr = model.build.reads_calibration_as_bgr(0) if stated.takes_bgr is None else stated.takes_bgr
+        self.doubts: list[Limit] = []
+        self.samples = self._read_all(run)
         are_images = [not is_array_file(file) for sample in given for file in sample.files]
-        if any(are_images):
+        if all(are_images) and passed and stated.takes_bgr is None:
+            self._follow_fed_colours(run.usable(self.samples))
+        self.takes_bgr = self._bgr if all(are_images) else None
+        if any(are_images) and (stated.takes_bgr is None or not stated.states_normalisation):
+            source = 'model_input' if stated.states_normalisation else 'mean_values and std_values'
             run.notice(
-                "Images are read as RGB, stretched to the input's size and normalised by mean_values and std_values."
+                f'Images are read as {self._order} and normalised by {source}, so a mistake there cancels out. '
+                'State what the model was trained on as model_input in the settings.'
             )
-        self.takes_bgr = False if all(are_images) else None
-        unreadable = {}
-        for sample in run.terminal.track(self.samples, 'Reading the samples'):
-            try:
-                sample.inputs()
-                if passed:
-                    check_fed(sample.name, self.fed(sample), model, run)
-            except UnusableSampleError as error:
-                unreadable[sample.name] = error.reason
-        run.skip_some(self.samples, unreadable)
+        if model.build.config.get('dynamic_input'):
+            usable = run.usable(self.samples)
+            skipped = [sample for sample in self.samples if sample not in usable]
+            self.samples = [*at_every_shape(usable, model.shapes, run, self._resized), *skipped]
 
     def fed(self, sample: TensorSample) -> Arrays:
-        return read_sample(self._passed[sample.name], self._model.ports, fed=True)
+        """Return what the application passes. It has passed nothing for a sample that was resized here."""
+        if sample.name not in self._passed:
+            return self._model.right_feed(sample.inputs())
+        return self._read(self._passed[sample.name], self._model.ports, Port.feed)
 
-    def _inputs(self, sample: ArraySample) -> Arrays:
+    @property
+    def _order(self) -> str:
+        return 'BGR' if self._bgr else 'RGB'
+
+    def _read_all(self, run: Run) -> list[TensorSample]:
+        samples, unreadable = [], {}
+        for files in run.terminal.track(list(self._given.values()), 'Reading the samples'):
+            sample = TensorSample(files.name, partial(self._inputs, files, self._model.shapes[0]), _picture(files))
+            try:
+                shapes = self._model.shapes[0]
+                if self._passed:
+                    fed = self.fed(sample)
+                    check_fed(sample.name, fed, self._model, run)
+                    shapes = tuple(port.taking(array).shape for port, array in zip(self._model.ports, fed))
+                sample = self._sample(files, shapes)
+                sample.inputs()
+            except UnusableSampleError as error:
+                unreadable[sample.name] = error.reason
+            samples.append(sample)
+        run.skip_some(samples, unreadable)
+        return samples
+
+    def _sample(self, files: ArraySample, shapes: Shapes) -> TensorSample:
+        """Return a sample whose images are read at these shapes."""
+        picture = _picture(files)
+        shares = letterbox_shares(picture.path, shapes[0]) if picture and self._letterbox else None
+        return TensorSample(files.name, partial(self._inputs, files, shapes), picture, shares)
+
+    def _resized(self, sample: TensorSample, shapes: Shapes) -> TensorSample:
+        return stretched(self._sample(self._given[sample.name], shapes), shapes)
+
+    def _follow_fed_colours(self, samples: Sequence[TensorSample]) -> None:
+        """Read images in the order that the application feeds. A mere assumption must not convict it."""
+        inputs = Mapped(lambda sample: sample.inputs(), samples)
+        reading = FeedReading(self._model.at(inputs[0]).ports, inputs, Mapped(self.fed, samples))
+        if any(fit.flipped for fit in reading.fits.values()):
+            self._bgr, self._last = not self._bgr, None
+            self.doubts.append(Limit(verdict='inconclusive', reason=_UNSTATED_COLOURS.format(order=self._order)))
+
+    def _inputs(self, files: ArraySample, shapes: Shapes) -> Arrays:
         # The rungs ask for the same sample in turn.
-        if self._last is None or self._last[0] is not sample:
-            arrays = read_sample(sample, self._model.calibration_ports)
-            self._last = sample, check_inputs(sample.name, arrays, self._model.ports)
+        if self._last is None or self._last[0] != (files, shapes):
+            arrays = self._read(files, list(map(Port.at, self._model.trained_ports, shapes)), Port.normalise)
+            self._last = (files, shapes), check_inputs(files.name, arrays, self._model.ports)
         return self._last[1]
+
+    def _read(
+        self, sample: ArraySample, ports: Sequence[Port], from_pixels: Callable[[Port, np.ndarray], np.ndarray]
+    ) -> list[np.ndarray]:
+        """Return a sample's arrays in the order of the inputs."""
+        if sample.files[0].suffix.lower() == '.npz':
+            return in_order(read_arrays(sample.files[0]), [port.name for port in ports], sample.files[0])
+        arrays = []
+        for file, port in zip(sample.files, ports):
+            if is_array_file(file):
+                arrays += in_order(read_arrays(file), [port.name], file)
+            else:
+                arrays.append(
+                    from_pixels(port, read_pixels(file, port.shape, bgr=self._bgr, letterbox=self._letterbox))
+                )
+        return arrays
 
 
 def _picture(sample: ArraySample) -> ImageSample | None:
@@ -66,24 +147,11 @@ def _picture(sample: ArraySample) -> ImageSample | None:
     return ImageSample(sample.files[0], sample.name) if is_image else None
 
 
-def read_sample(sample: ArraySample, ports: Sequence[Port], *, fed: bool = False) -> list[np.ndarray]:
-    """Return a sample's arrays in the order of the inputs. An image stands for its RGB pixels, fed raw."""
-    if sample.files[0].suffix.lower() == '.npz':
-        return in_order(read_arrays(sample.files[0]), [port.name for port in ports], sample.files[0])
-    arrays = []
-    for file, port in zip(sample.files, ports):
-        if is_array_file(file):
-            arrays += in_order(read_arrays(file), [port.name], file)
-        else:
-            pixels = read_pixels(file, port.shape)
-            arrays.append(port.feed(pixels) if fed else port.normalise(pixels))
-    return arrays
-
-
 def check_inputs(name: str, arrays: Arrays, ports: Sequence[Port]) -> list[np.ndarray]:
     """Return a sample with the shapes and the types of the ONNX model's inputs."""
     checked = []
-    for port, array in zip(ports, arrays):
+    for listed, array in zip(ports, arrays):
+        port = _at_size_of(listed, array)
         if port.shape not in (array.shape, (1, *array.shape)):
             raise InputError(
                 f'{name}: {port.name} has the shape {list(array.shape)}, but the ONNX model takes {list(port.shape)}. '
@@ -99,6 +167,15 @@ def check_inputs(name: str, arrays: Arrays, ports: Sequence[Port]) -> list[np.nd
     return checked
 
 
+def _at_size_of(port: Port, array: np.ndarray) -> Port:
+    """Return an input of ``dynamic_input`` at a sample's own size. The sample is resized later if it has to be."""
+    shape = array.shape if array.ndim == len(port.shape) else (1, *array.shape)
+    if not (port.shapes and array.size and len(shape) == len(port.shape)):
+        return port
+    axis = channel_axis(port.shape)
+    return port if axis and shape[axis] != port.shape[axis] else port.at(shape)
+
+
 def require_pairs(fed: int, samples: int) -> None:
     if fed != samples:
         raise InputError(f'The fed samples pair with the inputs by position, but there are {fed} for {samples}.')
@@ -106,7 +183,7 @@ def require_pairs(fed: int, samples: int) -> None:
 
 def check_fed(name: str, arrays: Arrays, model: RknnModel, run: Run) -> None:
     """Refuse arrays that ``inference`` could not be called with."""
-    for port, array in zip(model.ports, arrays):
+    for port, array in zip(map(Port.taking, model.ports, arrays), arrays):
         if array.size != np.prod(port.shape):
             swapped = sorted(other.size for other in arrays) == sorted(np.prod(one.shape) for one in model.ports)
             raise InputError(

@@ -9,12 +9,13 @@ from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.repair.loop import Repairing, mention_earlier_repair
 from mmdeploy_parity.drivers.repair.settings import SettingsConversion, written_names
-from mmdeploy_parity.drivers.simulate import Board, load_build, simulate
+from mmdeploy_parity.drivers.simulate import Board, load_build, simulate, with_raw_pixels_assumed
 from mmdeploy_parity.drivers.tensor_samples import FileSamples
 from mmdeploy_parity.errors import InputError, RunnerError, describe
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
+from mmdeploy_parity.runtimes.rknn.simulated import Calling
 from mmdeploy_parity.settings import ParitySettings
 from mmdeploy_parity.tasks.meaning import Meaning
 from mmdeploy_parity.tasks.tensors import OnnxTask
@@ -45,6 +46,7 @@ def check_tensors(
         raise InputError(f'{onnx_file} cannot serve as the reference. {describe(error)}') from error
     source = OnnxModel([onnx_file], graph=built.onnx)
     checker = Checker(OnnxTask(source, engine, meaning, takes_bgr=samples.takes_bgr), samples.samples, run, settings)
-    simulation = simulate(checker, built, source, samples.fed if fed else None, board)
+    calling = Calling(samples.fed if fed else None, host_may_normalise=bool(fed), doubts=samples.doubts)
+    simulation = simulate(checker, with_raw_pixels_assumed(checker, built), source, calling, board)
     if repairing:
         repairing.repair(SettingsConversion(simulation))

@@ -35,20 +35,31 @@ def load_graph(path: Path, *, weights: bool = True) -> onnx.ModelProto:
     return model
 
 
+def is_quantised(model: onnx.ModelProto) -> bool:
+    return any(node.op_type.startswith(_QUANTISED_OPERATORS) for node in model.graph.node)
+
+
 def graph_precision(model: onnx.ModelProto) -> Precision:
     """Tell the precision from the file itself, since a config can describe another."""
-    if any(node.op_type.startswith(_QUANTISED_OPERATORS) for node in model.graph.node):
+    if is_quantised(model):
         return 'int8'
     weights = {tensor.data_type for tensor in model.graph.initializer}
     return 'fp16' if onnx.TensorProto.FLOAT16 in weights else 'fp32'
 
 
 def open_session(model: Path | onnx.ModelProto, *, optimise: bool = True) -> onnxruntime.InferenceSession:
-    """Load a model into ONNX Runtime, with mmdeploy's custom operators where they have been built."""
+    """Load a model into ONNX Runtime, with mmdeploy's custom operators where they have been built.
+
+    A file runs as it would in the user's program. A graph in memory serves as a reference, so it runs literally.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     # Threads that spin after a run would take the cores from PyTorch, which runs in turn with them.
     options.add_session_config_entry('session.intra_op.allow_spinning', '0')
+    if not isinstance(model, Path) and is_quantised(model):
+        # The fused int8 kernels saturate on a CPU without VNNI, which can cost more than quantisation itself.
+        options.add_session_config_entry('session.disable_quant_qdq', '1')
+        options.add_session_config_entry('session.x64quantprecision', '1')
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Such sessions run a few times each, which does not repay packing weights or pooling memory.

@@ -19,6 +19,9 @@ from mmdeploy_parity.samples.names import unique_names
 ARRAY_SUFFIXES = ('.npy', '.npz')
 MAX_BYTES = 4 << 30
 
+# The grey with which the YOLO family pads a letterbox.
+_PADDING = 114
+
 
 @dataclass(frozen=True)
 class ArraySample:
@@ -99,17 +102,57 @@ def in_order(arrays: Mapping[str, np.ndarray], names: Sequence[str], source: obj
     raise InputError(f'{source} holds {list(arrays)}, but the model has {list(names)}. Use those names as its keys.')
 
 
-def read_pixels(path: Path, shape: Sequence[int]) -> np.ndarray:
-    """Return an image as 8-bit RGB or grey, stretched to an input of the shape NCHW or NHWC."""
+def channel_axis(shape: Sequence[int]) -> int | None:
+    """Return the axis of an image's colours, or None for a shape that is no image's."""
+    return next((axis for axis in (1, 3) if len(shape) == 4 and shape[axis] in (1, 3)), None)
+
+
+def resampled(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Stretch an array to a shape of the same rank. Values are repeated or dropped, so any type stays valid."""
+    for axis, length in enumerate(shape):
+        if length != array.shape[axis]:
+            array = array.take(np.arange(length) * array.shape[axis] // length, axis)
+    return array
+
+
+def read_pixels(path: Path, shape: Sequence[int], *, bgr: bool = False, letterbox: bool = False) -> np.ndarray:
+    """Return an image as 8-bit colour or grey, in an input's shape, which is NCHW or NHWC."""
     import cv2
 
+    picture = _read_picture(path, shape)
+    height, width = _sides(shape)
+    rows, columns = _fitted(picture, shape) if letterbox else (height, width)
+    canvas = np.full((height, width, 3), _PADDING, np.uint8)
+    canvas[:rows, :columns] = cv2.resize(picture, (columns, rows))
+    axis = channel_axis(shape) or 1
+    if shape[axis] == 1:
+        pixels = cv2.cvtColor(canvas, cv2.COLOR_BGR2GRAY)[..., None]
+    else:
+        pixels = canvas if bgr else canvas[..., ::-1]
+    return np.repeat(np.moveaxis(pixels[None], 3, axis), shape[0], axis=0)
+
+
+def letterbox_shares(path: Path, shape: Sequence[int]) -> tuple[float, float]:
+    """Return the share of an input's height and of its width that an image fills when it keeps its proportions."""
+    rows, columns = _fitted(_read_picture(path, shape), shape)
+    height, width = _sides(shape)
+    return rows / height, columns / width
+
+
+def _read_picture(path: Path, shape: Sequence[int]) -> np.ndarray:
     from mmdeploy_parity.samples.images import ImageSample
 
-    bgr = ImageSample(path, path.name).read()
-    if len(shape) != 4 or not (shape[1] in (1, 3) or shape[3] in (1, 3)):
+    picture = ImageSample(path, path.name).read()
+    if channel_axis(shape) is None:
         raise InputError(f'{path} is an image, but the input has the shape {list(shape)}. Give .npz files.')
-    channels_first = shape[1] in (1, 3)
-    channels, height, width = shape[1:] if channels_first else (shape[3], shape[1], shape[2])
-    pixels = cv2.cvtColor(cv2.resize(bgr, (width, height)), cv2.COLOR_BGR2RGB if channels == 3 else cv2.COLOR_BGR2GRAY)
-    pixels = pixels.reshape(height, width, channels)
-    return np.repeat((pixels.transpose(2, 0, 1) if channels_first else pixels)[None], shape[0], axis=0)
+    return picture
+
+
+def _sides(shape: Sequence[int]) -> Sequence[int]:
+    return shape[2:] if channel_axis(shape) == 1 else shape[1:3]
+
+
+def _fitted(picture: np.ndarray, shape: Sequence[int]) -> tuple[int, int]:
+    height, width = _sides(shape)
+    scale = min(height / picture.shape[0], width / picture.shape[1])
+    return max(round(picture.shape[0] * scale), 1), max(round(picture.shape[1] * scale), 1)

@@ -1,7 +1,8 @@
 """Repair the proven causes, convert again, check again, and repeat while that brings news.
 
 One rule serves every kind of model. A repair must pass on all samples, only those that it was not fitted to are
-evidence, and it counts only if the recheck passes or fails for nothing but proven causes.
+evidence, and it counts only if the recheck passes or fails for nothing but proven causes. A known fault that is
+only warned of is repaired too.
 """
 
 from __future__ import annotations
@@ -13,13 +14,20 @@ from pathlib import Path
 
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.errors import ConversionError, InputError, RunnerError
+from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.results.report import RepairResult, Report, StageResult
 from mmdeploy_parity.store.fixed_dir import FixedDir
 
 OUT_OF_BUDGET = 'The repair has spent its budget. Raise --fix-builds or --fix-seconds.'
 NOTHING_TRIED = 'No repair was found for what is proven, so nothing was converted again.'
+TOO_FEW_TO_SPEND = 'It passes. More calibration data would have to come from the test samples, which are too few.'
 UNCONFIRMED = 'Its repair was tried, and the recheck does not confirm it.'
+
+# The faults of these families show in the settings and the data, and are named whatever the verdict.
+_WARNED_FAMILIES = ('feed', 'calibration')
+# With fewer, a repair that calibrates on test samples has too few to gain from, or none left to be judged on.
+_SAMPLES_TO_SPEND = 3
 
 
 class Recheck(Run):
@@ -86,11 +94,11 @@ class Repairing:
         """Repair what the run's stages have found, and put the outcome into its report."""
         run, first = self.run, self.run.report
         self.folder.empty()
-        if first.verdict == 'pass':
+        if first.verdict == 'pass' and not found_causes(first.stages):
             last = first.stages[-1]
             first.repair = RepairResult(
                 verdict='pass',
-                reason='There is nothing to repair.',
+                reason=TOO_FEW_TO_SPEND if _warnings(first.stages) else 'There is nothing to repair.',
                 model_files=last.model_files,
                 not_checked=last.not_checked,
             )
@@ -98,7 +106,7 @@ class Repairing:
         first.repair = RepairResult()  # A run that is stopped from here on leaves no pass.
         run.save()
         latest = first
-        while not self.budget.exhausted and conversion.propose(latest, self):
+        while not (self.budget.exhausted or _is_mended(first, latest)) and conversion.propose(latest, self):
             with self.budget.spending():
                 latest = self._recheck(conversion)
         first.repair = _outcome(conversion, first, latest)
@@ -125,22 +133,40 @@ def mention_earlier_repair(run: Run, parent: Path) -> None:
 
 
 def found_causes(stages: Sequence[StageResult], *statuses: str) -> list[str]:
-    """Return the causes of the failed stages: the proven ones, and those with one of ``statuses``."""
+    """Return the causes to repair: the failed stages' proven ones or with one of ``statuses``, and the warnings."""
     findings = (finding for stage in stages if stage.verdict == 'fail' for finding in stage.causes)
-    return list(dict.fromkeys(finding.id for finding in findings if finding.status in ('proven', *statuses)))
+    found = [finding.id for finding in findings if finding.status in ('proven', *statuses)]
+    for stage in stages:
+        can_spend = stage.summary.samples >= _SAMPLES_TO_SPEND
+        found += [cause for cause in _warnings([stage]) if can_spend or not find_cause(cause).spends_samples]
+    return list(dict.fromkeys(found))
+
+
+def _warnings(stages: Sequence[StageResult]) -> list[str]:
+    findings = (finding for stage in stages if stage.verdict != 'fail' for finding in stage.causes)
+    suspected = (finding.id for finding in findings if finding.status == 'suspected')
+    return [cause for cause in suspected if find_cause(cause).family in _WARNED_FAMILIES]
+
+
+def _is_mended(first: Report, latest: Report) -> bool:
+    """Whether a model that failed now passes. No test samples are spent on a mere warning then: they are its proof."""
+    is_idle = all(find_cause(cause).spends_samples for cause in _warnings(latest.stages))
+    return first.verdict == 'fail' and latest.verdict == 'pass' and is_idle
 
 
 def _outcome(conversion: Conversion, first: Report, latest: Report) -> RepairResult:
     result = RepairResult(verdict=latest.verdict, reason=NOTHING_TRIED)
-    result.remaining = found_causes(latest.stages, 'suspected')
+    warned = _warnings(latest.stages)
+    result.remaining = (
+        [] if _is_mended(first, latest) else [*dict.fromkeys(found_causes(latest.stages, 'suspected') + warned)]
+    )
     result.not_checked = latest.stages[-1].not_checked if latest.stages else []
     tried = [] if latest is first else conversion.causes
     if latest is not first:
         failed = [stage for stage in latest.stages if stage.verdict != 'pass']
-        counts = not latest.error and all(stage.verdict == 'fail' and not stage.unexplained for stage in failed)
-        if not counts:
-            result.remaining = list(dict.fromkeys([*tried, *result.remaining]))
-        result.applied = [cause for cause in tried if cause not in result.remaining]
+        unconfirmed = [cause for cause in tried if not _confirms(latest, cause)]
+        result.remaining = list(dict.fromkeys([*unconfirmed, *result.remaining]))
+        result.applied = [cause for cause in tried if cause not in (*result.remaining, *warned)]
         result.stages = latest.stages
         result.reason = latest.error or (failed or latest.stages)[-1].reason
         result.model_files = list(dict.fromkeys(file for stage in latest.stages[::-1] for file in stage.model_files))
@@ -151,6 +177,17 @@ def _outcome(conversion: Conversion, first: Report, latest: Report) -> RepairRes
     for cause in result.remaining:
         result.reasons[cause] = conversion.reasons.get(cause, UNCONFIRMED if cause in tried else 'It was not repaired.')
     return result
+
+
+def _confirms(latest: Report, cause: str) -> bool:
+    """Whether a recheck that does not name a cause shows that it is gone."""
+    if latest.crashed:
+        return False
+    if latest.verdict == 'inconclusive':
+        return find_cause(cause).family in _WARNED_FAMILIES
+    return all(
+        stage.verdict == 'pass' or (stage.verdict == 'fail' and not stage.unexplained) for stage in latest.stages
+    )
 
 
 def _has_gap_beyond(first: Report, latest: Report) -> bool:

@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx
 
 from mmdeploy_parity.check.calibration import copy_calibration, write_dataset_list
 from mmdeploy_parity.check.checker import Checker
+from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
-from mmdeploy_parity.drivers.simulate import Simulation, judge_model
+from mmdeploy_parity.drivers.simulate import Board, Simulation, simulate
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.repair.price import latency_ms
+from mmdeploy_parity.repair.split import SplitOutputs
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import ConfigChange, RepairResult, Report
 from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
-from mmdeploy_parity.runtimes.rknn.explain.contract import input_contract
+from mmdeploy_parity.runtimes.rknn.explain.contract import with_graph_layout
+from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fault, recalibrated
 from mmdeploy_parity.runtimes.rknn.repair.edits import EditedBuild, settings_of
-from mmdeploy_parity.runtimes.rknn.repair.fit import fit_repair, moved_out_of
+from mmdeploy_parity.runtimes.rknn.repair.fit import fit_repair, moved_out_of, recalibrate
 from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
-from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
-from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 from mmdeploy_parity.store.fixed_dir import FixedDir
 from mmdeploy_parity.store.spool import Mapped
 
@@ -37,78 +40,128 @@ def written_names(onnx_name: str) -> list[str]:
 
 
 class SettingsConversion(Conversion):
-    """Repairs the build and the call of one simulation."""
+    """Repairs the build and the call of one simulation.
+
+    Settings that keep the toolkit from building, or that distort the input, come first and are checked alone: what
+    else is wrong shows only then.
+    """
 
     def __init__(self, simulation: Simulation):
         self.causes, self.reasons = [], {}
-        self._simulation = simulation
-        self._original = simulation.built.build
-        self._build = self._original
-        self._edited = EditedBuild(self._original)
+        self._first = self._latest = simulation
+        self._build = simulation.built.build
+        self._changes: list[str] = []
+        self._split: SplitOutputs | None = None
         self._fitted: set[str] = set()
-        self._has_proposed = False
-        self._repaired: SimulatedModel | None = None
+        self._has_fitted = False
+        self._has_edited_graph = False
 
     def propose(self, latest: Report, repair: Repairing) -> bool:
-        stage, evidence = self._simulation.result, self._simulation.evidence
-        if self._has_proposed or evidence is None or stage.verdict != 'fail':
-            self._give_reasons(latest)
+        if latest.error:
             return False
-        self._has_proposed = True
-        # An accepted cause would drown what the other repairs gain, so it is repaired with them.
-        found = found_causes([stage], 'accepted')
-        self.causes = [cause for cause in found if find_cause(cause).family == 'feed']
-        if stage.unexplained or len(found) > len(self.causes):
-            python = self._simulation.checker.settings.rknn_python
-            with repair.run.terminal.step('Repairing the RKNN model'):
-                fit = fit_repair(evidence, found, repair.scratch, repair.budget, may_split=True, python=python)
-            if fit and fit[0].edited_build.changes:
-                mended, self._fitted = fit
-                self._edited = mended.edited_build
-                self.causes += mended.repaired
-        self._build = moved_out_of(repair.folder.path, self._edited.build, repair.scratch)
+        before = len(self.causes), len(self._changes)
+        if evidence := self._latest.evidence:
+            self._repair_causes(evidence, repair)
+        else:
+            self._avoid_crash()
         self._give_reasons(latest)
-        return bool(self.causes or self._edited.changes)
+        self._build = moved_out_of(repair.folder.path, self._build, repair.scratch)
+        return before != (len(self.causes), len(self._changes))
 
     def save_and_check(self, recheck: Run, folder: FixedDir) -> None:
-        first = self._simulation.checker
-        onnx_name, rknn_name, _ = written_names(self._original.onnx_file.name)
+        first = self._first.checker
+        onnx_name, rknn_name, _ = written_names(self._first.built.build.onnx_file.name)
         settings_file = _save_build(self._build, folder, onnx_name)
         built = RknnModel(read_build(settings_file, folder.path / onnx_name))
         checker = Checker(first.task, first.samples, recheck, first.settings, fitted=self._fitted)
-        with Worker(first.settings.rknn_python) as worker:
-            with recheck.terminal.step(f'Building the repaired RKNN model ({built.build.precision})'):
-                simulator = Simulator(worker, built.build)
-                with folder.writing(rknn_name) as partial:
-                    simulator.export(partial)
-            files, source = [folder.path / rknn_name], self._simulation.source
-            self._repaired = SimulatedModel(built, simulator, files, source, first.settings, join=self._edited.join)
-            judge_model(checker, self._repaired, 'onnx2rknn')
+        calling = replace(self._first.calling, fed=None, join=self._split.join if self._split else list)
+        self._latest = simulate(checker, built, self._first.source, calling, Board(), (folder, rknn_name))
 
     def describe(self, result: RepairResult) -> None:
-        repaired, checker = self._repaired, self._simulation.checker
-        if repaired is None:
+        first, latest = self._first, self._latest
+        repaired = latest.evidence and latest.evidence.converted.model
+        if latest is first or not isinstance(repaired, SimulatedModel):
             return
-        build = repaired.built.build
+        build, checker = repaired.built.build, first.checker
         result.model_files = [str(repaired.files[0]), str(build.onnx_file)]
         result.rknn_settings = str(build.onnx_file.with_name(_SETTINGS))
-        result.changes = _changed_settings(self._original, build)
-        inputs = Mapped(checker.task.feed, checker.samples)
-        contract, code = input_contract(repaired.built, inputs, takes_bgr=checker.task.takes_bgr)
-        if self._edited.split:
-            code.text += f'\n{self._edited.split.calling_code}'
-        if self._edited.changes:
-            result.attachments.append(Attachment(title='Changes', text='\n'.join(self._edited.changes)))
+        result.changes += _changed_settings(first.built.build, build)
+        contract, code = repaired.contract(checker.task, checker.samples)
+        if self._split:
+            code.text += f'\n{self._split.calling_code}'
+        if self._changes:
+            result.attachments.append(Attachment(title='Changes', text='\n'.join(self._changes)))
         result.attachments += [contract, code]
         for stage in result.stages:  # Their calling code lacks the join.
             stage.attachments = [item for item in stage.attachments if item.path]
-        result.price.file_bytes = self._simulation.file_bytes, repaired.files[0].stat().st_size
+        if first.file_bytes:
+            result.price.file_bytes = first.file_bytes, latest.file_bytes
         if build.quantises:
             result.price.layers_out_of_int8 = len(repaired.simulator.kept_in_fp16)
-        if self._edited.build.onnx_file != self._original.onnx_file:
-            graphs = self._simulation.built.onnx, repaired.built.onnx
-            before, after = latency_ms([(OnnxEngine(graph), inputs[0]) for graph in graphs])
+        if self._has_edited_graph:
+            inputs = checker.task.feed(checker.samples[0])
+            before, after = latency_ms([(OnnxEngine(model.onnx), inputs) for model in (first.built, repaired.built)])
             result.price.onnxruntime_latency_ms = before, after
+
+    def _avoid_crash(self) -> None:
+        disabled = list(self._build.config.get('disable_rules') or [])
+        rules = [rule for rule in self._latest.blamed_rules if rule not in disabled]
+        if rules:
+            self._build = self._build.with_config(disable_rules=[*disabled, *rules])
+            self._changes.append(f'The toolkit crashed in {", ".join(rules)}, which disable_rules now switches off.')
+
+    def _repair_causes(self, evidence: Evidence, repair: Repairing) -> None:
+        stage = self._latest.result
+        # An accepted cause would drown what the other repairs gain, so it is repaired with them.
+        found = found_causes([stage], 'accepted')
+        new = [cause for cause in found if cause not in self.causes]
+        of_call = [cause for cause in new if find_cause(cause).family == 'feed']
+        self.causes += of_call
+        if of_call and self._correct_settings(evidence, repair.scratch):
+            return
+        if stage.verdict != 'fail':
+            self._recalibrate(evidence, [cause for cause in new if cause not in of_call], repair.scratch)
+        elif not self._has_fitted and (stage.unexplained or len(new) > len(of_call)):
+            self._fit(evidence, found, repair)
+
+    def _correct_settings(self, evidence: Evidence, scratch: Path) -> bool:
+        """Change the settings so that the application's arrays are right as they are, and tell whether any changed."""
+        model, task, before = evidence.converted.model, evidence.task, len(self._changes)
+        if not isinstance(model, SimulatedModel):
+            return False
+        built = model.built
+        inputs, fed = Mapped(task.feed, evidence.samples), Mapped(partial(model.feed, task), evidence.samples)
+        if fault := normalisation_fault(built.at(inputs[0]), inputs, fed):
+            built = RknnModel(recalibrated(fault.corrected, built, inputs, scratch))
+            self._changes.append(fault.remedy.advice)
+        build = with_graph_layout(built)
+        if build != built.build:
+            self._changes.append(f'In the settings, set data_format={build.inference["data_format"]!r}.')
+        self._build = build
+        return len(self._changes) > before
+
+    def _recalibrate(self, evidence: Evidence, warned: list[str], scratch: Path) -> None:
+        made = recalibrate(evidence, warned, scratch) if warned else None
+        if made and made[0].changes:
+            self._take(*made)
+            self.causes += warned
+
+    def _fit(self, evidence: Evidence, found: list[str], repair: Repairing) -> None:
+        self._has_fitted = True
+        python = self._first.checker.settings.rknn_python
+        with repair.run.terminal.step('Repairing the RKNN model'):
+            fit = fit_repair(evidence, found, repair.scratch, repair.budget, may_split=True, python=python)
+        if fit and fit[0].edited_build.changes:
+            mended, fitted = fit
+            self._has_edited_graph = mended.edited_build.build.onnx_file != self._latest.built.build.onnx_file
+            self._split = mended.edited_build.split
+            self._take(mended.edited_build, fitted)
+            self.causes += [cause for cause in mended.repaired if cause not in self.causes]
+
+    def _take(self, edited: EditedBuild, fitted: set[str]) -> None:
+        self._build = edited.build
+        self._changes += edited.changes
+        self._fitted |= fitted
 
     def _give_reasons(self, latest: Report) -> None:
         for cause in map(find_cause, found_causes(latest.stages, 'suspected')):
@@ -118,8 +171,8 @@ class SettingsConversion(Conversion):
 
 def _save_build(build: RknnBuild, folder: FixedDir, onnx_name: str) -> Path:
     """Write the ONNX model, the calibration data and the settings, which together are complete."""
-    with folder.writing(onnx_name) as partial:
-        onnx.save(load_graph(build.onnx_file), str(partial))
+    with folder.writing(onnx_name) as file:
+        onnx.save(load_graph(build.onnx_file), str(file))
     settings = settings_of(build)
     if build.quantises:
         dataset = write_dataset_list(copy_calibration(build.calibration, folder, 'calibration'), folder, 'calibration')

@@ -40,14 +40,27 @@ class CalibrationCause(Cause):
 
 class InputNormalizedTwice(FeedCause):
     id = 'input_normalized_twice'
-    description = 'The input is normalised before the call, and again by mean_values and std_values inside the model.'
-    advice = 'Feed raw values and leave the normalisation to the model, or remove mean_values and std_values.'
+    description = 'The input is normalised before the call, although the model or its RKNN settings do that.'
+    advice = 'Feed raw values, and leave the normalisation to the model or to its mean_values and std_values.'
 
 
 class InputNotNormalized(FeedCause):
     id = 'input_not_normalized'
     description = 'Neither the caller nor the RKNN settings apply all of the normalisation that the model expects.'
     advice = 'Put the normalisation into mean_values and std_values, or apply it before the call.'
+
+
+class InputMeanStd(FeedCause):
+    id = 'input_mean_std'
+    description = "The toolkit's mean_values or std_values are not what the model was trained on."
+    source = 'the RKNN settings'
+    advice = "Set them to the model's own, on a scale of 0 to 255, and go on feeding the pixels as they are."
+
+
+class InputDtype(FeedCause):
+    id = 'input_dtype'
+    description = 'The right bytes are declared as another type, such as uint8 as int8.'
+    advice = 'Pass the bytes as the type that they have. Pixels are uint8 (RKNN_TENSOR_UINT8), even for an int8 model.'
 
 
 class InputChannelOrder(FeedCause):
@@ -96,6 +109,15 @@ class Fp16Cancellation(Fp16Cause):
     advice = 'Subtract first and multiply after, as in mean((a - mean(a)) * (b - mean(b))), or do this on the host.'
 
 
+class SelectionTies(Cause):
+    id = 'selection_ties'
+    family = 'fp16'
+    sign = 'weak'
+    description = 'TopK or ArgMax picks among nearly equal values, and rounding makes it pick others.'
+    source = 'the fp16 number format'
+    advice = 'No operator is wrong, and either pick is as good. Accept it, or judge the result by its task.'
+
+
 class SharedQuantScale(Cause):
     id = 'shared_quant_scale'
     family = 'quantisation'
@@ -137,6 +159,18 @@ class QuantSensitiveLayer(Cause):
     description = 'A few layers carry most of the int8 error.'
     source = 'int8 quantisation'
     advice = 'Keep these tensors in fp16 with hybrid quantisation.'
+
+
+class QuantDiffuseError(Cause):
+    id = 'quant_diffuse_error'
+    family = 'quantisation'
+    build_repairs = ('search',)
+    description = 'The rounding of int8 adds up over many layers. No setting, calibration fault or few layers cause it.'
+    source = 'int8 quantisation'
+    advice = (
+        'Build in fp16, let --fix search quantized_algorithm and mixed precision, or train with quantisation in the '
+        'loop.'
+    )
 
 
 class OperatorMismatch(MendedByExporting):

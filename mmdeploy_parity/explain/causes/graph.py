@@ -21,6 +21,13 @@ class CheckpointMismatch(MendedByExporting):
     advice = 'Convert again from the checkpoint that you compare with, and make sure that all its weights load.'
 
 
+class ModuleMissing(MendedByExporting):
+    id = 'module_missing'
+    description = "The file lacks one of the PyTorch model's modules, such as a last Sigmoid."
+    source = 'the model as it was when it was exported'
+    advice = 'Export the model as it is now, or apply that module to the outputs in your program.'
+
+
 class TracedShapeConstant(Cause):
     id = 'traced_shape_constant'
     description = (

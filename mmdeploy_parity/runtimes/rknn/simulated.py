@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,48 @@ from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.files import absolute
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Finding
+from mmdeploy_parity.results.explanation import Attachment, Finding
+from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel, fingerprint_of
 from mmdeploy_parity.runtimes.rknn.calibrated import calibrating_samples
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase
+from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_warnings
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
 from mmdeploy_parity.runtimes.rknn.explain.contract import input_contract
+from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies
+from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
+from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, normalisation_fault
 from mmdeploy_parity.runtimes.rknn.explain.search import explain_case, overflow_warning
+from mmdeploy_parity.runtimes.rknn.explain.warnings import HARMLESS_FEED_ERROR, as_warnings
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator
+from mmdeploy_parity.runtimes.shapes import at_one_shape
 from mmdeploy_parity.samples.names import Sample, seeded_subset
 from mmdeploy_parity.settings import ParitySettings
 from mmdeploy_parity.store.spool import Mapped, Spool
 
 _SAMPLES_TO_SEARCH = 64
+_SAMPLES_FOR_SIGNS = 32
+
+
+@dataclass(frozen=True)
+class Calling:
+    """How a build is called. By default with the pixels that ``model_input`` leads to, or as the settings demand.
+
+    Attributes:
+        fed: Gives what the user's program passes to ``inference`` for a sample.
+        host_may_normalise: Whether the user's program is known, so that it and not the settings may apply mean and std.
+        join: Turns the outputs of a repaired build into those of the user's model.
+        doubts: What had to be assumed about the feed, and keeps the build from a pass.
+    """
+
+    fed: Callable[[Any], Arrays] | None = None
+    host_may_normalise: bool = False
+    join: Callable[[Arrays], Arrays] = list
+    doubts: Sequence[Limit] = ()
+
+    def right_feed(self, built: RknnModel, inputs: Arrays) -> Arrays:
+        return built.right_feed(inputs) if self.host_may_normalise else built.pixel_feed(inputs)
 
 
 class SimulatedModel(ConvertedModel):
@@ -36,8 +65,6 @@ class SimulatedModel(ConvertedModel):
 
     Args:
         source: The ONNX model that it is compared with.
-        fed: Gives what the user's program passes to ``inference`` for a sample.
-        join: Turns the outputs of a repaired build into those of the user's model.
     """
 
     made_by = 'onnx2rknn'
@@ -49,20 +76,19 @@ class SimulatedModel(ConvertedModel):
         files: Sequence[Path],
         source: ConvertedModel,
         settings: ParitySettings,
-        *,
-        fed: Callable[[Any], Arrays] | None = None,
-        join: Callable[[Arrays], Arrays] = list,
+        calling: Calling,
     ):
-        super().__init__(RUNTIME, built.build.precision, files, source)
+        super().__init__(RUNTIME, built.precision, files, source)
         self.built = built
         self.simulator = simulator
         self._settings = settings
-        self._fed = fed
-        self._join = join
+        self._calling = calling
+        self._fed = calling.fed
+        self._join = calling.join
 
     def right_feed(self, task: Task, sample: Sample) -> Arrays:
         """Return what ``inference`` is meant to be passed."""
-        return self.built.right_feed(task.feed(sample))
+        return self._calling.right_feed(self.built, task.feed(sample))
 
     def feed(self, task: Task, sample: Sample) -> Arrays:
         """Return what ``inference`` is passed."""
@@ -81,27 +107,108 @@ class SimulatedModel(ConvertedModel):
         sentences = ['A board. The simulator is not the chip; --bundle writes what it takes to check one.']
         if self._fed is None:
             sentences.append('What your program feeds: the feed was derived from the settings. Give yours with --fed.')
+        if assumed := self._assumed():
+            sentences.append(f"The model's {assumed} assumed. State its input as model_input in the settings.")
         return sentences
 
+    def limits(self, evidence: Evidence) -> list[Limit]:
+        """Return what keeps it from a pass, however well it agrees."""
+        limits = list(self._calling.doubts)
+        samples = evidence.samples[:_SAMPLES_FOR_SIGNS]
+        for slot, port in enumerate(self.built.ports):
+            if self._fed or not (port.is_image and (port.normalises or self.built.takes_pixels(slot))):
+                continue
+            if are_impossible_pixels(self.feed(evidence.task, sample)[slot] for sample in samples):
+                fed = Mapped(partial(self.feed, evidence.task), samples)
+                extremes = [np.array([row[slot].min(), row[slot].max()]) for row in fed]
+                reason = (
+                    f'The samples stand for pixels of {value_range(extremes)} in {port.name}, which no image has. '
+                    'Correct the mean and std or the samples. If your program does feed such values, give --fed.'
+                )
+                limits.append(Limit(verdict='inconclusive', reason=reason))
+        return limits
+
     def remarks(self, evidence: Evidence, judgement: Judgement, findings: Sequence[Finding]) -> Explanation:
-        remarks = Explanation(unexplained=False)
-        inputs = Mapped(evidence.task.feed, evidence.samples)
-        remarks.attachments = input_contract(self.built, inputs, takes_bgr=evidence.task.takes_bgr)
+        remarks = self._warnings(evidence, judgement, findings)
+        remarks.attachments = self.contract(evidence.task, evidence.samples)
         if judgement.passes and not findings and self.precision == 'fp16' and self._settings.explain:
-            remarks.notes += filter(None, [overflow_warning(self.built, inputs)])
+            remarks.notes += filter(None, [overflow_warning(self.built, self._glance(evidence).inputs)])
         return remarks
 
+    def contract(self, task: Task, samples: Sequence[Sample]) -> list[Attachment]:
+        """Return what to feed and the calling code. Where the settings are at fault, they are for the right ones."""
+        inputs, fed = Mapped(task.feed, samples), Mapped(partial(self.feed, task), samples)
+        fault = normalisation_fault(self.built.at(inputs[0]), inputs, fed)
+        contract, code = input_contract(
+            fault.corrected if fault else self.built, inputs, takes_bgr=self._known_bgr(task)
+        )
+        if fault:
+            contract.text += f'\nThis holds once the settings are right. {fault.remedy.advice}'
+        return [contract, code]
+
+    def at_one_shape(self, evidence: Evidence, source: Side) -> Evidence:
+        return at_one_shape(evidence, source) if len(self.built.shapes) > 1 else evidence
+
     def case(self, evidence: Evidence, source: Side) -> BuildCase:
-        """Return the build against its ONNX model, in the form that explaining and repairing take."""
+        """Return the build against its ONNX model, for explaining and repairing. The samples have one shape."""
         task, samples = evidence.task, evidence.samples
         inputs = Spool(map(task.feed, samples))
         fed = Spool(self.feed(task, sample) for sample in samples)
-        judge = evidence.judge_against(source.predictions)
+        return self._case(evidence, source.predictions, inputs, fed)
+
+    def _case(
+        self, evidence: Evidence, expected: Mapping[str, Any], inputs: Sequence[Arrays], fed: Sequence[Arrays]
+    ) -> BuildCase:
+        judge, task = evidence.judge_against(expected), evidence.task
 
         def judge_joined(outputs: Sequence[Arrays]) -> Judgement:
             return judge(Mapped(self._join, outputs))
 
-        return BuildCase(self.built, self.simulator, inputs, fed, judge_joined, task.takes_bgr, task.module_paths)
+        takes_bgr = task.takes_bgr if self._known_bgr(task) is None else self._known_bgr(task)
+        model = self.built.at(inputs[0])
+        return BuildCase(model, self.simulator, inputs, fed, judge_joined, takes_bgr, task.module_paths)
+
+    def _glance(self, evidence: Evidence) -> BuildCase:
+        """Return the case of the first samples that have one shape, which is enough to read signs from."""
+        task, samples = evidence.task, evidence.samples
+        if len(self.built.shapes) > 1:
+            shapes = [array.shape for array in task.feed(samples[0])]
+            samples = [sample for sample in samples if [array.shape for array in task.feed(sample)] == shapes]
+        part = replace(evidence, samples=samples[:_SAMPLES_FOR_SIGNS])
+        inputs, fed = Mapped(task.feed, part.samples), Mapped(partial(self.feed, task), part.samples)
+        return self._case(part, evidence.reference, inputs, fed)
+
+    def _warnings(self, evidence: Evidence, judgement: Judgement, findings: Sequence[Finding]) -> Explanation:
+        """Name the known faults that the search for causes has not, as it runs only after a failure."""
+        if not self._settings.explain:
+            return Explanation(unexplained=False)
+        case = self._glance(evidence)
+        signs = [] if judgement.fails else self._signs_of_the_call(case)
+        if case.model.build.quantises:
+            signs += calibration_warnings(case, fails=judgement.fails)
+        named = {finding.id for finding in findings}
+        return as_warnings([sign for sign in signs if sign.id not in named], self._settings.accept)
+
+    def _signs_of_the_call(self, case: BuildCase) -> list[Remedy]:
+        fault = normalisation_fault(case.model, case.inputs, case.fed)
+        signs = [fault.remedy] if fault else []
+        if self._fed:
+            ports = (fault.corrected if fault else case.model).ports
+            signs += feed_remedies(ports, case.inputs, case.fed, slack=HARMLESS_FEED_ERROR)
+        return signs
+
+    def _known_bgr(self, task: Task) -> bool | None:
+        """Return whether the model takes BGR, if that is stated and not just assumed."""
+        return self.built.build.model_input.takes_bgr
+
+    def _assumed(self) -> str:
+        stated = self.built.build.model_input
+        images = [port for port in self.built.ports if port.is_image]
+        facts = {'mean': stated.mean, 'std': stated.std, 'colour order': stated.channel_order}
+        names = [name for name, value in facts.items() if images and value is None]
+        if len(names) < 2:
+            return f'{names[0]} was' if names else ''
+        return f'{", ".join(names[:-1])} and {names[-1]} were'
 
     def explain(self, evidence: Evidence, source: Side, search: Search) -> None:
         """Find the causes, in a worker of its own: the build that ships stays alive."""
@@ -111,7 +218,7 @@ class SimulatedModel(ConvertedModel):
         if evidence.judge(source.predictions, source.predictions).summary.non_finite_samples:
             explanation.notes.append('No cause was sought, since the ONNX model itself gives NaN or infinity.')
             return
-        part = _part_to_search(evidence, source, search)
+        part = _part_to_search(self.at_one_shape(evidence, source), source, search)
         if len(part.samples) < len(evidence.samples):
             count = plural(len(part.samples), evidence.comparator.sample_noun)
             explanation.notes.append(f'The experiments in the simulator were run on {count} of the set.')
@@ -137,7 +244,7 @@ class HostedModel(SimulatedModel):
         rebuilt: bool = False,
     ):
         source = OnnxModel([simulator.build.onnx_file], precision='fp32')
-        super().__init__(RknnModel(simulator.build), simulator, files, source, settings)
+        super().__init__(RknnModel(simulator.build), simulator, files, source, settings, Calling())
         self.rebuilt = rebuilt
         self.host_normalises = host_normalises
 
@@ -166,7 +273,13 @@ class HostedModel(SimulatedModel):
         breaks_contract = any(find_cause(finding.id).family == 'feed' for finding in findings)
         if breaks_contract or not evidence.task.has_ladder:
             return super().remarks(evidence, judgement, findings)
-        return Explanation(unexplained=False)
+        return self._warnings(evidence, judgement, findings)
+
+    def limits(self, evidence: Evidence) -> list[Limit]:
+        return []
+
+    def _known_bgr(self, task: Task) -> bool | None:
+        return task.takes_bgr
 
 
 def _part_to_search(evidence: Evidence, source: Side, search: Search) -> Evidence:

@@ -14,11 +14,13 @@ from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 from mmdeploy_parity.samples.arrays import is_array_file
+from mmdeploy_parity.store.spool import Mapped
 
 ENOUGH_SAMPLES = 20
 # So few samples can differ from the test data in any way by chance.
 VERY_FEW_SAMPLES = 2
 _SAMPLES_TO_READ = 64
+_SAMPLES_TO_COMPARE = 3
 
 
 @dataclass(frozen=True)
@@ -52,15 +54,46 @@ class Spread:
 def calibration_remedies(case: BuildCase) -> list[Remedy]:
     """Return a remedy for each fault of which the calibration data shows a sign."""
     ports = case.model.calibration_ports
-    stored = _spreads(case.model.calibration())
-    wanted = _spreads([*map(Port.denormalise, ports, inputs)] for inputs in case.inputs)
+    stored = spreads(case.model.calibration())
+    wanted = spreads([*map(Port.denormalise, ports, inputs)] for inputs in case.inputs)
     found = [_range_remedy(case, stored, wanted), _colour_remedy(case, stored, wanted)]
     if len(case.model.build.calibration) < ENOUGH_SAMPLES and len(case.inputs) > 1:
         found.append(more_calibration(case))
     return [remedy for remedy in found if remedy]
 
 
-def _spreads(rows: Iterable[Arrays]) -> list[Spread]:
+def calibration_warnings(case: BuildCase, *, fails: bool) -> list[Remedy]:
+    """Return the faults that are so plain from the data that they are worth naming with no experiment.
+
+    Args:
+        fails: Whether the model fails. Its settings may then be wrong, which makes any data look out of place.
+    """
+    model, count = case.model, len(case.model.build.calibration)
+    can_compare = not fails and min(count, len(case.inputs)) >= _SAMPLES_TO_COMPARE
+    wanted = Mapped(lambda inputs: [*map(Port.denormalise, model.calibration_ports, inputs)], case.inputs)
+    found = []
+    for remedy in calibration_remedies(case):
+        if remedy.adds_calibration:
+            continue
+        if not isinstance(remedy.cause, causes.CalibrationChannelOrder):
+            is_plain = can_compare
+        elif case.takes_bgr is not None and not any(map(is_array_file, model.build.calibration[0])):
+            is_plain = True
+        else:
+            is_plain = can_compare and _leaning(model.calibration()) * _leaning(wanted) < 0
+        found += [remedy] if is_plain else []
+    return found + ([more_calibration(case)] if count <= VERY_FEW_SAMPLES else [])
+
+
+def _leaning(rows: Iterable[Arrays]) -> int:
+    """Return 1 or -1 if the first channel is brighter or darker than the last beyond chance, and otherwise 0."""
+    colours = ([array for array in row if array.ndim == 4 and array.shape[1] == 3] for row in rows)
+    leads = [float(np.mean(row[0][:, 0]) - np.mean(row[0][:, 2])) for row in islice(colours, _SAMPLES_TO_READ)]
+    error = np.std(leads, ddof=1) / np.sqrt(len(leads))
+    return int(np.sign(np.mean(leads))) if abs(np.mean(leads)) > 3 * error else 0
+
+
+def spreads(rows: Iterable[Arrays]) -> list[Spread]:
     by_sample = [list(map(Spread.of, row)) for row in islice(rows, _SAMPLES_TO_READ)]
     return list(map(Spread.pooled, zip(*by_sample)))
 
@@ -103,8 +136,7 @@ def _colour_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[S
             continue
         are_images = not any(is_array_file(row[slot]) for row in build.calibration)
         if are_images and case.takes_bgr is not None:
-            setting = build.config.get('quant_img_RGB2BGR')
-            read_as_bgr = bool(setting[slot] if isinstance(setting, list) else setting)
+            read_as_bgr = build.reads_calibration_as_bgr(slot)
             if read_as_bgr != case.takes_bgr:
                 read, taken = ('BGR', 'RGB') if read_as_bgr else ('RGB', 'BGR')
                 signs[slot] = f'The calibration images are read as {read}, and {port.name} takes {taken}.'

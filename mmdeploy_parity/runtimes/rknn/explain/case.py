@@ -9,6 +9,7 @@ import numpy as np
 
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.explain.causes.base import Cause, Family
+from mmdeploy_parity.results.explanation import Experiment, Finding, Status
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
@@ -30,6 +31,7 @@ class BuildCase:
         fed: For each sample, what the application passes to ``inference``.
         takes_bgr: Whether the model's colour order is BGR, where that is known.
         modules: The PyTorch model's module paths, where they are known.
+        shipped: The build that ships, if its mean and std are wrong. ``model`` then has the right ones.
     """
 
     model: RknnModel
@@ -39,6 +41,7 @@ class BuildCase:
     judge: Judge
     takes_bgr: bool | None = None
     modules: Collection[str] = ()
+    shipped: RknnModel | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,9 @@ class Remedy:
         fp16_tensors: The tensors that an int8 build keeps in fp16.
         host_nodes: The nodes that run in fp32 on the host.
         output_order: For each output, its position among those that the model returns.
+        corrects_settings: Whether the case's right mean and std take the place of those that ship.
+        exact_tensors: The results of ``host_nodes`` that are taken from an fp32 run of the whole model.
+        advice: What to do in this case, where the cause's own advice is too general.
     """
 
     cause: Cause | None
@@ -70,10 +76,13 @@ class Remedy:
     fp16_tensors: Sequence[str] = ()
     host_nodes: Collection[str] = ()
     output_order: Sequence[int] = ()
+    corrects_settings: bool = False
+    exact_tensors: Collection[str] = ()
+    advice: str = ''
 
     @property
     def changes_feed(self) -> bool:
-        return self.replaces_feed or self.feed is not None
+        return self.replaces_feed or self.corrects_settings or self.feed is not None
 
     @property
     def family(self) -> Family | None:
@@ -82,3 +91,12 @@ class Remedy:
     @property
     def id(self) -> str | None:
         return self.cause.id if self.cause else None
+
+    def finding(self, status: Status, remark: str = '', experiment: Experiment | None = None) -> Finding:
+        """Return its cause's finding. ``remark`` follows the evidence."""
+        if self.cause is None:
+            raise ValueError('A remedy without a cause has no finding.')
+        evidence = ' '.join(filter(None, [self.evidence, self.advice, remark]))
+        finding = self.cause.finding(status, self.where, evidence=evidence, experiment=experiment)
+        finding.advice = self.advice or finding.advice
+        return finding

@@ -8,29 +8,44 @@ import numpy as np
 
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.explain.feed import value_range
+from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
+from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 
 
 def input_contract(model: RknnModel, inputs: Sequence[Arrays], *, takes_bgr: bool | None = None) -> list[Attachment]:
     """Return the contract and the calling code for a model whose ONNX graph takes ``inputs``."""
+    model = RknnModel(with_graph_layout(model)) if with_graph_layout(model) != model.build else model
     colours = {True: 'BGR', False: 'RGB', None: "the channel order of the ONNX model's input"}[takes_bgr]
     lines, code = [], ['# onnx_inputs: the arrays that the ONNX model takes, by name', 'inputs = [']
     for slot, port in enumerate(model.ports):
         dtype, extremes = _fed_values(port, (port.denormalise(row[slot]) for row in inputs))
-        layout = 'NHWC ' if port.channels_last else 'NCHW ' if len(port.shape) == 4 else ''
-        facts = [f'{layout}{list(port.fed_shape)}', dtype, f'{value_range(extremes)} in these samples']
+        is_nhwc = port.channels_last or port.has_channels_last_graph
+        layout = 'NHWC ' if is_nhwc else 'NCHW ' if len(port.shape) == 4 else ''
+        shapes = ' or '.join(str(list(port.at(shape).fed_shape)) for shape in port.shapes or [port.shape])
+        facts = [f'{layout}{shapes}', dtype, f'{value_range(extremes)} in these samples']
         lines.append(f'{slot}: {port.name}: {", ".join(facts + [colours] * port.is_colour)}')
         if port.normalises:
             lines.append(f'   The model subtracts {_numbers(port.mean)} and divides by {_numbers(port.std)} itself.')
         code.append(f'    {_expression(port, dtype)},')
+    if model.build.batch_size > 1:
+        lines.append(f'Each call takes {model.build.batch_size} samples, joined along axis 0, as do the outputs.')
     options = ', '.join(f'{key}={value!r}' for key, value in model.inference_options.items())
     code += [']', f'outputs = rknn.inference(inputs, {options})  # {model.output_names!r}']
     return [
         Attachment(title='Input contract', text='\n'.join(lines)),
         Attachment(title='Calling code', text='\n'.join(code)),
     ]
+
+
+def with_graph_layout(model: RknnModel) -> RknnBuild:
+    """Return the build with data_format='nchw' for each input that is NHWC in the graph, so that none is transposed."""
+    if not any(port.channels_last and port.has_channels_last_graph for port in model.ports):
+        return model.build
+    formats = ['nhwc' if port.channels_last and not port.has_channels_last_graph else 'nchw' for port in model.ports]
+    inference = {**model.build.inference, 'data_format': formats if len(set(formats)) > 1 else formats[0]}
+    return model.build.model_copy(update={'inference': inference})
 
 
 def _fed_values(port: Port, raws: Iterable[np.ndarray]) -> tuple[str, Arrays]:

@@ -6,7 +6,7 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +20,14 @@ from mmdeploy_parity.results.tensors import TensorSummary
 from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
+from mmdeploy_parity.runtimes.rknn.explain.feed import edited_feed
 from mmdeploy_parity.runtimes.rknn.toolkit.build import INT8_ONLY_PLATFORMS, RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.client import BUILD_SECONDS, SpareWorker, Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.parts import SplitModel
-from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
+from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port, read_ports
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
+from mmdeploy_parity.samples.arrays import resampled
 from mmdeploy_parity.store.spool import Mapped, Spool
 
 CONTROL_PLATFORM = 'rk3588'
@@ -46,6 +49,7 @@ class BuildExperiments:
 
     Attributes:
         notes: What the user should know about the way the experiments went.
+        all_ran: Whether the toolkit has run every one of them.
     """
 
     def __init__(self, case: BuildCase, scratch: Path, python: Path | None = None, progress: Progress | None = None):
@@ -54,6 +58,7 @@ class BuildExperiments:
         self.scratch = scratch
         self.progress = progress or Progress()
         self.notes: list[str] = []
+        self.all_ran = True
         self.graph = FixedGraph(case.model.onnx, case.inputs[0])
         self.names = Names(self.graph, case.modules)
         self.onnx = OnnxEngine(case.model.onnx)
@@ -89,6 +94,7 @@ class BuildExperiments:
             log_error(error)
             self.close()
             self.progress.check_time()  # The worker is stopped at the deadline, which is no fault of the toolkit's.
+            self.all_ran = False
             self.note(f'{what} could not be run. {describe(error)[:300]}')
 
     @cached_property
@@ -120,21 +126,21 @@ class BuildExperiments:
 
     def fed(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
         """Return what the application would pass with these remedies, which apply in their order."""
-        edits, ports = [remedy.feed for remedy in remedies if remedy.feed], self.model.ports
         if any(remedy.replaces_feed for remedy in remedies):
             return Mapped(self.model.right_feed, self.case.inputs)
+        if not any(remedy.feed for remedy in remedies):
+            return self.case.fed
+        return Mapped(partial(edited_feed, self.model.ports, remedies), self.case.fed)
 
-        def edited(fed: Arrays) -> Arrays:
-            raw = [port.read(array) for port, array in zip(ports, fed)]
-            for edit in edits:
-                raw = edit(raw)
-            return [port.feed(array.reshape(port.shape)) for port, array in zip(ports, raw)]
-
-        return Mapped(edited, self.case.fed) if edits else self.case.fed
+    def model_with(self, remedies: Sequence[Remedy]) -> RknnModel:
+        """Return the model with the mean and std that ship, unless a remedy corrects those."""
+        is_corrected = any(remedy.corrects_settings for remedy in remedies)
+        return self.model if is_corrected else self.case.shipped or self.model
 
     def build(self, remedies: Sequence[Remedy], held_out: Sequence[int] | None = None) -> RknnBuild:
         """Return the build with these remedies. Calibration gains the samples that are not ``held_out``."""
-        build = self.model.build.model_copy(deep=True)
+        model = self.model_with(remedies)
+        build = model.build.model_copy(deep=True)
         build.fp16_tensors = [*build.fp16_tensors, *(name for remedy in remedies for name in remedy.fp16_tensors)]
         if IN_FP16 in remedies:
             build.build, build.calibration = {'do_quantization': False}, []
@@ -143,10 +149,10 @@ class BuildExperiments:
             self.note(f'{chip} cannot run fp16, so the experiments that need it were built for {CONTROL_PLATFORM}.')
         edits = [remedy for remedy in remedies if remedy.calibration]
         if edits and build.quantises:
-            build.calibration = self._store(tuple(edits), (_edited(row, edits) for row in self.model.calibration()))
+            build.calibration = self._store((model, *edits), (_edited(row, edits) for row in model.calibration()))
         if held_out is not None and any(remedy.adds_calibration for remedy in remedies):
             ports, others = self.model.calibration_ports, enumerate(self.case.inputs)
-            added = ([*map(Port.denormalise, ports, inputs)] for index, inputs in others if index not in held_out)
+            added = ([*map(_for_calibration, ports, inputs)] for index, inputs in others if index not in held_out)
             build.calibration = [*build.calibration, *self._store(tuple(held_out), added)]
         return build
 
@@ -156,20 +162,23 @@ class BuildExperiments:
 
     def seen_calibration(self, build: RknnBuild) -> Iterator[Arrays]:
         """Yield a build's calibration samples as the graph sees them."""
+        ports = read_ports(self.model.onnx, build.model_copy(update={'inference': {}}))
+        shapes = [port.shape for port in self.model.ports]
         for row in self.model.calibration(build):
-            yield [port.normalise(raw) for port, raw in zip(self.model.calibration_ports, row)]
+            yield [port.normalise(resampled(raw, shape)) for port, raw, shape in zip(ports, row, shapes)]
 
     def _folds(self, remedies: Sequence[Remedy]) -> list[range]:
         count = 2 if any(remedy.adds_calibration for remedy in remedies) else 1
         return [range(start, len(self.case.inputs), count) for start in range(count)]
 
     def _engine(self, remedies: Sequence[Remedy], held_out: Sequence[int]) -> Engine:
-        build, hosted, model = self.build(remedies, held_out), host_nodes(remedies), self.model
-        if build == model.build and not hosted and (shipped := self.case.simulator):
+        build, hosted, model = self.build(remedies, held_out), host_nodes(remedies), self.model_with(remedies)
+        if build == self.model_with([]).build and not hosted and (shipped := self.case.simulator):
             return lambda fed: model.infer(shipped, fed)
         if self._live is None or self._live[0] != (build, hosted):
             if hosted:
-                split = SplitModel(self.free_worker(), self.graph, hosted, build, self.seen_calibration(build))
+                exact = [name for remedy in remedies for name in remedy.exact_tensors]
+                split = SplitModel(self.free_worker(), self.graph, hosted, build, self.seen_calibration(build), exact)
                 self._live = (build, hosted), lambda fed: split(model.seen(fed))
             else:
                 simulator = Simulator(self.free_worker(), build)
@@ -193,6 +202,10 @@ class BuildExperiments:
 
 def host_nodes(remedies: Iterable[Remedy]) -> set[str]:
     return {key for remedy in remedies for key in remedy.host_nodes}
+
+
+def _for_calibration(port: Port, array: np.ndarray) -> np.ndarray:
+    return resampled(port.denormalise(array), port.shape)
 
 
 def _output_order(remedies: Iterable[Remedy]) -> Sequence[int]:

@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.explain.causes import general as causes
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.output_order import METHOD, find_reordering
 from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
-from mmdeploy_parity.runtimes.rknn.explain.feed_fit import EXACT, Fit, best_fit, relaid
+from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.feed_fit import Fit, relaid
+from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading, is_rescaled, value_range, with_other_sign
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
-from mmdeploy_parity.store.spool import Mapped
-
-_SAMPLES_TO_FIT = 8
-# Another resize or a JPEG round trip leaves less of the variance than this. Another picture leaves more.
-_RECOGNISED = 0.1
-_NEGLIGIBLE = 0.01
 
 
-def feed_remedies(case: BuildCase) -> list[Remedy]:
-    """Return a remedy for each fault that the fed arrays show, in the order in which they must be applied."""
-    ports = case.model.ports
-    fed, inputs = case.fed[:_SAMPLES_TO_FIT], case.inputs[:_SAMPLES_TO_FIT]
-    raws = [[port.read(row[slot]) for row in fed] for slot, port in enumerate(ports)]
-    rights = [[port.denormalise(row[slot]) for row in inputs] for slot, port in enumerate(ports)]
-    fits = _assign(ports, raws, rights)
+def feed_remedies(
+    ports: Sequence[Port], inputs: Sequence[Arrays], fed: Sequence[Arrays], *, slack: float = 1e-5
+) -> list[Remedy]:
+    """Return a remedy for each fault that the fed arrays show, in the order in which they must be applied.
+
+    Args:
+        slack: The relative error up to which what the graph sees counts as the sample itself.
+    """
+    reading = FeedReading(ports, inputs, fed)
+    raws, rights, fits = reading.raws, reading.rights, reading.fits
     remedies = []
 
     def add(cause: Cause, slots: Sequence[int], evidence: str, method: str, edit: Callable) -> None:
@@ -50,16 +47,19 @@ def feed_remedies(case: BuildCase) -> list[Remedy]:
     def flip(slot: int, raw: np.ndarray) -> np.ndarray:
         return (raw if slot in scaled else rescale(slot, raw))[:, ::-1]
 
-    laid = [slot for slot, fit in fits.items() if fit.layout]
-    evidence = '; '.join(f'the memory of {ports[slot].name} is in {fits[slot].layout}' for slot in laid)
-    add(
-        causes.InputLayout(),
-        laid,
-        f'{evidence[:1].upper()}{evidence[1:]}.',
-        'Fed the same values in the right layout.',
-        lay_out,
+    evidence = ' '.join(
+        f'{ports[slot].name} is fed as {dtype}, and its bytes are right as {raws[slot][0].dtype}.'
+        for slot, dtype in reading.mistyped.items()
     )
-    scaled = {slot: fit for slot, fit in fits.items() if _is_rescaled(fit, rights[fit.source])}
+    method = 'Fed the same bytes as the other type.'
+    add(causes.InputDtype(), list(reading.mistyped), evidence, method, lambda _, raw: with_other_sign(raw))
+    laid = [slot for slot, fit in fits.items() if fit.layout]
+    evidence = ' '.join(_layout_evidence(ports[slot], fits[slot]) for slot in laid)
+    add(causes.InputLayout(), laid, evidence, 'Fed the same values in the right layout.', lay_out)
+    if laid and all(_is_in_graph_order(ports[slot], fits[slot]) for slot in laid):
+        advice = "Pass the same array with data_format='nchw', which hands it to the graph as it is."
+        remedies[-1] = replace(remedies[-1], advice=advice)
+    scaled = {slot: fit for slot, fit in fits.items() if is_rescaled(fit, rights[fit.source])}
     for cause, twice in ((causes.InputNormalizedTwice(), True), (causes.InputNotNormalized(), False)):
         slots = [slot for slot, fit in scaled.items() if _shrinks(fit) == twice]
         evidence = ' '.join(_ranges(ports[slot], raws[slot], rights[fits[slot].source]) for slot in slots)
@@ -67,30 +67,27 @@ def feed_remedies(case: BuildCase) -> list[Remedy]:
     flipped = [slot for slot, fit in fits.items() if fit.flipped]
     evidence = 'The first fed channel holds the values of the last one that the ONNX model takes.'
     add(causes.InputChannelOrder(), flipped, evidence, 'Fed the same arrays with their channels reversed.', flip)
-    return remedies + _order_remedy(ports, fits) + _remainder(case, fits, raws)
+    remedies += _order_remedy(ports, fits)
+    return remedies + _remainder(ports, inputs, fed, reading, slack)
 
 
-def _assign(ports: Sequence[Port], raws: Sequence[Arrays], rights: Sequence[Arrays]) -> dict[int, Fit]:
-    """Return, for each position whose array can be recognised, the input that it was meant for and how it was made."""
-    table = [[best_fit(port, raw, *source) for source in enumerate(rights)] for port, raw in zip(ports, raws)]
-    costs = np.array([[min(fit.residual, 1.0) if fit else 1e6 for fit in row] for row in table])
-    order = linear_sum_assignment(costs)[1]
-    moved = order != np.arange(len(ports))
-    chosen = costs[np.arange(len(ports)), order][moved]
-    if (chosen > _RECOGNISED).any() or costs.diagonal()[moved].sum() <= 2 * chosen.sum() + EXACT / 10:
-        order = np.arange(len(ports))
-    fits = {slot: table[slot][source] for slot, source in enumerate(order)}
-    return {slot: fit for slot, fit in fits.items() if fit and fit.residual <= _RECOGNISED}
+def edited_feed(ports: Sequence[Port], remedies: Sequence[Remedy], fed: Arrays) -> list[np.ndarray]:
+    """Return what the application would pass for one sample with these remedies, which apply in their order."""
+    raw = [port.read(array) for port, array in zip(ports, fed)]
+    for remedy in remedies:
+        raw = remedy.feed(raw) if remedy.feed else raw
+    return [port.feed(array.reshape(port.shape)) for port, array in zip(ports, raw)]
 
 
-def _is_rescaled(fit: Fit, rights: Arrays) -> bool:
-    gain, offset = fit.gain, fit.offset
-    if fit.flipped and len(gain) == 3:
-        # A caller who normalises BGR with the figures for RGB has made one mistake. Its two halves then cancel.
-        gain, offset = gain * gain[::-1], offset * gain[::-1] + offset[::-1]
-    # A blurred or noisy copy of the right picture has a slope of its own.
-    slack = _NEGLIGIBLE + 2 * math.sqrt(fit.residual)
-    return bool(np.abs(gain - 1).max() > slack or np.abs(offset).max() > slack * max(map(np.ptp, rights)))
+def _is_in_graph_order(port: Port, fit: Fit) -> bool:
+    """Tell whether an NHWC array for an NHWC graph has its axes moved all the same, as data_format='nhwc' does."""
+    return port.has_channels_last_graph and fit.layout == 'NCHW'
+
+
+def _layout_evidence(port: Port, fit: Fit) -> str:
+    if _is_in_graph_order(port, fit):
+        return f"{port.name} is fed in the graph's own layout, {list(port.shape)}, and read as {list(port.fed_shape)}."
+    return f'The memory of {port.name} is in {"another order" if port.has_channels_last_graph else fit.layout}.'
 
 
 def _shrinks(fit: Fit) -> bool:
@@ -100,11 +97,7 @@ def _shrinks(fit: Fit) -> bool:
 
 
 def _ranges(port: Port, raws: Arrays, rights: Arrays) -> str:
-    return f'{port.name} is fed {value_range(raws)}, where these settings need {value_range(rights)}.'
-
-
-def value_range(arrays: Arrays) -> str:
-    return f'{min(float(array.min()) for array in arrays):.4g} to {max(float(array.max()) for array in arrays):.4g}'
+    return f'{port.name} is fed {value_range(raws)}, where the model needs {value_range(rights)}.'
 
 
 def _order_remedy(ports: Sequence[Port], fits: dict[int, Fit]) -> list[Remedy]:
@@ -122,19 +115,21 @@ def _order_remedy(ports: Sequence[Port], fits: dict[int, Fit]) -> list[Remedy]:
     return [Remedy(causes.InputOrder(), where, evidence, "Fed the same arrays in the model's order.", reorder)]
 
 
-def _remainder(case: BuildCase, fits: dict[int, Fit], raws: Sequence[Arrays]) -> list[Remedy]:
+def _remainder(
+    ports: Sequence[Port], inputs: Sequence[Arrays], fed: Sequence[Arrays], reading: FeedReading, slack: float
+) -> list[Remedy]:
     """Return a remedy that feeds the right arrays outright, for what no change of the fed ones can put right."""
-    ports, seen = case.model.ports, Mapped(case.model.seen, case.fed)
+    fits, raws = reading.fits, reading.raws
     differing = [
         slot
-        for slot in range(len(ports))
-        if any(relative_l2(inputs[slot], ours[slot]) > 1e-5 for inputs, ours in zip(case.inputs, seen))
+        for slot, port in enumerate(ports)
+        if any(relative_l2(row[slot], port.normalise(port.read(ours[slot]))) > slack for row, ours in zip(inputs, fed))
     ]
     if not differing:
         return []
     where, method = ', '.join(ports[slot].name for slot in differing), 'Fed the right arrays.'
     # Normalised values that were then cast to integers have lost too much to be fitted.
-    if all(slot not in fits and _truncates_inputs(case, slot) for slot in differing):
+    if all(slot not in fits and _truncates_inputs(ports[slot], slot, inputs, fed) for slot in differing):
         evidence = f'{where} is fed the normalised values, cut to whole numbers: {value_range(raws[differing[0]])}.'
         return [Remedy(causes.InputNormalizedTwice(), where, evidence, method, replaces_feed=True)]
     evidence = (
@@ -144,11 +139,10 @@ def _remainder(case: BuildCase, fits: dict[int, Fit], raws: Sequence[Arrays]) ->
     return [Remedy(None, where, evidence, method, replaces_feed=True)]
 
 
-def _truncates_inputs(case: BuildCase, slot: int) -> bool:
-    port = case.model.ports[slot]
+def _truncates_inputs(port: Port, slot: int, inputs: Sequence[Arrays], fed: Sequence[Arrays]) -> bool:
     return port.normalises and all(
-        fed[slot].dtype.kind in 'iu' and np.abs(port.read(fed[slot]) - inputs[slot]).max() < 1
-        for fed, inputs in zip(case.fed, case.inputs)
+        ours[slot].dtype.kind in 'iu' and np.abs(port.read(ours[slot]) - row[slot]).max() < 1
+        for ours, row in zip(fed, inputs)
     )
 
 

@@ -8,6 +8,7 @@ from mmdeploy_parity.explain.causes.general import CalibrationChannelOrder
 from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES, calibration_remedies
 from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
+from mmdeploy_parity.runtimes.rknn.explain.proof import matters
 from mmdeploy_parity.runtimes.rknn.explain.quantisation import sensitive_layer_remedies, shared_scale_remedy
 from mmdeploy_parity.runtimes.rknn.explain.trace import trace_layers
 
@@ -63,7 +64,14 @@ def search_int8(
     experiments.progress.plan('the layers that int8 harms most')
     with experiments.attempt('The search for sensitive layers'):
         traced = [remedy for remedy in (*base, *likely) if not remedy.adds_calibration]
+        tried = []
         for remedy in sensitive_layer_remedies(experiments, trace_layers(experiments, traced)):
             if passes([*likely, remedy]):
+                return [*likely, remedy], []
+            tried.append(remedy)
+        # Layers that carry most of the error are a cause, even if the rest is still too much.
+        before = experiments.judge([*base, *likely])
+        for remedy in tried:
+            if matters(before, experiments.judge([*base, *likely, remedy]), by_chance=True):
                 return [*likely, remedy], []
     return chosen, []

@@ -36,11 +36,11 @@ def prove(experiments: BuildExperiments, remedies: Sequence[Remedy], remedy: Rem
     if remedy.feed:  # Feeding the right arrays outright would undo its fault all the same.
         remedies = [other for other in remedies if not other.replaces_feed]
     partial, whole = experiments.judge(without(remedies, remedy)), experiments.judge(remedies)
-    if _matters(partial, whole, by_chance=experiments.model.build.quantises):
+    if matters(partial, whole, by_chance=experiments.model.build.quantises):
         if (
             remedy.fp16_tensors
             and experiments.refuses_fp16
-            and not _fails_on_control(experiments, without(remedies, remedy))
+            and not fails_on_control(experiments, without(remedies, remedy))
         ):
             return None
         return Experiment(method=remedy.method, gap_with=partial.summary, gap_without=whole.summary)
@@ -48,24 +48,23 @@ def prove(experiments: BuildExperiments, remedies: Sequence[Remedy], remedy: Rem
         # An open fault of the build can drown one of the feed. ONNX Runtime has none.
         feeds = [other for other in remedies if other.changes_feed]
         partial, whole = (_in_onnx(experiments, chosen) for chosen in (without(feeds, remedy), feeds))
-        if not partial.passes and _matters(partial, whole, by_chance=False):
+        if not partial.passes and matters(partial, whole, by_chance=False):
             method = f'{remedy.method} Both runs were in ONNX Runtime.'
             return Experiment(method=method, gap_with=partial.summary, gap_without=whole.summary)
     return None
 
 
-def _matters(partial: Judgement, whole: Judgement, *, by_chance: bool) -> bool:
+def matters(partial: Judgement, whole: Judgement, *, by_chance: bool) -> bool:
     if whole.passes and not partial.passes:
         return partial.gap > (_BEYOND_CHANCE if by_chance else 1) * whole.gap
     return partial.gap > _CLEAR * whole.gap
 
 
-def _fails_on_control(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> bool:
+def fails_on_control(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> bool:
     judgement = experiments.judge([*remedies, ON_CONTROL_CHIP])
     return judgement is not NOT_RUN and not judgement.passes
 
 
 def _in_onnx(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> Judgement:
-    return experiments.case.judge(
-        Mapped(lambda fed: experiments.onnx(experiments.model.seen(fed)), experiments.fed(remedies))
-    )
+    model = experiments.model_with(remedies)
+    return experiments.case.judge(Mapped(lambda fed: experiments.onnx(model.seen(fed)), experiments.fed(remedies)))

@@ -14,14 +14,16 @@ from mmdeploy_parity.graph.parts import FixedGraph
 from mmdeploy_parity.report.wording import describe_gap
 from mmdeploy_parity.results.explanation import Attachment, Finding, Status
 from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
+from mmdeploy_parity.runtimes.rknn.explain.diffuse import diffuse_error, has_untestable_calibration, in_fp16
 from mmdeploy_parity.runtimes.rknn.explain.experiments import IN_FP16, NOT_RUN, BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies, output_order_remedy
 from mmdeploy_parity.runtimes.rknn.explain.float_search import FloatSearch
 from mmdeploy_parity.runtimes.rknn.explain.fp16 import first_overflow
 from mmdeploy_parity.runtimes.rknn.explain.int8_search import enough_alone, int8_suspects, search_int8
+from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fault
 from mmdeploy_parity.runtimes.rknn.explain.proof import needed, prove
+from mmdeploy_parity.runtimes.rknn.explain.ties import tie_remedy
 from mmdeploy_parity.runtimes.rknn.explain.trace import layer_errors, trace_layers
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 
@@ -45,9 +47,12 @@ def explain_case(case: BuildCase, search: Search, python: Path | None = None) ->
     Returns:
         Each sample's outputs with only the accepted causes undone, if any of those was found.
     """
+    fault = normalisation_fault(case.model, case.inputs, case.fed)
+    if fault:  # The other causes are sought in a build with the right mean and std, which would distort every sign.
+        case = fault.applied_to(case, search.scratch)
     with closing(BuildExperiments(case, search.scratch, python, search.progress)) as experiments:
         try:
-            return _BuildSearch(experiments, search).run()
+            return _BuildSearch(experiments, search).run([fault.remedy] if fault else [])
         finally:
             search.explanation.notes += experiments.notes
 
@@ -67,11 +72,11 @@ class _BuildSearch:
         self._floats: FloatSearch | None = None
         self.result = search.explanation
 
-    def run(self) -> Sequence[Arrays] | None:
+    def run(self, of_settings: list[Remedy]) -> Sequence[Arrays] | None:
         experiments, result, progress = self._experiments, self.result, self._search.progress
         of_build = [_SIGNS, _FLOATS, _INT8] if experiments.model.build.quantises else [_FLOATS]
         progress.plan(_CALL, *of_build, _TRACE)
-        call = self._call_remedies()
+        call = self._call_remedies(of_settings)
         for remedy in call:
             self._report(call, remedy)
         progress.plan(*of_build, _TRACE)
@@ -82,6 +87,8 @@ class _BuildSearch:
         proven = [remedy for remedy in proven if remedy not in alternatives]
         remainder = experiments.judge(proven)
         result.unexplained = not remainder.passes
+        if result.unexplained and experiments.model.build.quantises:
+            accepted = self._name_what_is_left(proven, [*call, *remedies], accepted)
         if result.unexplained and proven and remainder is not NOT_RUN:
             result.notes.append(f'With these causes undone, a gap remains: {describe_gap(remainder.summary)}.')
         outputs = experiments.outputs(accepted) if accepted else None
@@ -90,13 +97,18 @@ class _BuildSearch:
             result.attachments.append(Attachment(title='Reproducer', path=self._search.keep(archive)))
         self._search.save()
         progress.plan(_TRACE)
-        if not experiments.judge(call).passes:
-            self._describe_build(call, proven)
+        if not (experiments.judge(call).passes or experiments.model.is_prequantised):
+            with experiments.attempt('The layer trace'):
+                faulty = {remedy.tensor for remedy in proven}
+                result.layers = layer_errors(experiments, trace_layers(experiments, call), faulty)
         return outputs
 
-    def _call_remedies(self) -> list[Remedy]:
+    def _call_remedies(self, of_settings: list[Remedy]) -> list[Remedy]:
         experiments = self._experiments
-        remedies = feed_remedies(experiments.case)
+        remedies = [
+            *of_settings,
+            *feed_remedies(experiments.model.ports, experiments.case.inputs, experiments.case.fed),
+        ]
         self._suspect(remedies)
         if len(experiments.graph.outputs) > 1:
             outputs = experiments.outputs(remedies)
@@ -108,8 +120,12 @@ class _BuildSearch:
         experiments, progress = self._experiments, self._search.progress
         if experiments.judge(call).passes:
             return [], []
+        if experiments.model.is_prequantised:
+            experiments.note('The graph brings its own int8 scales, so only faults of the call were sought.')
+            return [], []
         if not experiments.model.build.quantises:
-            return self._float_remedies(call), []
+            ties = self._tie_remedies(call)
+            return [*ties, *self._float_remedies([*call, *ties])], []
         suspects = int8_suspects(experiments)
         self._suspect(suspects)
         if enough := enough_alone(experiments, call, suspects):
@@ -122,6 +138,11 @@ class _BuildSearch:
         progress.plan(_INT8, _TRACE)
         found, alternatives = search_int8(experiments, [*call, *operators], suspects)
         return [*operators, *found], alternatives
+
+    def _tie_remedies(self, base: list[Remedy]) -> list[Remedy]:
+        with self._experiments.attempt('The search for near ties'):
+            return list(filter(None, [tie_remedy(self._experiments, base)]))
+        return []
 
     def _float_remedies(self, base: list[Remedy]) -> list[Remedy]:
         if not self._experiments.judge(base).fails:
@@ -149,8 +170,7 @@ class _BuildSearch:
         """Save the signs, which are all that the user gets if the search is stopped before their experiments."""
         for remedy in remedies:
             if remedy.cause:
-                evidence = f'{remedy.evidence} No experiment has tested this yet.'
-                self._keep(remedy.cause.finding('suspected', remedy.where, evidence=evidence))
+                self._keep(remedy.finding('suspected', 'No experiment has tested this yet.'))
         self._search.save()
 
     def _report(self, remedies: Sequence[Remedy], remedy: Remedy) -> Finding | None:
@@ -162,12 +182,11 @@ class _BuildSearch:
             return None
         if experiment:
             status: Status = 'accepted' if remedy.id in self._search.accept else 'proven'
-            finding = remedy.cause.finding(status, remedy.where, evidence=remedy.evidence, experiment=experiment)
+            finding = remedy.finding(status, experiment=experiment)
         elif remedy.cause.sign == 'weak':
             return None
         else:
-            evidence = f'{remedy.evidence} Undoing it alone made no clear difference to the outputs.'
-            finding = remedy.cause.finding('suspected', remedy.where, evidence=evidence)
+            finding = remedy.finding('suspected', 'Undoing it alone made no clear difference to the outputs.')
         self._keep(finding)
         self._search.save()
         return finding
@@ -175,17 +194,21 @@ class _BuildSearch:
     def _keep(self, finding: Finding) -> None:
         self.result.findings = [*(other for other in self.result.findings if other.id != finding.id), finding]
 
-    def _describe_build(self, call: Sequence[Remedy], proven: Sequence[Remedy]) -> None:
+    def _name_what_is_left(self, proven: list[Remedy], tried: list[Remedy], accepted: list[Remedy]) -> list[Remedy]:
+        """Account for an int8 gap that no specific cause closes, and return the remedies that are accepted then."""
         experiments, result = self._experiments, self.result
-        with experiments.attempt('The layer trace'):
-            result.layers = layer_errors(
-                experiments, trace_layers(experiments, call), {remedy.tensor for remedy in proven}
-            )
-        if not (result.unexplained and experiments.model.build.quantises):
-            return
-        if experiments.judge([*call, IN_FP16]).passes:
-            result.notes.append('The same model agrees in fp16, so the gap comes from quantisation.')
-        if len(experiments.case.inputs) == 1 and len(experiments.model.build.calibration) <= VERY_FEW_SAMPLES:
+        if has_untestable_calibration(experiments):
             evidence = 'There is very little calibration data. A proof takes two test samples or more.'
             where = ', '.join(experiments.model.input_names)
-            result.findings.append(CalibrationTooSmall().finding('suspected', where, evidence=evidence))
+            self._keep(CalibrationTooSmall().finding('suspected', where, evidence=evidence))
+        finding = diffuse_error(experiments, proven, tried)
+        if finding is None:
+            return accepted
+        self._keep(finding)
+        result.unexplained = finding.status != 'proven'
+        # A build in fp16 would also set aside the int8 faults that the user has not accepted.
+        hides_others = any(remedy not in in_fp16(proven) for remedy in proven if remedy not in accepted)
+        if result.unexplained or hides_others or finding.id not in self._search.accept:
+            return accepted
+        finding.status = 'accepted'
+        return in_fp16(accepted)

@@ -47,7 +47,7 @@ class EditedBuild:
 
     def as_case(self, original: BuildCase) -> BuildCase:
         """Return the original's samples and judge with this build, which is fed rightly."""
-        model = RknnModel(self.build)
+        model = RknnModel(self.build).at(original.inputs[0])
         return replace(
             original,
             model=model,
@@ -121,4 +121,5 @@ def settings_of(build: RknnBuild) -> dict[str, dict]:
     """Return a build in the form of a settings file, but for its calibration list."""
     sections = {name: dict(getattr(build, name)) for name in ('config', 'load_onnx', 'build', 'inference')}
     sections['hybrid'] = {'fp16_tensors': build.fp16_tensors} if build.fp16_tensors else {}
+    sections['model_input'] = build.model_input.model_dump(exclude_unset=True)
     return {name: section for name, section in sections.items() if section}

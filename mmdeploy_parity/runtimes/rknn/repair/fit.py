@@ -8,8 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmdeploy_parity.check.interfaces import Evidence
+from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.repair.holdout import hold_out
+from mmdeploy_parity.runtimes.rknn.repair.edits import BuildEditor, EditedBuild
 from mmdeploy_parity.runtimes.rknn.repair.mend import Mended, mend
 from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
@@ -33,10 +35,25 @@ def fit_repair(
     def fails(sample: Sample) -> bool:
         return evidence.comparator.judge([sample.name], source.predictions, evidence.converted.predictions).fails
 
-    fitted = seeded_subset(hold_out(evidence.samples, fails)[0], _MAX_FITTED)
+    fitted = seeded_subset(hold_out(model.at_one_shape(evidence, source).samples, fails)[0], _MAX_FITTED)
     case = model.case(replace(evidence, samples=fitted), source)
     mended = mend(case, proven, scratch, budget, may_split=may_split, python=python)
     return mended, {sample.name for sample in fitted}
+
+
+def recalibrate(evidence: Evidence, warned: Collection[str], scratch: Path) -> tuple[EditedBuild, set[str]] | None:
+    """Return a build without the calibration faults that did no harm, and the names of the samples that it has seen.
+
+    No search can tell whether such a repair helps, so it is simply made.
+    """
+    model, source = evidence.converted.model, evidence.source
+    if not isinstance(model, SimulatedModel) or source is None:
+        return None
+    samples = model.at_one_shape(evidence, source).samples
+    spends = any(find_cause(cause_id).spends_samples for cause_id in warned)
+    samples = seeded_subset(hold_out(samples)[0] if spends else samples, _MAX_FITTED)
+    editor = BuildEditor(model.case(replace(evidence, samples=samples), source), scratch, may_split=False)
+    return editor.convert(warned), {sample.name for sample in samples if spends}
 
 
 def moved_out_of(folder: Path, build: RknnBuild, scratch: Path) -> RknnBuild:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, read_text
+from mmdeploy_parity.runtimes.rknn.toolkit.model_input import ModelInput
 from mmdeploy_parity.settings import Precision
 
 PLATFORMS = (
@@ -25,7 +26,10 @@ class RknnBuild(BaseModel):
     Attributes:
         calibration: Takes the place of ``build.dataset``: a row for each sample, with a file for each input.
         fp16_tensors: The ONNX tensors whose layers a quantised build keeps in fp16, by hybrid quantisation.
+        model_input: The toolkit never sees it, so it is no part of a dump, or of what identifies a build.
     """
+
+    model_config = ConfigDict(protected_namespaces=())
 
     onnx_file: Path
     config: dict[str, Any]
@@ -34,6 +38,7 @@ class RknnBuild(BaseModel):
     inference: dict[str, Any] = {}
     calibration: list[list[Path]] = []
     fp16_tensors: list[str] = []
+    model_input: ModelInput = Field(default_factory=ModelInput, exclude=True)
 
     @property
     def quantises(self) -> bool:
@@ -43,6 +48,20 @@ class RknnBuild(BaseModel):
     def precision(self) -> Precision:
         """The toolkit has no fp32 build: unquantised means fp16."""
         return 'int8' if self.quantises else 'fp16'
+
+    @property
+    def batch_size(self) -> int:
+        return max(self.build.get('rknn_batch_size') or 1, 1)
+
+    def reads_calibration_as_bgr(self, slot: int) -> bool:
+        """Tell whether the toolkit turns an input's calibration images, which it reads as RGB, round."""
+        setting = self.config.get('quant_img_RGB2BGR')
+        return bool(any(setting[slot : slot + 1]) if isinstance(setting, list) else setting)
+
+    def with_config(self, **changes: Any) -> RknnBuild:
+        """Return the build with other arguments of ``config``. None takes one out."""
+        config = {key: value for key, value in {**self.config, **changes}.items() if value is not None}
+        return self.model_copy(update={'config': config})
 
 
 def check_platform(platform: object, *, quantises: bool) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import queue
+import re
 import shutil
 import signal
 import subprocess
@@ -16,33 +18,66 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from mmdeploy_parity.errors import InputError, ToolkitError
 from mmdeploy_parity.files import absolute
+from mmdeploy_parity.runtimes.rknn.toolkit.worker import REPLY_MARK
 
 # Calibrating a large model with the slowest algorithm takes hours.
 BUILD_SECONDS = 6 * 3600.0
 CALL_SECONDS = 1800.0
 
 _WORKER = Path(__file__).with_name('worker.py')
+_RULES_HINT = re.compile(r'disable_rules=\[([^\]]+)\]')
+
+
+class RuleError(ToolkitError):
+    """The toolkit crashed in its graph optimiser, and its log names the rules to switch off."""
+
+    def __init__(self, message: str, rules: list[str]):
+        super().__init__(f'{message.rstrip(".")}. Its log names a way round: add disable_rules={rules} to its config.')
+        self.rules = rules
 
 
 class _Process:
-    """The worker's process, its scratch folder, and the lines that it has replied."""
+    """The worker's process, its scratch folder, the lines that it has replied, and the rules that its log blames."""
 
     def __init__(self, python: str):
         self.python = python
         self.scratch = tempfile.TemporaryDirectory(prefix='mmdeploy_parity_rknn_')
         try:
             self.popen = subprocess.Popen(
-                [python, str(_WORKER)], cwd=self.scratch.name, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+                [python, '-u', str(_WORKER)],
+                cwd=self.scratch.name,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors='replace',
             )
         except OSError as error:
             self.scratch.cleanup()
             raise InputError(f'Cannot start {python} for the RKNN toolkit: {error.strerror}.') from None
         self.replies: queue.Queue[str | None] = queue.Queue()
-        threading.Thread(target=_forward_lines, args=(self.popen.stdout, self.replies), daemon=True).start()
+        self.blamed_rules: list[str] = []
+        threading.Thread(target=self._read_output, daemon=True).start()
+
+    def _read_output(self) -> None:
+        with self.popen.stdout as stream:  # type: ignore[union-attr]
+            for line in stream:
+                logged, is_reply, reply = line.partition(REPLY_MARK)
+                for hint in _RULES_HINT.findall(logged):
+                    self.blamed_rules += re.findall(r'\w+', hint)
+                with suppress(OSError):  # A full disk must not cost the reply.
+                    os.write(2, logged.encode(errors='replace'))
+                if is_reply:
+                    self.replies.put(reply)
+        self.replies.put(None)
+
+    def failure(self, message: str) -> ToolkitError:
+        rules = list(dict.fromkeys(self.blamed_rules))
+        return RuleError(message, rules) if rules else ToolkitError(message)
 
     def end(self) -> None:
         self.popen.kill()
@@ -112,6 +147,7 @@ class Worker:
         popen, replies = self._process.popen, self._process.replies
         seconds = max(min(seconds, self.patience, self.deadline - time.monotonic()), 0)
         was_sound, self._sound = self._sound, False
+        self._process.blamed_rules.clear()
         # A dead worker is reported below, with the way it died.
         with suppress(OSError, ValueError):
             print(json.dumps({'call': name, 'arguments': arguments}), file=popen.stdin, flush=True)
@@ -122,7 +158,7 @@ class Worker:
             raise ToolkitError(f'The RKNN toolkit hung in "{name}" and was stopped after {seconds:g} s.') from None
         if line is None:
             replies.put(None)
-            raise ToolkitError(f'The RKNN toolkit {_describe_exit(popen.wait())} in "{name}".')
+            raise self._process.failure(f'The RKNN toolkit {_describe_exit(popen.wait())} in "{name}".')
         reply = json.loads(line)
         if reply.get('absent'):
             raise InputError(
@@ -130,7 +166,7 @@ class Worker:
                 'or name an interpreter that has it with --rknn-python.'
             )
         if 'error' in reply:
-            raise ToolkitError(f'The RKNN toolkit failed in "{name}": {reply["error"][:600]}')
+            raise self._process.failure(f'The RKNN toolkit failed in "{name}": {reply["error"][:600]}')
         self._sound = was_sound
         return reply['result']
 
@@ -162,14 +198,6 @@ class SpareWorker:
         if self._worker:
             self._worker.close()
         self._worker = None
-
-
-def _forward_lines(stream: IO[str], lines: queue.Queue[str | None]) -> None:
-    with stream:
-        for line in stream:
-            if line.startswith('{'):  # An interpreter's start-up code may print too.
-                lines.put(line)
-    lines.put(None)
 
 
 def _describe_exit(code: int) -> str:

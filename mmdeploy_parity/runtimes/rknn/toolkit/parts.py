@@ -59,7 +59,8 @@ class SimulatedPart:
             for file, name in zip(rows[-1], self.inputs):
                 np.save(file, values[name])
         changes = dict(onnx_file=folder / 'part.onnx', config=part_config(like), load_onnx={}, calibration=rows)
-        self._simulator = Simulator(worker, like.model_copy(update=changes))
+        unbatched = {key: value for key, value in like.build.items() if key != 'rknn_batch_size'}
+        self._simulator = Simulator(worker, like.model_copy(update=dict(changes, build=unbatched)))
         self._graph = graph
 
     def __call__(self, values: Values) -> Values:
@@ -75,6 +76,9 @@ class SplitModel:
     """A whole model in which some nodes run in fp32 on the host, and all others in the simulator.
 
     One build holds all of the simulator's pieces. The two sides take turns until the values have passed through.
+
+    Args:
+        exact: Results of the host's nodes that are taken from an fp32 run of the whole model.
     """
 
     def __init__(
@@ -84,8 +88,10 @@ class SplitModel:
         host_nodes: Collection[str],
         like: RknnBuild,
         calibration: Iterable[Sequence[np.ndarray]] = (),
+        exact: Collection[str] = (),
     ):
         self._graph = graph
+        self._exact = exact
         self._host_inputs, self._host_outputs = graph.boundary(host_nodes)
         self._host = OnnxEngine(graph.part(self._host_inputs, self._host_outputs))
         entering, leaving = graph.boundary(graph.nodes.keys() - set(host_nodes))
@@ -100,8 +106,10 @@ class SplitModel:
         values = {**self._graph.constants, **dict(zip(self._graph.inputs, inputs))}
         for name in self._host_inputs:
             values.setdefault(name, self._graph.conform(name, np.ones(self._graph.shape(name))))
+        in_fp32 = self._graph.values(inputs) if self._exact else {}
         for _ in range(self._turns):
             values.update(zip(self._host_outputs, self._host([values[name] for name in self._host_inputs])))
+            values.update({name: in_fp32[name] for name in self._exact})
             if self._device:
                 values.update(self._device(values))
         return [values[name] for name in self._graph.outputs]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ import onnx
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.runners.onnx import graph_inputs
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
+from mmdeploy_parity.runtimes.rknn.toolkit.loading import listed_shapes
+from mmdeploy_parity.runtimes.rknn.toolkit.model_input import ModelInput
+from mmdeploy_parity.samples.arrays import channel_axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,7 @@ class Port:
         shape: The graph's shape.
         channels_last: Whether the runtime reads the fed array as NHWC.
         passes_through: Whether ``inference`` is told to skip the normalisation.
+        shapes: All that the input can take, if ``shape`` is one of several.
     """
 
     name: str
@@ -34,6 +38,7 @@ class Port:
     std: np.ndarray
     channels_last: bool
     passes_through: bool = False
+    shapes: tuple[tuple[int, ...], ...] = ()
 
     @property
     def normalises(self) -> bool:
@@ -44,11 +49,44 @@ class Port:
         return len(self.shape) == 4 and self.shape[1] == 3
 
     @property
+    def is_image(self) -> bool:
+        return self.dtype.kind == 'f' and channel_axis(self.shape) is not None
+
+    @property
+    def has_channels_last_graph(self) -> bool:
+        """Whether the ONNX model itself takes NHWC, as one from TensorFlow does."""
+        return channel_axis(self.shape) == 3
+
+    @property
     def fed_shape(self) -> tuple[int, ...]:
         return (self.shape[0], *self.shape[2:], self.shape[1]) if self.channels_last else self.shape
 
+    def at(self, shape: Sequence[int]) -> Port:
+        return replace(self, shape=tuple(shape))
+
+    def taking(self, fed: np.ndarray) -> Port:
+        """Return the input at the one of its shapes that a fed array is meant for."""
+        ports = [self, *map(self.at, self.shapes)]
+        exact = [port for port in ports if port.fed_shape in (fed.shape, (1, *fed.shape))]
+        by_size = [port for port in ports if np.prod(port.shape) == fed.size]
+        return (exact or by_size or ports)[0]
+
+    def as_trained(self, stated: ModelInput) -> Port:
+        """Return the input with the model's own mean and std in the place of the settings', where they are stated."""
+        if not self.is_image:
+            return self
+        axis = channel_axis(self.shape) or 1
+        changes: dict[str, Any] = {}
+        for key, values in (('mean', stated.mean), ('std', stated.std)):
+            if values is None:
+                continue
+            if len(values) not in (1, self.shape[axis]):
+                raise InputError(f'model_input.{key}: {self.name} has {self.shape[axis]} channels, not {len(values)}.')
+            changes[key] = np.reshape(values, (-1, *[1] * (3 - axis)))
+        return replace(self, **changes)
+
     def read(self, fed: np.ndarray) -> np.ndarray:
-        array = fed.reshape(self.fed_shape)
+        array = fed.reshape(self.taking(fed).fed_shape)
         return array.transpose(0, 3, 1, 2) if self.channels_last else array
 
     def feed(self, raw: np.ndarray) -> np.ndarray:
@@ -73,9 +111,10 @@ def read_ports(model: onnx.ModelProto, build: RknnBuild) -> list[Port]:
     means, stds = (_per_input(build.config, key, len(inputs)) for key in ('mean_values', 'std_values'))
     formats, passes = (_per_input(build.inference, key, len(inputs)) for key in ('data_format', 'inputs_pass_through'))
     ports = []
-    for value, mean, std, layout, through in zip(inputs, means, stds, formats, passes):
+    for slot, (value, mean, std, layout, through) in enumerate(zip(inputs, means, stds, formats, passes)):
         tensor = value.type.tensor_type
-        shape = tuple(dimension.dim_value for dimension in tensor.shape.dim)
+        shapes = tuple(tuple(entry[slot]) for entry in listed_shapes(build))
+        shape = shapes[0] if shapes else tuple(dimension.dim_value for dimension in tensor.shape.dim)
         if not all(length > 0 for length in shape):
             raise InputError(
                 f'RKNN needs a fixed shape, but the input {value.name} has a dynamic one. Export it with a fixed '
@@ -89,7 +128,7 @@ def read_ports(model: onnx.ModelProto, build: RknnBuild) -> list[Port]:
             raise InputError('config.std_values holds a 0, and the input is divided by it.')
         dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
         channels_last = len(shape) == 4 and layout != 'nchw' and not through
-        ports.append(Port(value.name, shape, dtype, shift, scale, channels_last, bool(through)))
+        ports.append(Port(value.name, shape, dtype, shift, scale, channels_last, bool(through), shapes))
     return ports
 
 

@@ -11,8 +11,9 @@ import yaml
 
 from mmdeploy_parity.errors import InputError, describe, suggest
 from mmdeploy_parity.files import absolute, read_text, require_file
-from mmdeploy_parity.runners.onnx import graph_inputs, load_graph
+from mmdeploy_parity.runners.onnx import graph_inputs, is_quantised, load_graph
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild, check_platform, read_dataset
+from mmdeploy_parity.runtimes.rknn.toolkit.model_input import ModelInput
 from mmdeploy_parity.runtimes.rknn.toolkit.toolkit1 import refuse_toolkit1
 from mmdeploy_parity.settings import parse_settings, require_shallow
 from mmdeploy_parity.store.owner import InputFiles
@@ -24,6 +25,7 @@ _KEYS: dict[str, tuple[str, ...]] = {
     'build': ('do_quantization', 'dataset', 'rknn_batch_size', 'auto_hybrid'),
     'inference': ('data_format', 'inputs_pass_through'),
     'hybrid': ('fp16_tensors',),
+    'model_input': tuple(ModelInput.model_fields),
 }
 
 
@@ -41,7 +43,8 @@ def read_build(source: str | Path | Mapping[str, Any], onnx_file: Path, read: In
     require_shallow(values, 'The RKNN settings file')
     calls = _as_calls(values)
     calls['load_onnx'].pop('model', None)
-    inputs = {value.name: len(value.type.tensor_type.shape.dim) for value in graph_inputs(load_graph(onnx_file))}
+    graph = load_graph(onnx_file)
+    inputs = {value.name: len(value.type.tensor_type.shape.dim) for value in graph_inputs(graph)}
     refuse_toolkit1(calls, inputs)
     for call, known in _KEYS.items():
         for key in calls[call]:
@@ -51,10 +54,11 @@ def read_build(source: str | Path | Mapping[str, Any], onnx_file: Path, read: In
     dataset = arguments.pop('dataset', None)
     if arguments.setdefault('do_quantization', dataset is not None) not in (True, False):
         raise InputError(f'build.do_quantization must be true or false, not {arguments["do_quantization"]!r}.')
-    if arguments.get('rknn_batch_size') not in (None, 1):
-        raise InputError('build.rknn_batch_size cannot be checked. Remove it, or export the model with that batch.')
+    batch_size = arguments.get('rknn_batch_size')
+    if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
+        raise InputError(f'build.rknn_batch_size must be 1 or more, not {batch_size!r}. Remove it for no batching.')
     build = parse_settings(RknnBuild, dict(calls.pop('hybrid'), **calls, onnx_file=onnx_file), 'RKNN settings')
-    check_platform(build.config.get('target_platform'), quantises=build.quantises)
+    check_platform(build.config.get('target_platform'), quantises=build.quantises or is_quantised(graph))
     if build.quantises:
         if not isinstance(dataset, str):
             raise InputError('int8 needs calibration data. Set build.dataset, or set build.do_quantization to false.')
@@ -81,7 +85,7 @@ def _read_file(file: Path) -> Any:
 
 
 def _as_calls(values: Any) -> dict[str, dict[str, Any]]:
-    form = 'They hold the keyword arguments of config, load_onnx, build and inference, each under that name.'
+    form = 'They hold the arguments of config, load_onnx, build and inference, each under its name, and model_input.'
     if not isinstance(values, Mapping):
         raise InputError(f'The RKNN settings are not a mapping. {form}')
     for name, arguments in values.items():

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from mmdeploy_parity.errors import InputError, ToolkitError
+from mmdeploy_parity.errors import InputError, MalformedOutputError, ToolkitError
 from mmdeploy_parity.files import absolute, replacing
 from mmdeploy_parity.runtimes.rknn.toolkit.build import PLATFORMS, RknnBuild, check_platform
 from mmdeploy_parity.runtimes.rknn.toolkit.client import BUILD_SECONDS, Worker
@@ -47,6 +47,7 @@ class Simulator:
         self.build = build
         self._worker = worker
         self._started = False
+        self._calls = 0
         self.kept_in_fp16: list[str] = []
         start, arguments = time.monotonic(), dict(build.build)
         if build.calibration:
@@ -105,7 +106,22 @@ class Simulator:
             shutil.move(self._worker.folder / 'model.rknn', partial)
 
     def infer(self, inputs: Sequence[np.ndarray], **options: object) -> list[np.ndarray]:
-        """Call the toolkit's ``inference`` with exactly these arrays and options."""
+        """Call the toolkit's ``inference`` on one sample with these options.
+
+        With ``rknn_batch_size``, samples take the batch's places in turn. The other places hold other values, so that
+        a result that comes from the wrong place shows.
+        """
+        size = self.build.batch_size
+        if size == 1:
+            return self._infer(inputs, options)
+        place = self._calls % size
+        self._calls += 1
+        batch = [
+            np.concatenate([array if other == place else np.flip(array) for other in range(size)]) for array in inputs
+        ]
+        return [_part_of_batch(output, place, size) for output in self._infer(batch, options)]
+
+    def _infer(self, inputs: Sequence[np.ndarray], options: dict[str, object]) -> list[np.ndarray]:
         if not self._started:
             self._worker.call('start_simulator')
             self._started = True
@@ -118,3 +134,9 @@ class Simulator:
         """Run on inputs in the ONNX model's layout. Images go in as NHWC, as mmdeploy's wrapper sends them."""
         fed = [np.ascontiguousarray(array.transpose(0, 2, 3, 1)) if array.ndim == 4 else array for array in inputs]
         return self.infer(fed, data_format=['nhwc' if array.ndim == 4 else 'nchw' for array in inputs])
+
+
+def _part_of_batch(output: np.ndarray, place: int, size: int) -> np.ndarray:
+    if not output.ndim or len(output) % size:
+        raise MalformedOutputError(f'An output has the shape {list(output.shape)}, which holds no batch of {size}.')
+    return np.split(output, size)[place]

@@ -1,7 +1,8 @@
 """The only code that touches the RKNN toolkit, which crashes, exits and litters its working directory.
 
 It is started by its path and imports only NumPy and the toolkit, so any interpreter that has them will do. Requests
-and replies are JSON lines on standard input and output; arrays travel as files in the working directory.
+and replies are JSON lines on standard input and output; arrays travel as files in the working directory. Replies are
+marked, since the toolkit's log shares their pipe and so stays in order with them.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ import signal
 import sys
 import traceback
 from typing import Any
+
+REPLY_MARK = 'mmdeploy_parity reply: '
 
 _PR_SET_PDEATHSIG = 1
 
@@ -82,7 +85,6 @@ def main() -> None:
     # The script's folder holds modules whose names could hide the toolkit's own imports.
     sys.path.pop(0)
     replies = os.fdopen(os.dup(1), 'w', buffering=1)
-    os.dup2(2, 1)
     toolkit = None
     for line in sys.stdin:
         request = json.loads(line)
@@ -94,7 +96,7 @@ def main() -> None:
             # The toolkit puts a whole traceback into its messages.
             message = re.split(r'\n(?=\w+Error: )', str(error).strip())[-1].replace('ValueError: ', '', 1)
             reply = {'error': message or type(error).__name__, 'absent': toolkit is None}
-        replies.write(json.dumps(reply) + '\n')
+        replies.write(f'{REPLY_MARK}{json.dumps(reply)}\n')
 
 
 if __name__ == '__main__':
