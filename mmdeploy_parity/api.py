@@ -57,7 +57,8 @@ def check_module(
             input name.
         rknn: The toolkit's settings, as a file or as a mapping of the same form. Without them only ONNX is checked.
         onnx_file: Your own export. By default the module is exported at the first sample's shapes.
-        fed: For each sample, what your application passes to ``inference``. By default the right feed is derived.
+        fed: For each sample, what your application passes to ``inference``, or without ``rknn`` to ONNX Runtime.
+            By default the right feed is derived.
         task: What the outputs mean: detection, classification, segmentation, keypoints, text or embedding.
         decode: ``function(outputs, image_shape)``, or ``'FILE.py:FUNCTION'``, which turns them into the task's result.
         accept: The ids of causes that you can live with.
@@ -79,7 +80,7 @@ def check_module(
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f'module must be a torch.nn.Module, not {type(module).__name__}.')
-    if not rknn and (rknn is not None or fed is not None or bundle or recorded):
+    if not rknn and (rknn is not None or bundle or recorded):
         raise InputError("Give the toolkit's settings as rknn, such as dict(config=dict(target_platform='rk3588')).")
     if fix and not explain:
         raise InputError('fix=True repairs the causes that it finds, so it cannot go with explain=False.')

@@ -11,9 +11,11 @@ import torch
 
 from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.drivers.every_shape import at_every_shape, shapes_of
 from mmdeploy_parity.drivers.module_samples import ModuleSamples, require_shapes
 from mmdeploy_parity.drivers.simulate import (
     Board,
+    Feed,
     Simulation,
     judge_model,
     load_build,
@@ -24,10 +26,11 @@ from mmdeploy_parity.drivers.tensor_samples import check_fed, check_inputs
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.runners.module import export_module
 from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
+from mmdeploy_parity.runtimes.onnx_call import CalledModel
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.runtimes.rknn.simulated import Calling
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
-from mmdeploy_parity.settings import ParitySettings
+from mmdeploy_parity.settings import ParitySettings, Step
 from mmdeploy_parity.store.owner import OwnedFolder
 from mmdeploy_parity.tasks.meaning import Meaning
 from mmdeploy_parity.tasks.module import ModuleTask
@@ -49,52 +52,76 @@ class ModuleCheck:
 
     def check(self, run: Run) -> Simulation | None:
         """Check the user's export, or else a new one."""
-        run.expect(['torch2onnx', 'onnx2rknn'] if self.rknn else ['torch2onnx'])
+        later: list[Step] = ['onnx2rknn'] if self.rknn else ['to_backend'] if self.samples.has_fed else []
+        run.expect(['torch2onnx', *later])
         return self._check_file(run, self.onnx_file or self._export(run, run.files, OWN_EXPORT))
 
-    def check_fresh_export(self, run: Run, folder: OwnedFolder, name: str) -> Simulation | None:
+    def check_fresh_export(self, run: Run, folder: OwnedFolder, name: str, opset: int | None) -> Simulation | None:
         """Export again, in the form of the user's file, and check that. No board has recorded its outputs."""
         shipped = folder, f'{Path(name).stem}.rknn'
-        return replace(self, board=Board())._check_file(run, self._export(run, folder, name), shipped)
+        return replace(self, board=Board())._check_file(run, self._export(run, folder, name, opset), shipped)
 
-    def _export(self, run: Run, folder: OwnedFolder, name: str) -> Path:
+    def _export(self, run: Run, folder: OwnedFolder, name: str, opset: int | None = None) -> Path:
         first = self.samples.samples[0]
         count = len(ModuleTask(self.module, self.meaning).reference_outputs(first))
         like = load_graph(self.onnx_file, weights=False) if self.onnx_file else None
         with run.terminal.step('Exporting the model'), folder.writing(name) as partial:
-            export_module(self.module, first.inputs(), self.samples.input_names, count, partial, like)
+            export_module(self.module, first.inputs(), self.samples.input_names, count, partial, like, opset)
         return folder.path / name
 
     def _check_file(self, run: Run, file: Path, shipped: tuple[OwnedFolder, str] | None = None) -> Simulation | None:
         run.depend_on('ONNX model', file, is_input=file == self.onnx_file)
         built = load_build(run, file, self.rknn) if self.rknn else None
-        engine = OnnxEngine(file)
+        engine, names = OnnxEngine(file), self.samples.input_names
         inputs = [meta.name for meta in engine.inputs]
-        task = ModuleTask(self.module, self.meaning, _positions(inputs, self.samples.input_names))
+        task = ModuleTask(self.module, self.meaning, _positions(inputs, names), names=names)
         for sample in self.samples.samples:
             require_shapes(sample, task, engine)
         checker, exported = Checker(task, self.samples.samples, run, self.settings), OnnxModel([file])
         judge_model(checker, exported, 'torch2onnx')
         if built is None:
+            self._check_call(checker, exported, inputs)
             return None
-        if (built.input_names, built.output_names) != (inputs, engine.output_names):
-            checker, exported = self._checker_for_part(run, built, engine), OnnxModel([file], graph=built.onnx)
-        fed = self.samples.fed(built.input_names)
-        for sample in self.samples.samples:
+        is_part = (built.input_names, built.output_names) != (inputs, engine.output_names)
+        if is_part or built.is_prequantised or built.build.config.get('dynamic_input'):
+            checker, exported = self._checker_for_build(run, built, engine), OnnxModel([file], graph=built.onnx)
+        fed = self._fed(checker, built)
+        for sample in checker.samples:
             check_inputs(sample.name, checker.task.feed(sample), built.ports)
             if fed:
                 check_fed(sample.name, fed(sample), built, run)
         calling = Calling(fed, host_may_normalise=fed is not None)
         return simulate(checker, with_raw_pixels_assumed(checker, built), exported, calling, self.board, shipped)
 
-    def _checker_for_part(self, run: Run, built: RknnModel, whole: OnnxEngine) -> Checker:
-        """Return the checker for a build whose ``load_onnx`` chooses or reorders the inputs and outputs."""
-        names = self.samples.input_names
+    def _check_call(self, checker: Checker, exported: OnnxModel, inputs: Sequence[str]) -> None:
+        """Check the export on what the user's program feeds to ONNX Runtime, if that is known."""
+        fed = self.samples.fed(inputs)
+        if fed is None:
+            return
+        called = CalledModel(exported, fed, self.settings.accept)
+        for sample in checker.samples:
+            called.require_callable(checker.task, sample)
+        judge_model(checker, called, 'to_backend')
+
+    def _fed(self, checker: Checker, built: RknnModel) -> Feed | None:
+        given, own = self.samples.fed(built.input_names), set(self.samples.samples)
+        if given is None:
+            return None
+        # The program has fed nothing for a sample that was resized here.
+        return lambda sample: given(sample) if sample in own else built.right_feed(checker.task.feed(sample))
+
+    def _checker_for_build(self, run: Run, built: RknnModel, whole: OnnxEngine) -> Checker:
+        """Return the checker for a build that has other inputs, outputs or shapes than the file's own stage."""
+        names, samples = self.samples.input_names, self.samples.samples
         if not {*built.input_names} <= {*names} or not {*built.output_names} <= {*whole.output_names}:
             raise InputError('load_onnx cuts the model at inner tensors. Use the tensors command for such a part.')
-        outputs = _positions(built.output_names, whole.output_names)
-        task = ModuleTask(self.module, self.meaning, _positions(built.input_names, names), outputs)
-        return Checker(task, self.samples.samples, run, self.settings)
+        positions = _positions(built.input_names, names)
+        if built.build.config.get('dynamic_input'):
+            first = shapes_of(samples[0].inputs())
+            listed = [tuple({**dict(enumerate(first)), **dict(zip(positions, row))}.values()) for row in built.shapes]
+            samples = at_every_shape(samples, listed, run)
+        task = ModuleTask(self.module, self.meaning, positions, _positions(built.output_names, whole.output_names))
+        return Checker(task, samples, run, self.settings)
 
 
 def _positions(wanted: Sequence[str], names: Sequence[str]) -> list[int]:

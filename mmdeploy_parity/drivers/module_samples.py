@@ -40,6 +40,7 @@ class ModuleSamples:
         self.samples = [
             TensorSample(f'sample {number}', partial(arguments.__getitem__, number)) for number in range(len(arguments))
         ]
+        self.has_fed = fed is not None
         self._given_fed = fed
         self._fed: Spool | None = None
 

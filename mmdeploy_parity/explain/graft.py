@@ -12,13 +12,14 @@ import torch
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.general import OperatorMismatch
-from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
+from mmdeploy_parity.explain.causes.graph import CheckpointMismatch, ModuleMissing, TracedShapeConstant
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.trace.calls import ModuleTensor, watching
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
+from mmdeploy_parity.explain.trace.missing import missing_modules, skipping
 from mmdeploy_parity.explain.trace.tracer import Forward, Tracer
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Experiment
+from mmdeploy_parity.results.explanation import Experiment, Status
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.onnx import graph_inputs
 from mmdeploy_parity.store.spool import Spool
@@ -28,15 +29,35 @@ _SAMPLES_TO_TRACE = 8
 
 @dataclass(frozen=True)
 class TracedModel:
-    """A PyTorch model and its export, with the call and the inputs of each sample."""
+    """A PyTorch model and its export, with the call and the inputs of each sample.
+
+    Attributes:
+        to_trace: The positions of the samples, with those that show the gap first.
+    """
 
     module: torch.nn.Module
     graph: onnx.ModelProto
     calls: Sequence[tuple[Forward, Arrays]]
+    to_trace: Sequence[int]
+
+
+@dataclass(frozen=True)
+class SizeFault:
+    """What exporting the model again, at two sizes, has shown.
+
+    Attributes:
+        modules: Those that depart only when the model is traced at another size than it runs at.
+        experiment: Proves that this is the whole gap, where the export at the other size behaves as the file does.
+        is_open: Whether the gap goes with the size, and no export could tell if the trace or an operator is to blame.
+    """
+
+    modules: Collection[str] = ()
+    experiment: Experiment | None = None
+    is_open: bool = False
 
 
 def explain_export(
-    model: TracedModel, judge: Callable[[Sequence[Arrays]], Judgement], search: Search
+    model: TracedModel, judge: Callable[[Sequence[Arrays]], Judgement], search: Search, size: SizeFault
 ) -> Sequence[Arrays] | None:
     """Make PyTorch compute the layers that depart with the file's own nodes, and see whether the gap closes.
 
@@ -48,38 +69,90 @@ def explain_export(
     """
     explanation, progress = search.explanation, search.progress
     progress.plan('the layer trace', 'the proof by grafting')
-    tracer = Tracer(model.module, model.graph, *model.calls[0])
-    for call in progress.track(model.calls[:_SAMPLES_TO_TRACE], 'Tracing the layers'):
-        tracer.add_sample(*call)
-    explanation.layers = tracer.errors()
+    grafting = _Grafting(model, search, size)
+    explanation.layers = grafting.tracer.errors()
     search.save()
+    if size.experiment:
+        return _report_traced_size(grafting, size.experiment, search)
     progress.plan('the proof by grafting')
-    groups: dict[type[Cause], list[Layer]] = {}
-    for layer in tracer.departures():
-        kind: type[Cause] = CheckpointMismatch if holds_other_weights(model.module, layer) else OperatorMismatch
-        groups.setdefault(kind, []).append(layer)
-
-    def imitating(kinds: Collection[type[Cause]]) -> Sequence[Arrays]:
-        layers = [layer for kind in kinds for layer in groups[kind]]
-        return Spool(_grafted(model, tracer, layers, *call) for call in progress.timed(model.calls))
-
-    whole, findings = judge(imitating(groups)), explanation.findings
-    # With no layer paired, the one stretch is the whole file, and grafting that shows nothing.
-    is_located = any(layer.port for layer in tracer.layers) or not any(model.module.children())
-    for kind, layers in groups.items() if is_located else ():
-        partial = judge(imitating(groups.keys() - {kind}))
-        evidence = f'{layers[0].stretch.main_node} is wrong on correct inputs'
-        evidence += f', as are {plural(len(layers) - 1, "later layer")}.' if layers[1:] else '.'
-        if whole.passes and not partial.passes:
-            method = f"PyTorch computed {plural(len(layers), 'layer')} with the file's own nodes."
+    kinds, findings = grafting.kinds, explanation.findings
+    whole = judge(grafting.imitating(kinds))
+    for kind in filter(grafting.is_located, kinds):
+        partial = judge(grafting.imitating([other for other in kinds if other is not kind]))
+        where, evidence, method = grafting.describe(kind)
+        if whole.passes and not partial.passes and not (kind is OperatorMismatch and size.is_open):
             experiment = Experiment(method=method, gap_with=partial.summary, gap_without=whole.summary)
-            finding = kind().finding('proven', layers[0].module, evidence=evidence, experiment=experiment)
-            findings.append(finding.model_copy(update={'status': 'accepted'}) if kind.id in search.accept else finding)
-        elif not whole.passes:
-            findings.append(kind().finding('suspected', layers[0].module, evidence=evidence))
-    accepted = [kind for kind in groups if any(one.id == kind.id and one.status == 'accepted' for one in findings)]
-    explanation.unexplained = not (whole.passes and findings)
-    return imitating(accepted) if accepted else None
+            findings.append(kind().finding(_status(kind, search), where, evidence=evidence, experiment=experiment))
+        elif not (whole.passes and partial.passes):
+            findings.append(kind().finding('suspected', where, evidence=evidence))
+    accepted = [kind for kind in kinds if any(one.id == kind.id and one.status == 'accepted' for one in findings)]
+    explanation.unexplained = not (whole.passes and findings) or any(one.status == 'suspected' for one in findings)
+    return grafting.imitating(accepted) if accepted else None
+
+
+def _report_traced_size(grafting: _Grafting, experiment: Experiment, search: Search) -> Sequence[Arrays] | None:
+    layers = grafting.groups.get(TracedShapeConstant)
+    where = layers[0].module if layers else '(the model itself)'
+    evidence = 'An export traced at the size that it runs at is right, and one traced at another behaves as the file.'
+    status = _status(TracedShapeConstant, search)
+    search.explanation.findings.append(
+        TracedShapeConstant().finding(status, where, evidence=evidence, experiment=experiment)
+    )
+    search.explanation.unexplained = False
+    search.save()
+    return grafting.imitating([TracedShapeConstant]) if status == 'accepted' else None
+
+
+def _status(kind: type[Cause], search: Search) -> Status:
+    return 'accepted' if kind.id in search.accept else 'proven'
+
+
+class _Grafting:
+    """The ways in which a file departs from its model, by cause, and PyTorch's imitation of each."""
+
+    def __init__(self, model: TracedModel, search: Search, size: SizeFault):
+        self._model, self._progress = model, search.progress
+        calls = [model.calls[position] for position in model.to_trace[:_SAMPLES_TO_TRACE]]
+        # A module that a branch on the size has left out of the trace is no fault of its own.
+        self._missing = (
+            [] if size.experiment else missing_modules(model.module, model.graph, *calls[0], search.progress)
+        )
+        with skipping(model.module, self._missing):
+            self.tracer = Tracer(model.module, model.graph, *calls[0])
+            for call in search.progress.track(calls, 'Tracing the layers'):
+                self.tracer.add_sample(*call)
+        self.groups: dict[type[Cause], list[Layer]] = {}
+        for layer in self.tracer.departures():
+            kind: type[Cause] = OperatorMismatch
+            if holds_other_weights(model.module, layer):
+                kind = CheckpointMismatch
+            elif size.experiment or layer.module in size.modules:
+                kind = TracedShapeConstant
+            self.groups.setdefault(kind, []).append(layer)
+        self.kinds: list[type[Cause]] = [*self.groups, *([ModuleMissing] if self._missing else [])]
+
+    def is_located(self, kind: type[Cause]) -> bool:
+        """With no layer paired, the one stretch is the whole file, and grafting that shows nothing."""
+        has_pairs = any(layer.port for layer in self.tracer.layers)
+        return kind is ModuleMissing or has_pairs or not any(self._model.module.children())
+
+    def describe(self, kind: type[Cause]) -> tuple[str, str, str]:
+        """Return a cause's place, its evidence and the method of its experiment."""
+        if kind is ModuleMissing:
+            modules = [f'{path} ({type(self._model.module.get_submodule(path)).__name__})' for path in self._missing]
+            named = ', '.join(modules)
+            return self._missing[0], f'The file has no node for {named}.', f'PyTorch skipped {named}.'
+        layers = self.groups[kind]
+        fault = 'is right only at the traced size' if kind is TracedShapeConstant else 'is wrong on correct inputs'
+        evidence = f'{layers[0].stretch.main_node} {fault}'
+        evidence += f', as are {plural(len(layers) - 1, "later layer")}.' if layers[1:] else '.'
+        return layers[0].module, evidence, f"PyTorch computed {plural(len(layers), 'layer')} with the file's own nodes."
+
+    def imitating(self, kinds: Collection[type[Cause]]) -> Sequence[Arrays]:
+        model = self._model
+        layers = [layer for kind in kinds for layer in self.groups.get(kind, [])]
+        with skipping(model.module, self._missing if ModuleMissing in kinds else []):
+            return Spool(_grafted(model, self.tracer, layers, *call) for call in self._progress.timed(model.calls))
 
 
 def _grafted(model: TracedModel, tracer: Tracer, layers: Sequence[Layer], forward: Forward, inputs: Arrays) -> Arrays:

@@ -14,8 +14,9 @@ import onnx
 import torch
 
 from mmdeploy_parity.errors import ConversionError, InputError, describe
+from mmdeploy_parity.runners.onnx import opset_of
 
-_OPSET = 17
+OPSET = 17
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -70,20 +71,23 @@ def export_module(
     outputs: int,
     file: Path,
     like: onnx.ModelProto | None = None,
+    opset: int | None = None,
 ) -> None:
     """Export with plain ``torch.onnx.export``, at the shapes of ``inputs``.
 
     Args:
         like: An earlier export, whose output names, dynamic axes and opset this one gets.
+        opset: Takes the place of that one's.
     """
     output_names = ['output'] if outputs == 1 else [f'output_{index}' for index in range(outputs)]
-    axes, opset = {}, _OPSET
+    axes, opset = {}, opset or (min(OPSET, opset_of(like)) if like else OPSET)
     if like and len(like.graph.output) == outputs:
         output_names = [value.name for value in like.graph.output]
         for value in (*like.graph.input, *like.graph.output):
             dims = enumerate(value.type.tensor_type.shape.dim)
             axes[value.name] = {axis: dim.dim_param for axis, dim in dims if dim.dim_param}
-        opset = min(opset, *(entry.version for entry in like.opset_import if entry.domain in ('', 'ai.onnx')))
+    # The exporter numbers unnamed tensors, but refuses a number as a name.
+    aliases = {name: f'tensor_{name}' for name in (*names, *output_names) if name.isdigit()}
     # The tracing exporter is the one that names nodes after modules.
     options = {'dynamo': False} if 'dynamo' in inspect.signature(torch.onnx.export).parameters else {}
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -92,14 +96,33 @@ def export_module(
             module,
             _tensors(module, inputs),
             str(file),
-            input_names=list(names),
-            output_names=output_names,
-            dynamic_axes={name: named for name, named in axes.items() if named},
+            input_names=[aliases.get(name, name) for name in names],
+            output_names=[aliases.get(name, name) for name in output_names],
+            dynamic_axes={aliases.get(name, name): named for name, named in axes.items() if named},
             opset_version=opset,
             **options,
         )
     except Exception as error:
         raise ConversionError(f'torch.onnx.export failed: {describe(error)}') from error
+    if aliases:
+        _restore_names(file, aliases)
+
+
+def _restore_names(file: Path, aliases: Mapping[str, str]) -> None:
+    """Give inputs and outputs their numbers back. An inner tensor that has one of those gets the alias instead."""
+    model = onnx.load(str(file), format='protobuf')
+    _rename(model.graph, {**aliases, **{alias: name for name, alias in aliases.items()}})
+    onnx.save(model, str(file), format='protobuf')
+
+
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+        for body in (attribute.g for attribute in node.attribute if attribute.HasField('g')):
+            _rename(body, names)
 
 
 def _tensors(module: torch.nn.Module, inputs: Sequence[np.ndarray]) -> tuple[torch.Tensor, ...]:

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from mmdeploy_parity.check.interfaces import Evidence
-from mmdeploy_parity.errors import InputError, describe
+from mmdeploy_parity.check.interfaces import Evidence, Probing
+from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.errors import InputError, RunnerError, describe, log_error
 from mmdeploy_parity.explain.explanation import Search
-from mmdeploy_parity.explain.graft import TracedModel, explain_export
+from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.output_order import find_reordering, prove_reordering
 from mmdeploy_parity.explain.trace.tracer import Forward
 from mmdeploy_parity.runners.engine import Arrays
@@ -20,7 +21,10 @@ from mmdeploy_parity.runners.module import run_module
 from mmdeploy_parity.runners.onnx import load_graph
 from mmdeploy_parity.store.spool import Mapped, Spool
 from mmdeploy_parity.tasks.meaning import Meaning
+from mmdeploy_parity.tasks.module_sizes import Axis, SizeExperiment, dynamic_axes, probe_sizes
 from mmdeploy_parity.tasks.tensors import TensorSample, TensorTask
+
+_SAMPLES_EXAMINED = 32
 
 
 class TorchTask(TensorTask):
@@ -55,15 +59,33 @@ class TorchTask(TensorTask):
                 evidence.names, evidence.decoded(reference), evidence.converted.predictions
             )
 
-        traced = TracedModel(self.module, load_graph(model.files[0]), Mapped(self.call, evidence.samples))
+        failing, agreeing = _split(evidence)
+        size = self.size_fault(evidence, failing, agreeing, search) if failing else SizeFault()
+        positions = {name: position for position, name in enumerate(evidence.names)}
+        to_trace = [positions[sample.name] for sample in (*failing, *agreeing)]
+        traced = TracedModel(self.module, load_graph(model.files[0]), Mapped(self.call, evidence.samples), to_trace)
         with self.running():
-            accepted = explain_export(traced, judge, search)
+            accepted = explain_export(traced, judge, search, size)
         search.explanation.accepted_reference = evidence.decoded(accepted) if accepted else None
+
+    def size_fault(
+        self, evidence: Evidence, failing: Sequence[Any], agreeing: Sequence[Any], search: Search
+    ) -> SizeFault:
+        """Return what is known of the part that the input's size plays in the gap."""
+
+        def shapes(samples: Sequence[Any]) -> set[tuple]:
+            return {tuple(array.shape for array in self.feed(sample)) for sample in samples[:_SAMPLES_EXAMINED]}
+
+        return SizeFault(is_open=bool(agreeing) and shapes(failing).isdisjoint(shapes(agreeing)))
 
     def _explain_order(self, evidence: Evidence, outputs: Sequence[Arrays], search: Search) -> bool:
         search.progress.check_time()
         expected = Mapped(self.reference_outputs, evidence.samples)
-        reordering = find_reordering(expected, outputs, evidence.converted.model.output_names())
+        try:
+            reordering = find_reordering(expected, outputs, evidence.converted.model.output_names())
+        except RunnerError as error:  # A model that does not run on some samples has another fault.
+            log_error(error)
+            return False
         if reordering is None:
             return False
         judge = evidence.judge_against(evidence.reference)
@@ -78,6 +100,7 @@ class ModuleTask(TorchTask):
     Args:
         inputs: The positions, among those arguments, of the ONNX model's inputs. The exporter drops unused ones.
         outputs: The positions, among the module's outputs, of the ONNX model's. By default it has them all.
+        names: The names of all the arguments, with which the module can be exported again.
     """
 
     def __init__(
@@ -86,11 +109,13 @@ class ModuleTask(TorchTask):
         meaning: Meaning,
         inputs: Sequence[int] = (),
         outputs: Sequence[int] | None = None,
+        names: Sequence[str] = (),
     ):
         self.meaning = meaning
         self._module = module
         self._inputs = inputs
         self._outputs = outputs
+        self._names = names
 
     @property
     def module(self) -> torch.nn.Module:
@@ -113,3 +138,30 @@ class ModuleTask(TorchTask):
     def explain(self, evidence: Evidence, search: Search) -> None:
         if self._outputs is None:  # A part of the file cannot be traced beside the whole module.
             super().explain(evidence, search)
+
+    def probe(self, evidence: Evidence, judgement: Judgement) -> Probing:
+        groups = self._dynamic_axes(evidence)
+        return probe_sizes(evidence, groups, agrees=not judgement.fails) if groups else Probing()
+
+    def size_fault(
+        self, evidence: Evidence, failing: Sequence[Any], agreeing: Sequence[Any], search: Search
+    ) -> SizeFault:
+        groups = self._dynamic_axes(evidence)
+        found = groups and SizeExperiment(self._module, evidence, failing[0], self._names, search).run(groups, agreeing)
+        return found or super().size_fault(evidence, failing, agreeing, search)
+
+    def _dynamic_axes(self, evidence: Evidence) -> list[list[Axis]]:
+        model = evidence.converted.model
+        if self._outputs is not None or model.source is not None:
+            return []
+        return dynamic_axes(load_graph(model.files[0], weights=False), self._inputs)
+
+
+def _split(evidence: Evidence) -> tuple[list[Any], list[Any]]:
+    """Return the samples that show the gap on their own, and the others."""
+    failing: list[Any] = []
+    agreeing: list[Any] = []
+    for sample in evidence.samples:
+        alone = evidence.comparator.judge_experiment([sample.name], evidence.reference, evidence.converted.predictions)
+        (failing if alone.fails else agreeing).append(sample)
+    return failing, agreeing

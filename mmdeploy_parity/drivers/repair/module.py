@@ -7,8 +7,16 @@ from mmdeploy_parity.drivers.module import ModuleCheck
 from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
 from mmdeploy_parity.drivers.repair.settings import SettingsConversion
 from mmdeploy_parity.drivers.simulate import Simulation
-from mmdeploy_parity.results.report import RepairResult, Report, StageResult
+from mmdeploy_parity.explain.causes.base import MendedByExporting
+from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.results.explanation import Attachment
+from mmdeploy_parity.results.report import ConfigChange, RepairResult, Report, StageResult
+from mmdeploy_parity.runners.module import OPSET
+from mmdeploy_parity.runners.onnx import load_graph, opset_of
 from mmdeploy_parity.store.fixed_dir import FixedDir
+
+# Each of these changed what an operator can express: Resize at 11, Softmax at 13, RoiAlign at 16.
+_OPSETS = (11, 13, OPSET)
 
 
 class ModuleConversion(Conversion):
@@ -18,6 +26,8 @@ class ModuleConversion(Conversion):
         self._simulation = simulation
         self._of_export: list[str] = []
         self._fresh_export: StageResult | None = None
+        self._first_opset = opset_of(load_graph(check.onnx_file, weights=False)) if check.onnx_file else OPSET
+        self._raised_opset: int | None = None
         self._build: SettingsConversion | None = None
         self._repairs_build = False
 
@@ -25,13 +35,10 @@ class ModuleConversion(Conversion):
         if not latest.stages:
             return False
         exported = self._fresh_export or repair.run.report.stages[0]
-        if self._check.onnx_file and not self._of_export and found_causes([exported]):
-            self._of_export = self.causes = found_causes([exported])
+        if self._calls_for_export(exported):
             return True
-        if exported.verdict != 'pass':
-            self.reasons.update(dict.fromkeys(found_causes([exported]), 'A fresh export has it too.'))
-            return False
-        if self._simulation is None:
+        if exported.verdict == 'fail' or self._simulation is None:
+            self._give_reasons(latest)
             return False
         self._build = self._build or SettingsConversion(self._simulation)
         has_news = self._build.propose(latest, repair)
@@ -44,10 +51,36 @@ class ModuleConversion(Conversion):
         if self._build:
             recheck.report.stages += filter(None, [self._fresh_export])
             self._build.save_and_check(recheck, folder)
-        elif self._check.onnx_file:
-            self._simulation = self._check.check_fresh_export(recheck, folder, self._check.onnx_file.name)
+        elif file := self._check.onnx_file:
+            self._simulation = self._check.check_fresh_export(recheck, folder, file.name, self._raised_opset)
             self._fresh_export = recheck.report.stages[0]
 
     def describe(self, result: RepairResult) -> None:
+        if self._raised_opset:
+            before, after = str(self._first_opset), str(self._raised_opset)
+            result.changes.append(ConfigChange(file='export', key='opset_version', before=before, after=after))
+            text = f'The model is exported with opset_version={after}, not {before}.'
+            result.attachments.append(Attachment(title='Changes to the export', text=text))
         if self._build and self._repairs_build:
             self._build.describe(result)
+
+    def _calls_for_export(self, exported: StageResult) -> bool:
+        """Take on a first fresh export or, where that has a faulty operator too, one with a higher opset."""
+        causes = [cause for cause in map(find_cause, found_causes([exported])) if isinstance(cause, MendedByExporting)]
+        if not (causes and self._check.onnx_file):
+            return False
+        if not self._of_export:
+            self._of_export = self.causes = [cause.id for cause in causes]
+            return True
+        higher = [opset for opset in _OPSETS if opset > (self._raised_opset or self._first_opset)]
+        if not (higher and any(cause.family == 'operator' for cause in causes)):
+            return False
+        self._raised_opset = higher[0]
+        return True
+
+    def _give_reasons(self, latest: Report) -> None:
+        for cause in map(find_cause, found_causes(latest.stages)):
+            is_stubborn = isinstance(cause, MendedByExporting)
+            self.reasons[cause.id] = (
+                'A fresh export has it too.' if is_stubborn else f'It lies in your code. {cause.advice}'
+            )
