@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +24,7 @@ from mmdeploy_parity.runtimes.rknn.toolkit.parts import SimulatedPart
 # The toolkit fuses these into the layer before. Exposing what lies between would add a rounding that does not ship.
 _FUSED = ('BatchNormalization', 'Clip', 'LeakyRelu', 'PRelu', 'Relu')
 _POINTWISE = ('Add', 'Clip', 'Div', 'Erf', 'HardSigmoid', 'Mul', 'Pow', 'Relu', 'Sigmoid', 'Softplus', 'Tanh')
+_LAYER_NORM = ('ReduceMean', 'Sub', 'Pow', 'ReduceMean', 'Add', 'Sqrt', 'Div')
 _LAYERS_TO_RANK = 96
 
 
@@ -93,8 +94,9 @@ def _is_traced(graph: FixedGraph, tensor: str, quantised: bool) -> bool:
     following = [graph.nodes[key].op_type for key in graph.consumers.get(tensor, ())]
     if tensor in graph.outputs:
         return True
-    # The toolkit makes one operator of x * gate(x). With the gates exposed, its optimiser runs without end.
-    if not following or _within_gate(graph, tensor):
+    # The toolkit makes one operator of x * gate(x), and of a layer norm. With their insides exposed, its optimiser
+    # runs without end.
+    if not following or _within_gate(graph, tensor) or _within_norm(graph, tensor):
         return False
     is_fused = len(following) == 1 and following[0] in _FUSED
     return not (quantised and (is_fused or any(_within_gate(graph, key) for key in graph.consumers[tensor])))
@@ -117,6 +119,21 @@ def _within_gate(graph: FixedGraph, tensor: str) -> bool:
             return graph.nodes[readers[0]].op_type == 'Mul' and not origins.isdisjoint(graph.reads(readers[0]))
         name = readers[0]
     return False
+
+
+def _within_norm(graph: FixedGraph, tensor: str) -> bool:
+    """Tell whether a tensor lies inside a layer norm that is spelt out, as it is below opset 17."""
+
+    def continues(name: str, steps: Sequence[str], neighbours: Callable[[str], Iterable[str]]) -> bool:
+        if name not in graph.nodes or graph.nodes[name].op_type != steps[0]:
+            return False
+        return not steps[1:] or any(continues(other, steps[1:], neighbours) for other in neighbours(name))
+
+    return any(
+        continues(tensor, _LAYER_NORM[step:], lambda name: graph.consumers.get(name, ()))
+        and continues(tensor, _LAYER_NORM[step::-1], graph.reads)
+        for step in range(len(_LAYER_NORM) - 1)
+    )
 
 
 def _recompute(graph: FixedGraph, known: Values, traced: Sequence[str], constants: Values) -> Values:
