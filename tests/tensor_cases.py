@@ -147,6 +147,14 @@ class TensorCase:
                 np.savez(folder / f'fed_{number}.npz', **feed(sample))
         return cls(folder)
 
+    def change(self, **sections):
+        """Add keys to sections of the settings."""
+        settings = json.loads((self.folder / 'rknn.json').read_text())
+        for name, values in sections.items():
+            settings.setdefault(name, {}).update(values)
+        (self.folder / 'rknn.json').write_text(json.dumps(settings))
+        return self
+
     def arguments(self, *flags, settings='rknn.json', inputs='input_*.npz'):
         fed = sorted(self.folder.glob('fed_*.npz'))
         files = [self.folder / 'model.onnx', '--inputs', self.folder / inputs, '--rknn', self.folder / settings]

@@ -86,7 +86,7 @@ def test_outputs_in_another_order(tmp_path):
         (['image.jpg'], {}, 'not str'),
         ([torch.zeros(1, 5, 8, 8)], {}, 'cannot run on sample 0'),
         ([torch.zeros(1, 3, 8, 8), torch.zeros(1, 3, 4, 4)], {}, 'dynamic axes'),
-        (SAMPLES, dict(fed=SAMPLES), 'as rknn'),
+        (SAMPLES, dict(bundle='bundle'), 'as rknn'),
         (SAMPLES, dict(accept=['input_layuot']), 'input_layout'),
     ],
 )

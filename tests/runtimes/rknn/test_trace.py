@@ -27,3 +27,7 @@ def test_no_gate_of_an_activation_is_exposed_since_the_toolkit_would_hang(name, 
 def test_a_gate_that_is_computed_from_other_values_is_a_layer(tmp_path):
     attention = op(lambda x: x * torch.sigmoid(x.mean((2, 3), keepdim=True)))
     assert 'Sigmoid' in traced_operators(attention, tmp_path, quantised=True)
+
+
+def test_nor_is_the_inside_of_a_layer_norm(tmp_path):
+    assert traced_operators(nn.LayerNorm(48), tmp_path, quantised=False) == ['Conv', 'Div', 'Mul', 'Add', 'Conv']
