@@ -25,6 +25,7 @@ from mmdeploy_parity.runners.onnx import graph_inputs
 from mmdeploy_parity.store.spool import Spool
 
 _SAMPLES_TO_TRACE = 8
+_MAY_BE_TRACED = ' A size that the trace has frozen would look the same. Add a sample of the size that you exported at.'
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class SizeFault:
     Attributes:
         modules: Those that depart only when the model is traced at another size than it runs at.
         experiment: Proves that this is the whole gap, where the export at the other size behaves as the file does.
-        is_open: Whether the gap goes with the size, and no export could tell if the trace or an operator is to blame.
+        is_open: Whether a frozen size may be behind the gap, though no export has shown it. No operator is proven then.
     """
 
     modules: Collection[str] = ()
@@ -84,7 +85,8 @@ def explain_export(
             experiment = Experiment(method=method, gap_with=partial.summary, gap_without=whole.summary)
             findings.append(kind().finding(_status(kind, search), where, evidence=evidence, experiment=experiment))
         elif not (whole.passes and partial.passes):
-            findings.append(kind().finding('suspected', where, evidence=evidence))
+            doubt = _MAY_BE_TRACED if kind is OperatorMismatch and size.is_open else ''
+            findings.append(kind().finding('suspected', where, evidence=evidence + doubt))
     accepted = [kind for kind in kinds if any(one.id == kind.id and one.status == 'accepted' for one in findings)]
     explanation.unexplained = not (whole.passes and findings) or any(one.status == 'suspected' for one in findings)
     return grafting.imitating(accepted) if accepted else None

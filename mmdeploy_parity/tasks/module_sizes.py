@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -135,6 +136,7 @@ class SizeExperiment:
         self._evidence = replace(evidence, samples=[sample])
         self._sample = sample
         self._graph = load_graph(evidence.converted.model.files[0])
+        self._freezes_numbers = False
 
     def run(self, groups: Sequence[Sequence[Axis]], agreeing: Sequence[TensorSample]) -> SizeFault | None:
         """Return None if the exports cannot be made. The file may have been traced at an agreeing sample's size."""
@@ -159,6 +161,9 @@ class SizeExperiment:
                 )
             modules = self._departing(control) - self._departing(own) if wrong.fails else set()
             found = SizeFault({*modules, *(found.modules if found else ())})
+        # A branch may have been traced on a side that none of these sizes reaches.
+        if found and not found.modules and right.passes and self._freezes_numbers:
+            return SizeFault(is_open=True)
         return found
 
     def _export(self, shapes: Sequence[tuple[int, ...]]) -> onnx.ModelProto | None:
@@ -167,8 +172,10 @@ class SizeExperiment:
         arguments = [np.array(resampled(array, shape)) for array, shape in zip(values, shapes)]
         file = self._search.scratch / 'traced.onnx'
         try:
-            with self._search.progress.step('Exporting at another size'):
+            with self._search.progress.step('Exporting at another size'), warnings.catch_warnings(record=True) as seen:
+                warnings.simplefilter('always', torch.jit.TracerWarning)
                 export_module(self._module, arguments, self._names, len(self._graph.graph.output), file, self._graph)
+            self._freezes_numbers |= any(warning.category is torch.jit.TracerWarning for warning in seen)
             return load_graph(file)
         except (ConversionError, InputError) as error:
             log_error(error)

@@ -66,7 +66,8 @@ class ModuleConversion(Conversion):
 
     def _calls_for_export(self, exported: StageResult) -> bool:
         """Take on a first fresh export or, where that has a faulty operator too, one with a higher opset."""
-        causes = [cause for cause in map(find_cause, found_causes([exported])) if isinstance(cause, MendedByExporting)]
+        found = map(find_cause, found_causes([exported], 'suspected'))
+        causes = [cause for cause in found if isinstance(cause, MendedByExporting)]
         if not (causes and self._check.onnx_file):
             return False
         if not self._of_export:

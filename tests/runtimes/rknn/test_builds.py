@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import torch
 from onnxruntime import quantization
 from torch import nn
 
@@ -40,7 +39,7 @@ def test_every_dynamic_shape_is_run_whatever_the_samples_size(tmp_path):
 
 
 def test_a_dynamic_int8_build_is_explained_and_repaired(tmp_path):
-    largest = [picture for picture in pictures(6, seed=7, size=(64, 96))]
+    largest = pictures(6, seed=7, size=(64, 96))
     outcome = dynamic_case(tmp_path, plain, calibration=largest).check('--fix')
     assert (outcome.causes(), outcome.exit_code) == ({'calibration_range_mismatch'}, 0)
 
@@ -115,26 +114,31 @@ def test_a_selection_among_wrong_values_is_no_tie(tmp_path):
     assert outcome.causes() == {'fp16_overflow'}
 
 
-def amplifies_noise():
-    """Each layer adds a like share of the error."""
-    layers = {f'layer{number}': nn.Sequential(convolution(8, 8, gain=2.5), nn.Tanh()) for number in range(12)}
-    return chain(**layers)
+def coarse_throughout():
+    """Each layer has one large channel, which the next undoes. So each adds a like share of the error."""
+    layers = [nn.Conv2d(8, 8, 1, bias=False) for _ in range(30)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)
+    for layer, following in zip(layers, layers[1:]):
+        layer.weight.data[0] *= 30
+        following.weight.data[:, 0] /= 30
+    return chain(deep=nn.Sequential(*(part for layer in layers for part in (layer, nn.LeakyReLU(0.9)))))
 
 
 def test_int8_error_that_no_few_layers_carry_has_a_name(tmp_path):
-    outcome = TensorCase.write(tmp_path, amplifies_noise, calibration=calibration_pixels(20)).check()
+    outcome = TensorCase.write(tmp_path, coarse_throughout, calibration=calibration_pixels(20)).check()
     assert (outcome.exit_code, outcome.causes(), outcome.stage['unexplained']) == (1, {'quant_diffuse_error'}, False)
 
 
 def test_a_crash_names_the_rule_that_the_toolkit_blames_and_the_repair_disables_it(tmp_path):
-    def make():
-        return chain(pool=op(lambda x: nn.functional.avg_pool2d(nn.functional.pad(x, [1] * 4), 3, 2)))
-
-    case = TensorCase.write(tmp_path, make)
-    torch.onnx.export(cases.seeded(make), torch.zeros(1, 3, 32, 48), tmp_path / 'model.onnx', opset_version=11)
+    case = TensorCase.write(tmp_path, plain)
+    model = onnx.load(tmp_path / 'model.onnx')
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([0, 0, 1, 1] * 2), 'pads'))
+    model.graph.node.append(onnx.helper.make_node('Pad', [model.graph.output[0].name, 'pads'], ['padded']))
+    model.graph.node.append(onnx.helper.make_node('AveragePool', ['padded'], ['pooled'], kernel_shape=[3, 3]))
+    model.graph.output[0].name = 'pooled'
+    onnx.save(model, tmp_path / 'model.onnx')
     outcome = case.check('--fix')
-    if 'error' not in outcome.stage:
-        pytest.skip('This release of the toolkit builds the model.')
     assert "disable_rules=['fuse_pad_into_avgpool']" in outcome.stage['error']
     assert (outcome.report['verdict'], outcome.exit_code) == ('inconclusive', 0)
     assert [change['key'] for change in outcome.report['repair']['changes']] == ['config.disable_rules']

@@ -161,7 +161,7 @@ def colour_blind():
 def test_a_wrong_feed_is_named_on_a_pass_too(tmp_path):
     outcome = TensorCase.write(tmp_path, colour_blind, feed=each(lambda x: as_bytes(x[:, ::-1] * 255))).check()
     assert (outcome.exit_code, statuses(outcome.stage)) == (0, {'input_channel_order': 'suspected'})
-    assert 'experiment' not in finding(outcome, 'input_channel_order')
+    assert finding(outcome, 'input_channel_order')['experiment'] is None
 
 
 @pytest.mark.slow
