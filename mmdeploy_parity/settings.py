@@ -150,6 +150,9 @@ class ParitySettings(Settings):
     score_threshold: Fraction = 0.3
     explain: bool = True
     explain_seconds: Optional[Annotated[float, Field(ge=0)]] = None
+    app: Optional[str] = None
+    app_seconds: Annotated[float, Field(gt=0, le=1e6)] = 60
+    results: Optional[Path] = None
     report_dir: Optional[Path] = None
     quant_image_dir: Optional[Path] = None
     rknn_python: Optional[Path] = None

@@ -69,11 +69,16 @@ class CauseSearch:
             self._own.ladder = [LadderStep(step=model.runtime, differs=own_gap.fails, gap=own_gap.summary)]
         elif source.model.is_onnx_export and starts_before and not own_gap.fails:
             self._own.notes = [f'{model.runtime} agrees with the ONNX model, so the gap starts before this step.']
+        explains_own = self._own.unexplained
+        # Only a program's own explanation shows which of the wrapper's causes it shares.
+        if explains_own and model.processes_images:
+            self._search(self._own, lambda search: model.explain(evidence, source, search))
         if starts_before:
             self._explain_source(source)
-            if own_gap.fails:  # The source's outputs, put right, can stand only for a model that agrees with them.
-                self._before.accepted_converted = None
-        if self._own.unexplained:
+        if starts_before and own_gap.fails:
+            # The source's outputs, put right, can stand only for a model that agrees with them.
+            self._before = model.inherited(replace(self._before, accepted_converted=None))
+        if explains_own and not model.processes_images:
             self._search(self._own, lambda search: model.explain(evidence, source, search))
 
     def _explain_source(self, source: Side) -> None:
@@ -97,7 +102,8 @@ class CauseSearch:
         if awaited_causes(checker.settings):  # The report does not hold the outputs with those causes set aside.
             return None
         for stage in checker.run.report.stages:
-            if stage.after == step and stage.summary.kind == self._evidence.comparator.kind and stage.verdict == 'fail':
+            is_its_stage = (stage.after, stage.runtime) == (step, source.model.runtime)
+            if is_its_stage and stage.summary.kind == self._evidence.comparator.kind and stage.verdict == 'fail':
                 findings = [finding for finding in stage.causes if finding.status != 'accepted']
                 if findings or stage.ladder or stage.layers:
                     return Explanation(findings, list(stage.ladder), unexplained=stage.unexplained)

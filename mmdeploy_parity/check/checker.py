@@ -18,6 +18,8 @@ from mmdeploy_parity.store.samples import samples_json
 
 # The reference imitates the accepted causes. Labels are scored against PyTorch as it is.
 REFERENCE, PYTORCH = 'reference', 'pytorch'
+# In a branch, the model under test and its source can follow the same step.
+_SOURCE = 'source_'
 
 
 class Sharing(Protocol):
@@ -56,6 +58,8 @@ class Checker(Generic[P]):
         self.explanations: dict[str, Explanation] = {}
         self._samples = samples
         self._sharing = sharing
+        self._prefix = run.prefix
+        self._trunk: Checker[P] | None = None
         self._predictions: dict[str, MutableMapping[str, P]] = {}
 
     @property
@@ -68,6 +72,16 @@ class Checker(Generic[P]):
         usable = {sample.name for sample in self.samples}
         return [sample.name for sample in self._samples if sample.name not in usable]
 
+    def branch(self, name: str, samples: Sequence[Any]) -> Checker[P]:
+        """Return a checker for one more model after a step, on all samples or some. It runs in this process alone.
+
+        It starts from what has been predicted here, and stores its predictions in files of its own.
+        """
+        branch = Checker(self.task, samples, self.run, self.settings, fitted=self.fitted)
+        branch.explanations = dict(self.explanations)
+        branch._prefix, branch._trunk = f'{self._prefix}{name}_', self
+        return branch
+
     def take_reference_from(self, other: Checker[P]) -> None:
         """Spare the reference a second run. A repair can take an accepted cause away, and that changes it."""
         for name in (PYTORCH,) if other.task.imitated() else (PYTORCH, REFERENCE):
@@ -76,7 +90,11 @@ class Checker(Generic[P]):
 
     def predictions(self, name: str, comparator: Comparator[P]) -> MutableMapping[str, P]:
         """Return a rung's predictions so far, those of this run's earlier processes included."""
-        if name not in self._predictions:
+        if name not in self._predictions and self._trunk:
+            self._predictions[name] = comparator.new_predictions()
+            known = self._trunk.predictions(name.removeprefix(_SOURCE), comparator)
+            self._predictions[name].update((one.name, known[one.name]) for one in self.samples if one.name in known)
+        elif name not in self._predictions:
             file = self._file(name, comparator)
             is_stored = comparator.packs_all and self.run.is_resumed and self.run.files.owns(file)
             stored = comparator.unpack(load_arrays(self.run.files.path / file)) if is_stored else None
@@ -110,7 +128,8 @@ class Checker(Generic[P]):
 
     def measure_source(self, model: ConvertedModel, comparator: Comparator[P]) -> Side[P] | None:
         """Return the predictions of a model that another was made from. None if it cannot be run."""
-        name = REFERENCE if self.task.is_reference(model) else model.made_by
+        step = f'{_SOURCE}{model.made_by}' if self._trunk else model.made_by
+        name = REFERENCE if self.task.is_reference(model) else step
         try:
             rung, lacking = model.open(self.task), self._lacking(name, comparator)
             if lacking:
@@ -138,12 +157,12 @@ class Checker(Generic[P]):
         known = {name: identity for name, identity in identities.items() if identity}
         outputs = StoredOutputs(reference=reference, converted=converted)
         if known:
-            outputs.samples = f'run/{self.run.prefix}samples.json'
+            outputs.samples = f'run/{self._prefix}samples.json'
             self.run.files.write_text(outputs.samples, samples_json(known))
         return outputs
 
     def _file(self, name: str, comparator: Comparator[P]) -> str:
-        return f'run/{self.run.prefix}{comparator.file_prefix}{name}.npz'
+        return f'run/{self._prefix}{comparator.file_prefix}{name}.npz'
 
     def _lacking(self, name: str, comparator: Comparator[P]) -> list[Any]:
         known = self.predictions(name, comparator)

@@ -221,9 +221,11 @@ class ConvertedModel:
         source: The model that this one was made from.
         rebuilt: Whether what runs is another build than the one that wrote ``files``.
         made_by: The step whose result it is.
+        processes_images: Whether it does the pre- and post-processing itself, so that the task does neither.
     """
 
     made_by: Step = 'to_backend'
+    processes_images = False
 
     def __init__(
         self,
@@ -288,6 +290,10 @@ class ConvertedModel:
         outputs = Spool(search.progress.timed(found))
         if prove_reordering(reordering, outputs, evidence.judge_against(source.predictions), search):
             search.explanation.accepted_converted = evidence.decoded(Mapped(reordering.apply, outputs))
+
+    def inherited(self, explanation: Explanation) -> Explanation:
+        """Return the part of its source's explanation that holds for it too, although it departs from the source."""
+        return explanation
 
     def output_names(self) -> Sequence[str]:
         return self.source.output_names() if self.source else ()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _INTERRUPTED = 130
 _INPUT_OPTIONS = (
     *('deploy_cfg', 'model_cfg', 'checkpoint', 'img', 'images', 'quant_image_dir'),
-    *('model', 'inputs', 'rknn', 'fed', 'recorded'),
+    *('model', 'inputs', 'rknn', 'fed', 'recorded', 'results'),
 )
 
 
@@ -75,6 +75,8 @@ def _named_inputs(options: argparse.Namespace) -> Iterator[str | Path]:
     for name in _INPUT_OPTIONS:
         value = getattr(options, name, None) or []
         yield from value if isinstance(value, list) else [value]
+    if file := (getattr(options, 'app', None) or '').rpartition(':')[0]:
+        yield file
 
 
 def execute(

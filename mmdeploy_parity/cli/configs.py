@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from mmdeploy_parity.runtimes.backend import DeployOptions
     from mmdeploy_parity.stages.job import Job
 
-_SETTINGS = ('images', 'test_dataloader', 'image_root', 'subset', 'seed', 'max_map_drop', 'quant_image_dir')
+_SETTINGS = (
+    *('images', 'test_dataloader', 'image_root', 'subset', 'seed', 'max_map_drop', 'quant_image_dir'),
+    *('app', 'results'),
+)
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +54,11 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         default='none',
         help="share the images among a launcher's ranks",
     )
+    group = parser.add_argument_group('what ships')
+    group.add_argument(
+        '--app', metavar='FILE.py:FUNCTION', help='also judge your own function from an image path to detections'
+    )
+    group.add_argument('--results', type=Path, metavar='FILE.json', help='also judge a COCO results file')
     add_common_arguments(parser)
 
 
@@ -73,6 +81,7 @@ def choose_report_dir(options: argparse.Namespace, model_dir: Path) -> Path:
 
 def open_job(options: argparse.Namespace, run: Run, export_image: str | None = None) -> Job:
     """Check what is cheap to check, and only then import the OpenMMLab packages."""
+    from mmdeploy_parity.runners.program.process import Entry
     from mmdeploy_parity.samples.datasets import check_sources
     from mmdeploy_parity.samples.images import ImageSample
 
@@ -85,6 +94,10 @@ def open_job(options: argparse.Namespace, run: Run, export_image: str | None = N
         image = ImageSample(require_file(export_image, 'export image'), Path(export_image).name)
         image.read()
     check_sources(options.images or ())
+    if options.app is not None:
+        Entry.parse(options.app)
+    if options.results:
+        require_file(options.results, 'results file')
     if importlib.util.find_spec('mmdeploy') is None:
         raise InputError(
             'This command needs mmdeploy and the codebase of your model. docs/installation.md has the steps.'

@@ -43,6 +43,8 @@ def check(job: Job, files: Sequence[Path]) -> None:
             plan.run_after(plan.backend_steps, OnnxModel(reduced.files, exported))
         elif others:
             _check_saved_files(plan, others, exported.onnx_file if exported else None)
+        elif exported:
+            plan.run_after(plan.backend_steps, exported)
 
 
 def _check_saved_files(plan: Plan, files: Sequence[Path], onnx_file: Path | None) -> None:

@@ -33,6 +33,10 @@ class Stage(ABC):
     def run(self, job: Job, model: ConvertedModel) -> StageResult:
         """Judge the model. An exception makes the stage inconclusive and does not stop later stages."""
 
+    def unjudged(self, model: ConvertedModel) -> StageResult:
+        """Return the result that names the stage, for when it has nothing to judge."""
+        return model.blank_result(type(self).__name__, self.after)
+
     def result(self, model: ConvertedModel, verdict: Verdict, reason: str, **details: Any) -> StageResult:
         """Return a result with a verdict of the stage's own. ``details`` are further fields of it."""
         name = type(self).__name__

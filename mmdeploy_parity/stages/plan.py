@@ -18,6 +18,7 @@ from mmdeploy_parity.settings import StageSettings, Step
 from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.parity import DetectionParity, TensorParity
+from mmdeploy_parity.stages.shipped import ShippedStage, shipped_stages
 
 
 @PIPELINE_MANAGER.register_pipeline(is_multiprocess_available=False)
@@ -31,7 +32,7 @@ def run_parity_stage(stage: Stage, job: Job, model: ConvertedModel) -> StageResu
         message, published = job.run.explain_error(error), job.run.open_result
         if published and published.verdict == 'fail':
             return published.model_copy(update=dict(notes=[*published.notes, f'The stage stopped early: {message}']))
-        return without_outputs(model.blank_result(type(stage).__name__, stage.after), message, crashed=True)
+        return without_outputs(stage.unjudged(model), message, crashed=True)
 
 
 class Plan:
@@ -47,7 +48,7 @@ class Plan:
         possible = {'to_backend', backend.step}
         if deployment.ir_config.get('type', 'onnx') == 'onnx':
             possible.add('torch2onnx')
-        self.stages = []
+        self.stages: list[Stage] = []
         for stage in map(_build_stage, job.settings.stages or defaults):
             if stage.after in possible:
                 self.stages.append(stage)
@@ -55,6 +56,7 @@ class Plan:
                 job.run.notice(f'The stage after {stage.after} is left out: {deployment.backend} has no such step.')
         if not self.stages:
             raise InputError(f"No stage of parity_config fits {deployment.backend}. Add one with after='to_backend'.")
+        self.stages += shipped_stages(job, self.stages, kind(after='to_backend'))
 
     @property
     def steps(self) -> list[Step]:
@@ -67,8 +69,9 @@ class Plan:
 
     def keep_to(self, *, onnx: bool, backend: bool) -> None:
         """Leave out the stages whose model was not given."""
-        absent = [step for step in self.steps if not (onnx if step == 'torch2onnx' else backend)]
-        self.stages = [stage for stage in self.stages if stage.after not in absent]
+        steps = dict.fromkeys(stage.after for stage in self.stages if not isinstance(stage, ShippedStage))
+        absent = [step for step in steps if not (onnx if step == 'torch2onnx' else backend)]
+        self.stages = [stage for stage in self.stages if stage.after not in absent or isinstance(stage, ShippedStage)]
         if not self.stages:
             raise InputError(f'parity_config has stages only after {", ".join(absent)}, and --model has no such file.')
         for step in absent:
@@ -89,8 +92,10 @@ class Plan:
     def give_up(self, steps: Sequence[Step], model: ConvertedModel, reason: str, *, crashed: bool) -> None:
         """Record that the stages after ``steps`` have no model to run."""
         for stage in self._begin(steps):
-            blank = model.blank_result(type(stage).__name__, stage.after)
-            self.job.run.finish(without_outputs(blank, reason, crashed=crashed))
+            if isinstance(stage, ShippedStage) and not crashed:  # Its outputs come from elsewhere.
+                self.job.run.finish(run_parity_stage(stage, self.job, model))
+            else:
+                self.job.run.finish(without_outputs(stage.unjudged(model), reason, crashed=crashed))
 
     @contextmanager
     def recording_a_crash(self, steps: Sequence[Step], model: ConvertedModel) -> Iterator[None]:
@@ -103,6 +108,7 @@ class Plan:
 
     def _begin(self, steps: Sequence[Step]) -> list[Stage]:
         stages = [stage for step in steps for stage in self.stages if stage.after == step]
+        stages.sort(key=lambda stage: isinstance(stage, ShippedStage))
         self.job.run.begin_stages(stage.after for stage in stages)
         return stages
 

@@ -14,16 +14,19 @@ from mmdeploy_parity.explain.causes.base import Repair
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.crashes import foretell_crash
 from mmdeploy_parity.explain.causes.detector import faithful_repair
+from mmdeploy_parity.explain.programs.slips import POST_PROCESSING, PREPROCESSING
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.repair.price import latency_ms
 from mmdeploy_parity.repair.recipe import CONFIG_NAMES, Recipe
-from mmdeploy_parity.results.explanation import Attachment
-from mmdeploy_parity.results.report import Price, RepairResult, Report
+from mmdeploy_parity.results.base import worst_verdict
+from mmdeploy_parity.results.explanation import Attachment, Finding
+from mmdeploy_parity.results.report import Price, RepairResult, Report, StageResult
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.host import DeployedDetector
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.preprocessing import Pipelines
 from mmdeploy_parity.runtimes.backend import DeployOptions
+from mmdeploy_parity.runtimes.programs import application, results
 from mmdeploy_parity.runtimes.rknn.backend import RknnBackend, calibration_feed
 from mmdeploy_parity.runtimes.rknn.record import find_record
 from mmdeploy_parity.runtimes.rknn.repair.fit import fit_repair, moved_out_of
@@ -36,6 +39,7 @@ from mmdeploy_parity.store.fixed_dir import FixedDir
 
 _MAX_ADDED_TO_CALIBRATION = 200
 _CALIBRATION = 'calibration'
+_USERS_PROGRAMS = (application.RUNTIME, results.RUNTIME)
 
 
 class ConfigConversion(Conversion):
@@ -59,7 +63,7 @@ class ConfigConversion(Conversion):
             return False
         has_compared = any(stage.summary.samples for stage in latest.stages)
         avoids_crash = self._latest is self._job and not has_compared and self._avoid_crash()
-        has_news = self._recipe.extend(found_causes(latest.stages), self._latest.export)
+        has_news = self._recipe.extend(found_causes(_of_the_model(latest)), self._latest.export)
         return avoids_crash or has_news or self._fit_build(latest, repair)
 
     def save_and_check(self, recheck: Run, folder: FixedDir) -> None:
@@ -75,7 +79,7 @@ class ConfigConversion(Conversion):
             dataset = write_dataset_list(rows, folder, _CALIBRATION)
             self._recipe.deploy_cfg['backend_config.quantization_config.dataset'] = str(dataset)
             deployment = self._save_configs(folder)
-        settings = job.settings.model_copy(update={'quant_image_dir': None})
+        settings = job.settings.model_copy(update=dict(quant_image_dir=None, app=None, results=None))
         image = job.export_image or job.samples[0]
         self._latest = Job(deployment, settings, recheck, image, original=job, fitted=self._fitted)
         with folder.lending(written_names(self._latest, self._options)):
@@ -89,6 +93,20 @@ class ConfigConversion(Conversion):
             result.price = _price(self._job, self._latest)
         if self._build_changes:
             result.attachments.append(Attachment(title='Changes to the build', text='\n'.join(self._build_changes)))
+        self._keep_programs_open(result)
+
+    def _keep_programs_open(self, result: RepairResult) -> None:
+        """The user's program loads its own file, so a repair of the model neither reaches it nor clears it."""
+        stages = [stage for stage in self._job.run.report.stages if stage.runtime in _USERS_PROGRAMS]
+        if stages:
+            result.not_checked = [*result.not_checked, 'Your program with the repaired model.']
+        faulty = [stage for stage in stages if _has_own_fault(stage)]
+        for finding in (one for stage in faulty for one in stage.causes if _is_slip(one)):
+            self.reasons[finding.id] = f'It lies in your program. {finding.advice}'
+            result.remaining = list(dict.fromkeys([*result.remaining, finding.id]))
+        if faulty and result.verdict == 'pass':
+            result.verdict = worst_verdict(stage.verdict for stage in faulty)
+            result.reason = f'The repaired model passes, but your program has a fault of its own. {faulty[0].reason}'
 
     def _save_configs(self, folder: FixedDir) -> Deployment:
         original = self._job.deployment
@@ -123,7 +141,7 @@ class ConfigConversion(Conversion):
     def _fit_build(self, latest: Report, repair: Repairing) -> bool:
         """Do what no change of the export can: edit the graph for fp16, or search within int8."""
         evidence = self._latest.evidence
-        failed = [stage for stage in latest.stages if stage.after != 'torch2onnx' and stage.verdict == 'fail']
+        failed = [stage for stage in _of_the_model(latest) if stage.after != 'torch2onnx' and stage.verdict == 'fail']
         proven = [cause for cause in found_causes(failed, 'accepted') if find_cause(cause).family != 'imitated']
         of_build = [cause for cause in proven if find_cause(cause).build_repairs]
         if not (evidence and failed and (of_build or failed[-1].unexplained)):
@@ -151,6 +169,20 @@ class ConfigConversion(Conversion):
         self._build_changes = list(mended.edited_build.changes)
         self._fitted |= fitted
         return True
+
+
+def _of_the_model(report: Report) -> list[StageResult]:
+    return [stage for stage in report.stages if stage.runtime not in _USERS_PROGRAMS]
+
+
+def _is_slip(finding: Finding) -> bool:
+    return finding.status != 'accepted' and finding.where in (PREPROCESSING, POST_PROCESSING)
+
+
+def _has_own_fault(stage: StageResult) -> bool:
+    if stage.verdict == 'fail':
+        return stage.unexplained or any(map(_is_slip, stage.causes))
+    return stage.verdict == 'inconclusive'
 
 
 def _price(job: Job, repaired: Job) -> Price:

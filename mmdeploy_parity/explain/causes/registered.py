@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from mmdeploy_parity.explain.causes import candidates, catalogue, clipping, masks, nms, preprocessing, proposals  # noqa: F401
+from mmdeploy_parity.explain.causes import (  # noqa: F401
+    candidates,
+    catalogue,
+    clipping,
+    masks,
+    nms,
+    preprocessing,
+    programs,
+    proposals,
+)
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.registry import CAUSES

@@ -18,6 +18,7 @@ from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import read_text
 from mmdeploy_parity.results.accuracy import Metric, Scores
 from mmdeploy_parity.samples.datasets import Annotations
+from mmdeploy_parity.tasks.detection.categories import tie_labels
 from mmdeploy_parity.upstream.mmdet_fixes import keeping_coco_evaluations
 
 # COCO's headline figure takes this many detections of a class from each image.
@@ -53,26 +54,9 @@ class Evaluator:
         self.has_masks = any(row.get('segmentation') for row in objects) and all(
             'segmentation' in row for row in objects
         )
-        self.notice: str | None = None
         self._names = categories
-        self._category_of = self._tie_labels(list(annotations.classes or class_names), annotations.file)
+        self._category_of, self.notice = tie_labels(categories, annotations.classes or class_names, annotations.file)
         self._metric.cat_ids = list(dict.fromkeys(self._category_of.values()))
-
-    def _tie_labels(self, classes: Sequence[str], file: Path) -> dict[int, Any]:
-        by_name = {name: category for category, name in self._names.items()}
-        unknown = [name for name in classes if name not in by_name]
-        if not unknown:
-            # As in mmdet's training, labels follow the file's order, whatever the order of the names.
-            return dict(enumerate(key for key, name in self._names.items() if name in classes or not classes))
-        if len(unknown) < len(classes):
-            self.notice = (
-                f"{file.name} lacks {len(unknown)} of the model's classes, such as {unknown[0]!r}. mAP leaves them out."
-            )
-            return {label: by_name[name] for label, name in enumerate(classes) if name in by_name}
-        self.notice = (
-            f"No category of {file.name} has the name of one of the model's classes, so mAP pairs them in order."
-        )
-        return dict(enumerate(self._names))
 
     def evaluate(self, name: str, detections: Mapping[Any, Detections], metric: Metric) -> Evaluation | None:
         """Score detections that are keyed by image id. None if those images hold no objects of the model's classes."""

@@ -28,6 +28,7 @@ class Prober:
         self._reference, self._converted = by_sample(evidence)
         # Probes are held to the fp32 rule that every box agrees. A share means nothing on two images.
         self._can_probe = evidence.converted.model.precision == 'fp32' and case.engine is not None
+        self._is_program = evidence.converted.model.processes_images
         self._probing = Probing()
         self._agrees = False
 
@@ -35,7 +36,7 @@ class Prober:
         self._agrees = judgement.passes
         if is_dynamic_shape(self._subject.deployment.deploy_cfg):
             self._attempt(self._probe_sizes, 'The probe of other sizes', _OTHER_SIZES)
-        if self._has_batch_axis():
+        if not self._is_program and self._has_batch_axis():
             self._attempt(self._probe_batch, 'The probe of a batch', _BATCH)
         self._look_for_masks()
         if self._subject.model.lacks_weights:
@@ -98,7 +99,11 @@ class Prober:
 
     def _look_for_masks(self) -> None:
         pairs = zip(self._reference.values(), self._converted.values())
-        if any(ours.masks and len(theirs) and not theirs.masks for ours, theirs in pairs):
+        if not any(ours.masks and len(theirs) and not theirs.masks for ours, theirs in pairs):
+            return
+        if self._is_program:
+            self._probing.not_checked.append('Masks: only boxes were compared.')
+        else:
             self._subject.run.notice('The model predicts masks, but the export has none, so only boxes are compared.')
             self._probing.not_checked.append('Masks: the export has none.')
 

@@ -129,8 +129,9 @@ class DetectionTask(DeployedTask[Detections]):
 
     def not_checked(self, evidence: Evidence[Detections]) -> list[str]:
         scores = f'Scores below {evidence.comparator.criteria.score_threshold:g}'
+        wrapper = ["Your own program's pre- and post-processing: mmdeploy's Python wrapper did both."]
         return [
-            "Your own program's pre- and post-processing: mmdeploy's Python wrapper did both.",
+            *([] if evidence.converted.model.processes_images else wrapper),
             f'{scores}, except in mAP.' if self.has_labels else f'{scores}, and mAP, which needs annotations.',
         ]
 

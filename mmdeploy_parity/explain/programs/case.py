@@ -1,0 +1,142 @@
+"""A program under investigation, and the experiments on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from mmdeploy_parity.compare.comparator import Comparator, Judgement
+from mmdeploy_parity.compare.matching import compare_image
+from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.errors import RunnerError
+from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.programs.slips import Slip, with_slips
+from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.explanation import Experiment, Finding
+from mmdeploy_parity.runners.engine import Arrays, Engine
+from mmdeploy_parity.runners.program.feed import Feed, Placement
+from mmdeploy_parity.runners.program.program import Program
+from mmdeploy_parity.samples.images import ImageSample
+
+Samples = Sequence[ImageSample]
+Predictions = Mapping[str, Detections]
+
+# The catalogue words these for a model that normalises inside, which is not what an application has to hear.
+_IN_AN_APPLICATION = {
+    'input_normalized_twice': 'The program scales the input down once more than the model expects.',
+    'input_not_normalized': 'The program leaves out normalisation that the model expects.',
+    'input_mean_std': 'The program normalises with another mean or std than the model was trained on.',
+    'input_channel_order': 'The program feeds the colour channels in reverse order.',
+    'input_layout': "The program feeds the pixels in another layout than the model's.",
+}
+
+
+@dataclass
+class ProgramCase:
+    """A program's detections, and the means to imitate it.
+
+    Attributes:
+        engine: Runs the ONNX model.
+        replayed: By sample name, outputs that stand for the engine's on any feed.
+    """
+
+    samples: Samples
+    target: Predictions
+    engine: Engine
+    comparator: Comparator[Detections]
+    progress: Progress
+    replayed: Mapping[str, Arrays] = field(default_factory=dict)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every box must agree, so that one image can refute an imitation."""
+        return self.comparator.criteria.tolerance.min_iou is None
+
+    @cached_property
+    def image(self) -> Callable[[ImageSample], np.ndarray]:
+        return lru_cache(maxsize=16)(ImageSample.read)
+
+    @cached_property
+    def outputs(self) -> Callable[[Feed, ImageSample], Arrays]:
+        return lru_cache(maxsize=32)(lambda feed, sample: self.engine([feed.tensor(self.image(sample))]))
+
+    def candidates(self, program: Program, sample: ImageSample) -> tuple[Detections, Placement]:
+        self.progress.check_time()
+        place = program.feed.place(self.image(sample))
+        try:
+            outputs = self.replayed.get(sample.name) or self.outputs(program.feed, sample)
+            return program.candidates(outputs, place), place
+        except RunnerError:  # The model does not take this shape, so the program cannot have fed it.
+            return Detections(finite=False), place
+
+    def run(self, program: Program, sample: ImageSample) -> Detections:
+        return program.reading.read(*self.candidates(program, sample))
+
+    def predictions(self, program: Program, samples: Samples) -> dict[str, Detections]:
+        return {sample.name: self.run(program, sample) for sample in samples}
+
+    def differences(self, first: Detections, second: Detections) -> int:
+        comparison = compare_image(first, second, self.comparator.criteria)
+        return sum(match.disagrees for match in comparison.matches) + (not comparison.finite)
+
+    def loss(self, program: Program, samples: Samples) -> int:
+        """Count the boxes in which an imitation differs from the target."""
+        return sum(self.differences(self.run(program, sample), self.target[sample.name]) for sample in samples)
+
+    def judge(self, program: Program, samples: Samples) -> Judgement:
+        names = [sample.name for sample in samples]
+        return self.comparator.judge(names, self.predictions(program, samples), self.target)
+
+    def closes(self, program: Program, samples: Samples) -> bool:
+        if self.is_exact:
+            return not any(self.loss(program, [sample]) for sample in samples)
+        return not self.judge(program, samples).fails
+
+    def counterexample(self, program: Program) -> ImageSample | None:
+        """Return a sample on which an imitation is wrong, unless it stands for the target on the whole set."""
+        if not self.is_exact and self.closes(program, self.samples):
+            return None
+        checked = self.progress.track(self.samples, 'Confirming the causes')
+        return next((sample for sample in checked if self.loss(program, [sample])), None)
+
+    def worst(self, expected: Predictions, count: int) -> list[ImageSample]:
+        return sorted(self.samples, key=lambda one: -self.differences(expected[one.name], self.target[one.name]))[
+            :count
+        ]
+
+    def needed(self, right: Program, slips: Sequence[Slip], samples: Samples) -> list[Slip]:
+        """Leave out the slips without which the imitation still closes the gap."""
+        kept = list(slips)
+        for slip in reversed(slips):
+            others = [other for other in kept if other is not slip]
+            if self.closes(with_slips(right, others), samples):
+                kept = others
+        return kept
+
+    def findings(self, right: Program, slips: Sequence[Slip], samples: Samples) -> list[Finding]:
+        """Measure the gap with each cause left out of an imitation that closes it."""
+        closed = self.judge(with_slips(right, slips), samples)
+        method = f'On {plural(len(samples), "image")}, a NumPy program imitated the other causes, then this one too.'
+        findings = []
+        for cause_id in dict.fromkeys(slip.id for slip in slips):
+            own = [slip for slip in slips if slip.id == cause_id]
+            opened = self.judge(with_slips(right, [slip for slip in slips if slip.id != cause_id]), samples)
+            experiment = Experiment(method=method, gap_with=opened.summary, gap_without=closed.summary)
+            # Under a loose tolerance, chance can tip a verdict. It cannot take away most of a gap.
+            is_proven = opened.fails and (self.is_exact or opened.gap > 2 * closed.gap)
+            evidence = ' '.join(slip.evidence for slip in own)
+            finding = find_cause(cause_id).finding(
+                'proven' if is_proven else 'suspected', own[0].half, evidence=evidence, experiment=experiment
+            )
+            if cause_id in _IN_AN_APPLICATION:
+                finding.description, finding.source = _IN_AN_APPLICATION[cause_id], 'your program'
+                finding.advice = 'Prepare the input as the input contract says.'
+            findings.append(finding)
+        return findings
+
+    def aimed_at(self, target: Predictions) -> ProgramCase:
+        return replace(self, target=target)

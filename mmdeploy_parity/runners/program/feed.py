@@ -1,0 +1,135 @@
+"""From an image to a detector's input, in the ways that programs do it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Union
+
+import cv2
+import numpy as np
+from PIL import Image
+
+Size = tuple[int, int]
+Colour = tuple[float, ...]
+Canvas = Union[Size, Literal['square', 'next multiple'], None]
+
+OPENCV_INTERPOLATIONS = {
+    'bilinear': 'INTER_LINEAR',
+    'nearest': 'INTER_NEAREST',
+    'area': 'INTER_AREA',
+    'bicubic': 'INTER_CUBIC',
+    'lanczos': 'INTER_LANCZOS4',
+}
+INTERPOLATIONS = (*OPENCV_INTERPOLATIONS, 'pillow bilinear', 'pillow bicubic', 'pillow nearest', 'pillow lanczos')
+
+
+class Placement(NamedTuple):
+    """Where an image lies in the model's input. Each pair is x, then y."""
+
+    image: Size
+    resized: Size
+    canvas: Size
+    tensor: Size
+    offset: Size
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A way to make the input. Sizes are width, then height.
+
+    Attributes:
+        fit: How the image is brought to ``size``. With ``edges``, as in mmdet, the longer edge of ``size`` limits the
+            image's longer edge, whichever way that lies. With ``inside``, the width limits the width.
+        rounding: Of the resized image's edges.
+        canvas: What the image is padded to with ``colour``.
+        divisor: The canvas is then padded to a multiple of this, with ``pad_value``.
+        colour: In BGR pixels. With None, ``pad_value`` fills the canvas too.
+        pad_value: In normalised values. With None, ``colour`` fills all.
+        anchor: Where the image lies. The two ways to centre it differ by a pixel at odd sizes.
+        mean: Like ``std``, in the order of the channels that are fed.
+        reshapes: Whether the HWC array is only reshaped to CHW, and not transposed.
+    """
+
+    fit: Literal['none', 'stretch', 'edges', 'inside'] = 'none'
+    size: Size = (0, 0)
+    rounding: Literal['nearest', 'down', 'float32'] = 'nearest'
+    interpolation: str = 'bilinear'
+    resizes_floats: bool = False
+    canvas: Canvas = None
+    divisor: int = 1
+    colour: Colour | None = None
+    pad_value: float | None = 0.0
+    anchor: Literal['top left', 'centre', 'centre on centre', 'bottom right'] = 'top left'
+    rgb: bool = False
+    mean: Colour = (0.0, 0.0, 0.0)
+    std: Colour = (1.0, 1.0, 1.0)
+    reshapes: bool = False
+
+    @property
+    def normalises(self) -> bool:
+        return any(self.mean) or any(value != 1 for value in self.std)
+
+    def place(self, image: np.ndarray) -> Placement:
+        original = image.shape[1], image.shape[0]
+        resized = self._resized(*original)
+        canvas = self._canvas(*resized)
+        width, height = (math.ceil(edge / self.divisor) * self.divisor for edge in canvas)
+        offset = self._offset(resized[0], width), self._offset(resized[1], height)
+        return Placement(original, resized, canvas, (width, height), offset)
+
+    def resize(self, image: np.ndarray, size: Size) -> np.ndarray:
+        library, _, method = self.interpolation.rpartition(' ')
+        if library:
+            return np.asarray(Image.fromarray(image).resize(size, Image.Resampling[method.upper()]))
+        pixels = image.astype(np.float32) if self.resizes_floats else image
+        return cv2.resize(pixels, size, interpolation=getattr(cv2, OPENCV_INTERPOLATIONS[method]))
+
+    def normalise(self, bgr: np.ndarray | Colour) -> np.ndarray:
+        pixels = np.asarray(bgr, np.float32)
+        ordered = pixels[..., ::-1] if self.rgb else pixels
+        return (ordered - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+
+    def tensor(self, image: np.ndarray) -> np.ndarray:
+        """Return the NCHW input for an image in BGR."""
+        place = self.place(image)
+        padded = np.full((*place.tensor[::-1], 3), self.pad_value or 0, np.float32)
+        if self.colour is not None:
+            width, height = place.tensor if self.pad_value is None else place.canvas
+            padded[:height, :width] = self.normalise(self.colour)
+        (left, top), (width, height) = place.offset, place.resized
+        padded[top : top + height, left : left + width] = self.normalise(self.resize(image, place.resized))
+        if self.reshapes:
+            return padded.reshape(1, 3, *padded.shape[:2])
+        return np.ascontiguousarray(padded.transpose(2, 0, 1)[None])
+
+    def _resized(self, width: int, height: int) -> Size:
+        if self.fit in ('none', 'stretch'):
+            return self.size if self.fit == 'stretch' else (width, height)
+        if self.fit == 'edges':
+            ratio = min(max(self.size) / max(width, height), min(self.size) / min(width, height))
+        else:
+            ratio = min(self.size[0] / width, self.size[1] / height)
+        scaled = [width * ratio, height * ratio]
+        if self.rounding == 'float32':
+            scaled = [float(np.float32(edge) * np.float32(ratio)) for edge in (width, height)]
+        half = 0 if self.rounding == 'down' else 0.5
+        return max(int(scaled[0] + half), 1), max(int(scaled[1] + half), 1)
+
+    def _canvas(self, width: int, height: int) -> Size:
+        if self.canvas is None:
+            return width, height
+        if self.canvas == 'square':
+            return max(width, height), max(width, height)
+        if self.canvas == 'next multiple':
+            return (width // self.divisor + 1) * self.divisor, (height // self.divisor + 1) * self.divisor
+        return max(width, self.canvas[0]), max(height, self.canvas[1])
+
+    def _offset(self, edge: int, padded: int) -> int:
+        offsets = {
+            'top left': 0,
+            'centre': (padded - edge) // 2,
+            'centre on centre': padded // 2 - edge // 2,
+            'bottom right': padded - edge,
+        }
+        return offsets[self.anchor]

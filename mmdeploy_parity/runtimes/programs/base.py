@@ -1,0 +1,143 @@
+"""What the programs that go from an image to detections by themselves have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Side
+from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.explanation import Explanation, Search
+from mmdeploy_parity.explain.programs.application import Account, ApplicationSearch, Sighting, place_without_imitation
+from mmdeploy_parity.explain.programs.case import ProgramCase
+from mmdeploy_parity.explain.programs.readings import LABEL_SLIPS
+from mmdeploy_parity.explain.programs.slips import PREPROCESSING, Slip, with_slips
+from mmdeploy_parity.results.explanation import Finding
+from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.runners.preprocessing import reference_steps
+from mmdeploy_parity.runners.program.program import Program, UnwritableError, pytorch_clips, read_feed, read_program
+from mmdeploy_parity.runners.program.reading import clipped
+from mmdeploy_parity.samples.images import ImageSample
+
+
+class ProgramModel(ConvertedModel):
+    """A program around a converted model, which is its source.
+
+    Attributes:
+        failed: The names of the samples for which it gave no result.
+    """
+
+    processes_images = True
+
+    def __init__(self, runtime: str, source: ConvertedModel, deployment: Deployment, module: Any):
+        super().__init__(runtime, source.precision, [], source)
+        self.deployment = deployment
+        self.module = module
+        self.failed: set[str] = set()
+        # The steps of mmdeploy's wrapper that it is known to do without.
+        self._bypassed = {'host post-processing'}
+        self._mends_the_export = False
+
+    def inherited(self, explanation: Explanation) -> Explanation:
+        if self._mends_the_export:
+            return Explanation(unexplained=False)
+        findings = [
+            one for one in explanation.findings if getattr(find_cause(one.id), 'step', '') not in self._bypassed
+        ]
+        ladder = [step for step in explanation.ladder if step.step not in self._bypassed]
+        return replace(explanation, findings=findings, ladder=ladder)
+
+    def open_case(self, evidence: Evidence, source: Side, search: Search) -> ProgramCase | None:
+        """Return the means to imitate it, unless there is no ONNX model to do that with."""
+        engine = source.rung.engine
+        if not isinstance(engine, OnnxEngine) and self.onnx_file:
+            engine = OnnxEngine(self.onnx_file, evidence.task.output_names)
+        samples = [sample for sample in evidence.samples if sample.name not in self.failed]
+        if engine is None or not samples:
+            return None
+        return ProgramCase(samples, evidence.converted.predictions, engine, evidence.comparator, search.progress)
+
+    def right_program(self, case: ProgramCase, evidence: Evidence) -> Program:
+        """Return the NumPy program, once it is seen to do what mmdeploy's wrapper does. Raises `UnwritableError`."""
+        program = read_program(self.deployment, self.module)
+        for sample in case.samples[:2]:
+            ours, theirs = case.run(program, sample), evidence.task.predict(sample, case.engine)
+            if case.differences(*(clipped(found, case.image(sample)) for found in (ours, theirs))):
+                raise UnwritableError('whatever else this pipeline does')
+        return program
+
+    def set_aside(self, case: ProgramCase, account: Account, evidence: Evidence, search: Search) -> None:
+        """Let the verdict rest on the imitation without the accepted slips, which is known to be exact with them."""
+        explanation = search.explanation
+        if self.failed:
+            explanation.unexplained = True
+            return
+        accepted = [one for one in explanation.findings if one.id in search.accept and one.status == 'proven']
+        for finding in accepted:
+            finding.status = 'accepted'
+        remaining = [slip for slip in account.slips if slip.id not in {finding.id for finding in accepted}]
+        right = account.right
+        if evidence.task.imitated() and not pytorch_clips(self.deployment, self.module, search.accept):
+            right = replace(right, reading=replace(right.reading, clip=None))
+        if accepted or right != account.right:
+            explanation.accepted_converted = case.predictions(with_slips(right, remaining), case.samples)
+
+
+class UsersProgram(ProgramModel):
+    """A program of the user's, whose slips are sought among the usual ones."""
+
+    labelings: Sequence[Slip] = LABEL_SLIPS
+
+    def watcher(self, case: ProgramCase) -> Callable[[ImageSample], Sighting | None]:
+        return lambda sample: None
+
+    def locate(self, finding: Finding) -> None:
+        """Say more exactly where in the program a cause lies, if that is known."""
+
+    def explain(self, evidence: Evidence, source: Side, search: Search) -> None:
+        explanation, case = search.explanation, self.open_case(evidence, source, search)
+        if case is None or (self.failed and not any(_differs(case, source, sample) for sample in case.samples)):
+            return
+        search.progress.plan("your program's slips")
+        watch = self.watcher(case)
+        try:
+            deployed = self.right_program(case, evidence)
+        except UnwritableError as error:
+            explanation.notes.append(
+                f"Your program's slips cannot be imitated, since NumPy code is lacking for {error}."
+            )
+            task = evidence.task
+            steps = place_without_imitation(case, source.predictions, watch, task.feed, task.decode)
+            explanation.ladder = steps or explanation.ladder
+            return
+        rights = self._rights(deployed, case)
+        account = ApplicationSearch(case, rights, watch, self.labelings, explanation).run(source.predictions)
+        for finding in explanation.findings:
+            self.locate(finding)
+        if account is None:
+            return
+        if account.right.feed != deployed.feed:
+            self._bypassed.add(PREPROCESSING)
+        if evidence.judge(evidence.reference, source.predictions).fails and not self.failed:
+            mended = case.predictions(account.right, case.samples)
+            self._mends_the_export = not evidence.judge(evidence.reference, mended).fails
+        self.set_aside(case, account, evidence, search)
+
+    def _rights(self, deployed: Program, case: ProgramCase) -> list[Program]:
+        """Where mmdeploy departs from PyTorch, a program that sides with PyTorch has made no slip."""
+        rights = [deployed]
+        with suppress(UnwritableError):
+            own = replace(deployed, feed=read_feed(reference_steps(self.deployment), self.deployment))
+            if own.feed != deployed.feed and all(case.run(own, sample).finite for sample in case.samples[:2]):
+                rights.append(own)
+        if pytorch_clips(self.deployment, self.module):
+            # These come first: where the clip makes no difference, the export's lack of one is no cause.
+            rights[:0] = [replace(right, reading=replace(right.reading, clip='canvas')) for right in rights]
+        return rights
+
+
+def _differs(case: ProgramCase, source: Side, sample: ImageSample) -> bool:
+    return bool(case.differences(source.predictions[sample.name], case.target[sample.name]))

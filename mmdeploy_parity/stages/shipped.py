@@ -1,0 +1,174 @@
+"""The stages for what ships around the converted model. A setting asks for each, and they run after all others."""
+
+from __future__ import annotations
+
+import json
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+from typing import Any, ClassVar
+
+from mmdeploy_parity.check.interfaces import ConvertedModel
+from mmdeploy_parity.check.pipeline import check_model
+from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.files import absolute, read_text, require_file
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.report import StageResult
+from mmdeploy_parity.runners.program.process import Entry, ProgramProcess
+from mmdeploy_parity.runtimes.programs import application, results
+from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.samples.results import Results, read_results
+from mmdeploy_parity.stages.base import Stage
+from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.stages.parity import ParityStage
+from mmdeploy_parity.tasks.detection.categories import tie_labels
+
+
+class ShippedStage(Stage):
+    """Judges what is built on the conversion's last model, by the rules of that model's own stage.
+
+    Args:
+        models_stages: The built-in stages of the conversion.
+    """
+
+    runtime: ClassVar[str]
+    flag: ClassVar[str]
+
+    def __init__(self, models_stages: Sequence[ParityStage], fallback: ParityStage):
+        super().__init__(after='to_backend')
+        self._models_stages = [stage for stage in models_stages if stage.task is fallback.task]
+        self._fallback = fallback
+
+    @abstractmethod
+    def open(self, job: Job, model: ConvertedModel, stack: ExitStack) -> ConvertedModel:
+        """Return what is to be judged. It can run until ``stack`` is closed."""
+
+    def prepare(self, job: Job) -> None:
+        if not job.deployment.is_detector:
+            raise InputError(f'{self.flag} serves the detectors of mmdet and mmyolo only. Leave it out.')
+        self._fallback.prepare(job)
+
+    def samples(self, job: Job) -> Sequence[ImageSample]:
+        return job.samples
+
+    def score_threshold(self, job: Job, usual: float | None) -> float | None:
+        return usual
+
+    def unjudged(self, model: ConvertedModel) -> StageResult:
+        return ConvertedModel(self.runtime, model.precision, []).blank_result(type(self._fallback).__name__, self.after)
+
+    def run(self, job: Job, model: ConvertedModel) -> StageResult:
+        with ExitStack() as stack:
+            shipped = self.open(job, model, stack)
+            rules = self._rules_for(shipped.source or model)
+            threshold = self.score_threshold(job, rules.score_threshold)
+            comparator = job.task(rules.task).comparator(shipped, rules.tolerance, threshold)
+            checker = job.checker(rules.task, type(rules).__name__).branch(self.runtime, self.samples(job))
+            blank = rules.blank_result(job, shipped).model_copy(update={'after': self.after})
+            return check_model(checker, shipped, blank, comparator)[0]
+
+    def _rules_for(self, model: ConvertedModel) -> ParityStage:
+        fitting = [stage for stage in self._models_stages if (stage.after == 'torch2onnx') == model.is_onnx_export]
+        if model.is_onnx_export:  # ONNX Runtime's fp32 step returns the export, so a stage after either is its stage.
+            fitting = fitting or [stage for stage in self._models_stages if stage.after == 'to_backend']
+        return fitting[-1] if fitting else self._fallback
+
+
+class ApplicationStage(ShippedStage):
+    runtime = application.RUNTIME
+    flag = '--app'
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        self._entry = Entry.parse(str(job.settings.app))
+        job.run.depend_on('application', self._entry.file)
+
+    def open(self, job: Job, model: ConvertedModel, stack: ExitStack) -> ConvertedModel:
+        process = stack.enter_context(ProgramProcess(self._entry, str(self._entry), job.settings.app_seconds))
+        return application.ApplicationModel(process, job.samples[0], model, job.deployment, job.model.module)
+
+
+class ResultsStage(ShippedStage):
+    runtime = results.RUNTIME
+    flag = '--results'
+
+    def prepare(self, job: Job) -> None:
+        super().prepare(job)
+        self._results = _read_results(job)
+        file, foreign = self._results.file, self._results.foreign_ids
+        job.run.depend_on('results', file)
+        if foreign:
+            job.run.notice(
+                f'{file.name} has {plural(len(foreign), "image")} that this run has not, such as {foreign[0]}.'
+            )
+        if absent := self._absent(job):
+            job.run.notice(f'{file.name} has no entry for {absent}. The verdict on it leaves them out.')
+
+    def samples(self, job: Job) -> Sequence[ImageSample]:
+        return [sample for sample in job.samples if sample.name in self._results.detections]
+
+    def score_threshold(self, job: Job, usual: float | None) -> float:
+        usual = job.settings.score_threshold if usual is None else usual
+        lowest = self._results.lowest_score
+        if lowest <= usual or lowest > 1:
+            return usual
+        name = self._results.file.name
+        job.run.notice(
+            f'{name} has no score below {lowest:g}. That is taken for its cut-off, and the verdict starts there.'
+        )
+        return lowest
+
+    def open(self, job: Job, model: ConvertedModel, stack: ExitStack) -> ConvertedModel:
+        absent = self._absent(job)
+        gaps = [f'{absent}, for which the file has no entry: your program skipped them, or found nothing.']
+        return results.ResultsModel(self._results, gaps if absent else [], model, job.deployment, job.model.module)
+
+    def _absent(self, job: Job) -> str:
+        names = [sample.name for sample in job.samples if sample.name not in self._results.detections]
+        listed = ', '.join(names[:3]) + (', ...' if names[3:] else '')
+        return f'{len(names)} of {len(job.samples)} images ({listed})' if names else ''
+
+
+def _read_results(job: Job) -> Results:
+    file = require_file(job.settings.results or '', 'results file')
+    annotations, class_names = job.dataset.annotations, job.model.class_names
+    listed = [absolute(source) for source in job.settings.images]
+    coco_files = [annotations.file] if annotations else [one for one in listed if one.suffix.lower() == '.json']
+    categories: dict[int, Any] = {label: label for label in range(len(class_names) or _class_count(job.model.module))}
+    if not coco_files:
+        return read_results(file, job.samples, None, categories)
+    content = json.loads(read_text(coco_files[0]))
+    try:
+        listing = content.get('categories') or ()
+        names = {int(category['id']): str(category['name']) for category in listing}
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f'Each category in {coco_files[0]} needs a "name", and a whole number as its "id".') from None
+    if names:
+        categories, _ = tie_labels(names, (annotations and annotations.classes) or class_names, coco_files[0])
+    ids = annotations.image_ids if annotations else _ids_by_path(content['images'], job.samples)
+    by_name = {sample.name: ids.get(sample.path, sample.name) for sample in job.samples}
+    return read_results(file, job.samples, by_name, categories)
+
+
+def _ids_by_path(images: Sequence[dict], samples: Sequence[ImageSample]) -> dict[Path, Any]:
+    """Return the ids of a COCO file that has no annotations, as for a test set."""
+    listed = {PurePosixPath(str(image['file_name']).replace('\\', '/')).parts: image['id'] for image in images}
+    ids = {}
+    for sample in samples:
+        endings = (sample.path.parts[start:] for start in reversed(range(len(sample.path.parts))))
+        for ending in filter(listed.__contains__, endings):
+            ids[sample.path] = listed[ending]
+    return ids
+
+
+def _class_count(model: Any) -> int:
+    return max((getattr(module, 'num_classes', None) or 1 for module in model.modules()), default=1)
+
+
+def shipped_stages(job: Job, stages: Sequence[Stage], fallback: ParityStage) -> list[ShippedStage]:
+    """Return the stages that the settings ask for."""
+    settings = job.settings
+    wanted: list[tuple[Any, object]] = [(ApplicationStage, settings.app), (ResultsStage, settings.results)]
+    built_in = [stage for stage in stages if isinstance(stage, ParityStage)]
+    return [kind(built_in, fallback) for kind, setting in wanted if setting]
