@@ -153,6 +153,8 @@ class ParitySettings(Settings):
     app: Optional[str] = None
     app_seconds: Annotated[float, Field(gt=0, le=1e6)] = 60
     results: Optional[Path] = None
+    bundle: Optional[Path] = None
+    recorded: Optional[Path] = None
     report_dir: Optional[Path] = None
     quant_image_dir: Optional[Path] = None
     rknn_python: Optional[Path] = None

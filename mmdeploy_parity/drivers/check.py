@@ -66,6 +66,7 @@ def _onnx_models(job: Job, files: Sequence[Path], scratch: Path) -> list[OnnxMod
         if not job.deployment.is_partitioned:
             raise InputError(f'{marked[0]} was exported for partitioning. Use the deploy config that made it.')
         runnable = export.partition(job.deployment, marked[0], scratch)[:1]
+        job.has_lasting_model = False
     models = [OnnxModel([file]) for file in runnable]
     if len({model.is_onnx_export for model in models}) < len(models):
         raise InputError('--model takes the files of one conversion. Check each ONNX model in a run of its own.')

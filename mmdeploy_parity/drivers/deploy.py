@@ -32,6 +32,7 @@ def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions, *, 
     Args:
         graph: An edited copy of the ONNX file that the export gives, to go on with in its place.
     """
+    job.work_dir = work_dir
     with job.new_backend() as backend:
         backend.refuse_to_convert(options)
         plan = Plan(job, backend)

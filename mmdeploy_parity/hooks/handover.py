@@ -111,6 +111,7 @@ def open_plan(deploy_cfg: Config, work_dir: WorkDir, handover: Handover, *, summ
         deployment = Deployment.load(deploy_cfg, handover.model_cfg, handover.checkpoint, handover.device)
         image = ImageSample(handover.export_image, handover.export_image.name) if handover.export_image else None
         job = Job(deployment, settings, run, image)
+        job.work_dir = work_dir
         with job.new_backend() as backend:
             yield Plan(job, backend)
         if summarise:

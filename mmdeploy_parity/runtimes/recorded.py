@@ -16,6 +16,7 @@ from mmdeploy_parity.explain.explanation import Explanation
 from mmdeploy_parity.files import read_text
 from mmdeploy_parity.results.explanation import Finding, LadderStep
 from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.runtimes.dumps import read_attributes, read_dump
 from mmdeploy_parity.samples.arrays import in_order, read_arrays
 from mmdeploy_parity.samples.names import Sample
 from mmdeploy_parity.settings import Precision
@@ -51,11 +52,11 @@ class Recording:
         like: Callable[[Any], Arrays],
         output_names: Sequence[str],
     ):
-        if not folder.is_dir():
-            raise InputError(f'The recorded outputs must be a folder, and there is none at {folder}.')
+        require_folder(folder)
         self._folder = folder / 'outputs' if (folder / 'outputs').is_dir() else folder
         self._build = build
         self._output_names = output_names
+        self._attributes = read_attributes(self._folder, len(output_names))
         self.is_tied = True
         self.outputs = SpoolByName()
         for number, sample in enumerate(samples):
@@ -83,7 +84,7 @@ class Recording:
                     f'{self._folder} has neither {number}.npz nor {dump.name}. Record every sample and output.'
                 )
         self._require_build(None, dumps[0])
-        return list(map(_read_dump, dumps, like))
+        return list(map(read_dump, dumps, like, self._attributes))
 
     def _require_build(self, named: str | None, file: Path) -> None:
         beside, bundled = self._folder / BUILD_FILE, self._folder.parent / BUILD_FILE
@@ -130,17 +131,10 @@ class RecordedModel(ConvertedModel):
         return remarks
 
 
+def require_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise InputError(f'The recorded outputs must be a folder, and there is none at {folder}.')
+
+
 def inputs_digest(arrays: Arrays) -> bytes:
     return hashlib.sha256(b''.join((array.astype(np.float32) + 0).tobytes() for array in arrays)).digest()
-
-
-def _read_dump(file: Path, like: np.ndarray) -> np.ndarray:
-    size = file.stat().st_size
-    if like.dtype.kind != 'f' and like.itemsize != 4 and size == like.nbytes:
-        return np.fromfile(file, like.dtype).reshape(like.shape)
-    if size != 4 * like.size:
-        raise InputError(
-            f'{file} has {size} bytes, but {list(like.shape)} in float32 takes {4 * like.size}. Dump what '
-            'rknn_outputs_get returns with want_float = 1.'
-        )
-    return np.fromfile(file, '<f4').reshape(like.shape)

@@ -24,6 +24,7 @@ from mmdeploy_parity.samples.datasets import Dataset, find_dataset
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, find_images
 from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.settings import ParitySettings, parse_settings
+from mmdeploy_parity.store.work_dir import WorkDir
 from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
 
 
@@ -73,6 +74,8 @@ class Job:
         export_image: The image that the model was traced with, where it is known.
         sharing: Under a launcher, gives what spreads the samples of a stage, named by its type, over the ranks.
         evidence: What the last built-in stage has measured, for a repair to work on.
+        work_dir: Where this run converts, if it does.
+        has_lasting_model: Whether the files under test outlive the run.
     """
 
     def __init__(
@@ -92,6 +95,8 @@ class Job:
         self.dataset: Dataset = original.dataset if original else _choose_dataset(deployment, settings, export_image)
         self.sharing: Callable[[str], Sharing] | None = None
         self.evidence: Evidence | None = None
+        self.work_dir: WorkDir | None = None
+        self.has_lasting_model = True
         self._original = original
         self._fitted = fitted
         self._tasks: dict[type[DeployedTask], DeployedTask] = {}

@@ -9,16 +9,22 @@ from contextlib import contextmanager
 from mmdeploy.apis.core import PIPELINE_MANAGER
 
 from mmdeploy_parity.check.conclude import without_outputs
-from mmdeploy_parity.check.interfaces import ConvertedModel
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence
 from mmdeploy_parity.errors import ConversionError, InputError, ToolkitError, suggest
 from mmdeploy_parity.registry import STAGES
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.runtimes.backend import Backend
+from mmdeploy_parity.runtimes.rknn.simulated import HostedModel
 from mmdeploy_parity.settings import StageSettings, Step
+from mmdeploy_parity.stages import board
 from mmdeploy_parity.stages.base import Stage
+from mmdeploy_parity.stages.handout import hand_out
 from mmdeploy_parity.stages.job import Job
-from mmdeploy_parity.stages.parity import DetectionParity, TensorParity
-from mmdeploy_parity.stages.shipped import ShippedStage, shipped_stages
+from mmdeploy_parity.stages.parity import DetectionParity, ParityStage, TensorParity
+from mmdeploy_parity.stages.shipped import ApplicationStage, ResultsStage, ShippedStage
+
+# The stages for what ships, by the setting that asks for each.
+_SHIPPED: dict[str, type[ShippedStage]] = dict(recorded=board.RecordedStage, app=ApplicationStage, results=ResultsStage)
 
 
 @PIPELINE_MANAGER.register_pipeline(is_multiprocess_available=False)
@@ -56,7 +62,10 @@ class Plan:
                 job.run.notice(f'The stage after {stage.after} is left out: {deployment.backend} has no such step.')
         if not self.stages:
             raise InputError(f"No stage of parity_config fits {deployment.backend}. Add one with after='to_backend'.")
-        self.stages += shipped_stages(job, self.stages, kind(after='to_backend'))
+        built_in = [stage for stage in self.stages if isinstance(stage, ParityStage)]
+        for setting, shipped in _SHIPPED.items():
+            if getattr(job.settings, setting):
+                self.stages.append(shipped(built_in, kind(after='to_backend')))
 
     @property
     def steps(self) -> list[Step]:
@@ -79,6 +88,10 @@ class Plan:
 
     def prepare(self) -> None:
         """Refuse bad input and give the warnings that need no export."""
+        if self.job.settings.bundle:
+            board.open_bundle(self.job)
+            if not any(stage.after != 'torch2onnx' for stage in self._built_in):
+                raise InputError('--bundle needs a stage after onnx2rknn. With check, give --model the .rknn file too.')
         with self.job.run.terminal.step('Loading the PyTorch model'):
             for stage in self.stages:
                 stage.prepare(self.job)
@@ -87,7 +100,11 @@ class Plan:
         for file in model.files:
             self.job.run.depend_on('converted model', file, is_input=False)
         for stage in self._begin(steps):
-            self.job.run.finish(run_parity_stage(stage, self.job, model))
+            self.job.evidence = None if isinstance(stage, ParityStage) else self.job.evidence
+            result = run_parity_stage(stage, self.job, model)
+            if isinstance(stage, ParityStage) and self.job.evidence:
+                result = self._with_handouts(result, stage, self.job.evidence)
+            self.job.run.finish(result)
 
     def give_up(self, steps: Sequence[Step], model: ConvertedModel, reason: str, *, crashed: bool) -> None:
         """Record that the stages after ``steps`` have no model to run."""
@@ -105,6 +122,22 @@ class Plan:
         except (ConversionError, ToolkitError) as error:
             self.give_up(steps, model, self.job.run.explain_error(error), crashed=True)
             raise
+
+    @property
+    def _built_in(self) -> list[ParityStage]:
+        """The built-in stages of the conversion, in the order of its steps."""
+        stages = [stage for stage in self.stages if isinstance(stage, ParityStage)]
+        return sorted(stages, key=lambda stage: stage.after != 'torch2onnx')
+
+    def _with_handouts(self, result: StageResult, stage: ParityStage, evidence: Evidence) -> StageResult:
+        """Add what the user needs to call the model that ships."""
+        job, model, result = self.job, evidence.converted.model, result.model_copy(deep=True)
+        if [stage] == [other for other in self._built_in if isinstance(other, DetectionParity)][-1:]:
+            with job.run.guarding('The writing of infer.py', result.notes):
+                result.attachments += hand_out(job, evidence)
+        if job.settings.bundle and stage is self._built_in[-1] and isinstance(model, HostedModel):
+            result.attachments.append(board.write_bundle(job, model, evidence))
+        return result
 
     def _begin(self, steps: Sequence[Step]) -> list[Stage]:
         stages = [stage for step in steps for stage in self.stages if stage.after == step]

@@ -39,14 +39,19 @@ class ShippedStage(Stage):
         super().__init__(after='to_backend')
         self._models_stages = [stage for stage in models_stages if stage.task is fallback.task]
         self._fallback = fallback
+        self.task = fallback.task
 
     @abstractmethod
     def open(self, job: Job, model: ConvertedModel, stack: ExitStack) -> ConvertedModel:
         """Return what is to be judged. It can run until ``stack`` is closed."""
 
-    def prepare(self, job: Job) -> None:
+    def refuse(self, job: Job) -> None:
+        """Raise `InputError` if the stage cannot serve this job."""
         if not job.deployment.is_detector:
             raise InputError(f'{self.flag} serves the detectors of mmdet and mmyolo only. Leave it out.')
+
+    def prepare(self, job: Job) -> None:
+        self.refuse(job)
         self._fallback.prepare(job)
 
     def samples(self, job: Job) -> Sequence[ImageSample]:
@@ -164,11 +169,3 @@ def _ids_by_path(images: Sequence[dict], samples: Sequence[ImageSample]) -> dict
 
 def _class_count(model: Any) -> int:
     return max((getattr(module, 'num_classes', None) or 1 for module in model.modules()), default=1)
-
-
-def shipped_stages(job: Job, stages: Sequence[Stage], fallback: ParityStage) -> list[ShippedStage]:
-    """Return the stages that the settings ask for."""
-    settings = job.settings
-    wanted: list[tuple[Any, object]] = [(ApplicationStage, settings.app), (ResultsStage, settings.results)]
-    built_in = [stage for stage in stages if isinstance(stage, ParityStage)]
-    return [kind(built_in, fallback) for kind, setting in wanted if setting]

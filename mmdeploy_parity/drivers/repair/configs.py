@@ -25,6 +25,7 @@ from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.host import DeployedDetector
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.preprocessing import Pipelines
+from mmdeploy_parity.runtimes import recorded
 from mmdeploy_parity.runtimes.backend import DeployOptions
 from mmdeploy_parity.runtimes.programs import application, results
 from mmdeploy_parity.runtimes.rknn.backend import RknnBackend, calibration_feed
@@ -34,6 +35,7 @@ from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.samples.images import ImageSample, find_images
 from mmdeploy_parity.samples.names import seeded_subset
+from mmdeploy_parity.stages.handout import CONTRACT_TITLE, SCRIPT
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.store.fixed_dir import FixedDir
 
@@ -79,7 +81,7 @@ class ConfigConversion(Conversion):
             dataset = write_dataset_list(rows, folder, _CALIBRATION)
             self._recipe.deploy_cfg['backend_config.quantization_config.dataset'] = str(dataset)
             deployment = self._save_configs(folder)
-        settings = job.settings.model_copy(update=dict(quant_image_dir=None, app=None, results=None))
+        settings = job.settings.model_copy(update=dict(quant_image_dir=None, app=None, results=None, recorded=None))
         image = job.export_image or job.samples[0]
         self._latest = Job(deployment, settings, recheck, image, original=job, fitted=self._fitted)
         with folder.lending(written_names(self._latest, self._options)):
@@ -93,6 +95,8 @@ class ConfigConversion(Conversion):
             result.price = _price(self._job, self._latest)
         if self._build_changes:
             result.attachments.append(Attachment(title='Changes to the build', text='\n'.join(self._build_changes)))
+        handed_out = (item for stage in result.stages for item in stage.attachments)
+        result.attachments += [item for item in handed_out if item.title in (CONTRACT_TITLE, SCRIPT, 'Board bundle')]
         self._keep_programs_open(result)
 
     def _keep_programs_open(self, result: RepairResult) -> None:
@@ -142,6 +146,7 @@ class ConfigConversion(Conversion):
         """Do what no change of the export can: edit the graph for fp16, or search within int8."""
         evidence = self._latest.evidence
         failed = [stage for stage in _of_the_model(latest) if stage.after != 'torch2onnx' and stage.verdict == 'fail']
+        failed = [stage for stage in failed if stage.runtime != recorded.RUNTIME]  # No rebuild can be tried on a board.
         proven = [cause for cause in found_causes(failed, 'accepted') if find_cause(cause).family != 'imitated']
         of_build = [cause for cause in proven if find_cause(cause).build_repairs]
         if not (evidence and failed and (of_build or failed[-1].unexplained)):

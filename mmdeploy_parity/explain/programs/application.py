@@ -23,6 +23,7 @@ from mmdeploy_parity.samples.images import ImageSample
 _FIRST_SAMPLES = 4
 _FIRST_SAMPLES_WHEN_LOOSE = 16
 _MAX_ROUNDS = 8
+_TELLING_BOXES = 3
 # Up to this misfit, a tensor still shows where the image lies in it.
 _RECOGNISABLE = 0.1
 
@@ -84,6 +85,9 @@ class ApplicationSearch:
             counterexample = case.counterexample(account.imitation)
             if counterexample is None:
                 explanation.findings = case.findings(account.right, account.slips, samples)
+                if not self._seen(samples) and not self._has_enough_boxes(account, samples):
+                    for finding in explanation.findings:
+                        finding.status = 'suspected'
                 explanation.ladder = self._halves(account, samples)
                 explanation.unexplained = any(finding.status != 'proven' for finding in explanation.findings)
                 return account
@@ -123,15 +127,23 @@ class ApplicationSearch:
             fit = self._fit(right, samples, seen)
             yield from [feed_slips(right.feed, fit.feed)] if fit.is_exact else []
             return
+        if not any(len(self._case.target[sample.name]) for sample in samples):
+            return
         for feed in likely_feeds(self._case, right, samples):
             yield feed_slips(right.feed, feed)
             if self._case.is_exact and self._has_same_scores(replace(right, feed=feed), samples):
                 return
 
+    def _has_enough_boxes(self, account: Account, samples: Samples) -> bool:
+        """Many feeds give next to no boxes, so agreeing on that tells none of them from the others."""
+        if self._case.judge(account.imitation, samples).summary.matched >= _TELLING_BOXES:  # type: ignore[union-attr]
+            return True
+        return self._has_same_scores(account.imitation, samples)
+
     def _has_same_scores(self, program: Program, samples: Samples) -> bool:
         """Whether scores agree so closely that no other feed can be the one."""
         count = sum(len(self._case.target[sample.name]) for sample in samples)
-        return count >= len(samples) and score_error(self._case, program, samples) < 0.01
+        return count >= _TELLING_BOXES and score_error(self._case, program, samples) < 0.01
 
     def _completed(self, case: ProgramCase, right: Program, slips: list[Slip], samples: Samples) -> Account | None:
         slips = slips + reading_slips(case, with_slips(right, slips), samples, self._labelings)

@@ -40,6 +40,7 @@ class ProgramModel(ConvertedModel):
         # The steps of mmdeploy's wrapper that it is known to do without.
         self._bypassed = {'host post-processing'}
         self._mends_the_export = False
+        self._is_understood = False
 
     def inherited(self, explanation: Explanation) -> Explanation:
         if self._mends_the_export:
@@ -47,6 +48,8 @@ class ProgramModel(ConvertedModel):
         findings = [
             one for one in explanation.findings if getattr(find_cause(one.id), 'step', '') not in self._bypassed
         ]
+        if not self._is_understood:  # What is unexplained in the program may as well undo them.
+            findings = [one.model_copy(update={'status': 'suspected'}) if one.status == 'proven' else one for one in findings]
         ladder = [step for step in explanation.ladder if step.step not in self._bypassed]
         return replace(explanation, findings=findings, ladder=ladder)
 
@@ -69,12 +72,23 @@ class ProgramModel(ConvertedModel):
                 raise UnwritableError('whatever else this pipeline does')
         return program
 
-    def set_aside(self, case: ProgramCase, account: Account, evidence: Evidence, search: Search) -> None:
+    def with_clipping(self, rights: Sequence[Program]) -> list[Program]:
+        """Add the programs that clip as PyTorch does. Where that makes no difference, the export's clip is no cause."""
+        if not pytorch_clips(self.deployment, self.module):
+            return list(rights)
+        clips = ['image' if right.feed.colour is None else 'canvas' for right in rights]
+        return [*(replace(one, reading=replace(one.reading, clip=clip)) for one, clip in zip(rights, clips)), *rights]
+
+    def settle(self, case: ProgramCase, account: Account, evidence: Evidence, source: Side, search: Search) -> None:
         """Let the verdict rest on the imitation without the accepted slips, which is known to be exact with them."""
         explanation = search.explanation
         if self.failed:
             explanation.unexplained = True
             return
+        self._is_understood = True
+        if evidence.judge(evidence.reference, source.predictions).fails:
+            mended = case.predictions(account.right, case.samples)
+            self._mends_the_export = not evidence.judge(evidence.reference, mended).fails
         accepted = [one for one in explanation.findings if one.id in search.accept and one.status == 'proven']
         for finding in accepted:
             finding.status = 'accepted'
@@ -121,10 +135,7 @@ class UsersProgram(ProgramModel):
             return
         if account.right.feed != deployed.feed:
             self._bypassed.add(PREPROCESSING)
-        if evidence.judge(evidence.reference, source.predictions).fails and not self.failed:
-            mended = case.predictions(account.right, case.samples)
-            self._mends_the_export = not evidence.judge(evidence.reference, mended).fails
-        self.set_aside(case, account, evidence, search)
+        self.settle(case, account, evidence, source, search)
 
     def _rights(self, deployed: Program, case: ProgramCase) -> list[Program]:
         """Where mmdeploy departs from PyTorch, a program that sides with PyTorch has made no slip."""
@@ -133,10 +144,7 @@ class UsersProgram(ProgramModel):
             own = replace(deployed, feed=read_feed(reference_steps(self.deployment), self.deployment))
             if own.feed != deployed.feed and all(case.run(own, sample).finite for sample in case.samples[:2]):
                 rights.append(own)
-        if pytorch_clips(self.deployment, self.module):
-            # These come first: where the clip makes no difference, the export's lack of one is no cause.
-            rights[:0] = [replace(right, reading=replace(right.reading, clip='canvas')) for right in rights]
-        return rights
+        return self.with_clipping(rights)
 
 
 def _differs(case: ProgramCase, source: Side, sample: ImageSample) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Rung, Task
-from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.programs.readings import LABEL_SLIPS
 from mmdeploy_parity.explain.programs.slips import Slip
 from mmdeploy_parity.runners.deployment import Deployment
