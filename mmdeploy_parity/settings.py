@@ -153,6 +153,7 @@ class ParitySettings(Settings):
     app: Optional[str] = None
     app_seconds: Annotated[float, Field(gt=0, le=1e6)] = 60
     results: Optional[Path] = None
+    sdk: bool = False
     bundle: Optional[Path] = None
     recorded: Optional[Path] = None
     report_dir: Optional[Path] = None

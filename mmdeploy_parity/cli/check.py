@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmdeploy_parity.cli.configs import add_config_arguments, choose_report_dir, open_job, repairing
@@ -21,16 +22,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs='+',
         action='extend',
         metavar='FILE',
-        help='the converted files. A .rknn file needs the ONNX file that it was made from as well',
+        help="the converted files, or the SDK's folder. A .rknn file needs the ONNX file that it was made from too",
     )
 
 
 def run(options: argparse.Namespace) -> int:
-    model_dir = absolute(options.model[0]).parent
+    first = absolute(options.model[0])
+    model_dir = first if first.is_dir() else first.parent
 
     def work(run: Run) -> None:
         run.mention_fallback(model_dir)
-        files = list(dict.fromkeys(require_file(file, 'model file') for file in options.model))
+        named = [file for path in options.model for file in _in_sdk_folder(absolute(path)) or [path]]
+        files = list(dict.fromkeys(require_file(file, 'model file') for file in named))
         job = open_job(options, run)
 
         from mmdeploy_parity.drivers.check import check
@@ -39,3 +42,9 @@ def run(options: argparse.Namespace) -> int:
             check(job, files)
 
     return launch(options, lambda: choose_report_dir(options, model_dir), work)
+
+
+def _in_sdk_folder(path: Path) -> list[Path]:
+    from mmdeploy_parity.runtimes.programs.sdk_files import model_files
+
+    return model_files(path)

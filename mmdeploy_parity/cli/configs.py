@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _SETTINGS = (
     *('images', 'test_dataloader', 'image_root', 'subset', 'seed', 'max_map_drop', 'quant_image_dir'),
-    *('app', 'results', 'bundle', 'recorded'),
+    *('app', 'results', 'sdk', 'bundle', 'recorded'),
 )
 
 
@@ -59,6 +59,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         '--app', metavar='FILE.py:FUNCTION', help='also judge your own function from an image path to detections'
     )
     group.add_argument('--results', type=Path, metavar='FILE.json', help='also judge a COCO results file')
+    group.add_argument('--sdk', action='store_const', const=True, help="also run the model in mmdeploy's C++ SDK")
     group.add_argument('--bundle', type=Path, metavar='DIR', help='write the .rknn file and its inputs for a board')
     group.add_argument('--recorded', type=Path, metavar='DIR', help='also judge the outputs that a board gave for them')
     add_common_arguments(parser)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from pathlib import Path
 
 from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.errors import ConversionError
 from mmdeploy_parity.explain.causes.crashes import foretell_crash
-from mmdeploy_parity.files import replacing
+from mmdeploy_parity.files import replacing, write_text
 from mmdeploy_parity.runners import export
 from mmdeploy_parity.runtimes import onnxruntime
 from mmdeploy_parity.runtimes.backend import DeployOptions
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
+from mmdeploy_parity.runtimes.programs import sdk_files
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.plan import Plan
 from mmdeploy_parity.store.work_dir import WorkDir
@@ -22,7 +24,7 @@ UNEXPORTED = ConvertedModel(onnxruntime.RUNTIME, 'fp32', [])
 
 def written_names(job: Job, options: DeployOptions) -> list[str]:
     """Return the names of the files that `deploy` is known to write."""
-    exported = export.exported_names(job.deployment, dump_info=options.dump_info)
+    exported = export.exported_names(job.deployment, dump_info=options.dump_info or job.settings.sdk)
     return [*exported, *job.new_backend().written_names(exported)]
 
 
@@ -33,6 +35,7 @@ def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions, *, 
         graph: An edited copy of the ONNX file that the export gives, to go on with in its place.
     """
     job.work_dir = work_dir
+    job.dumps_info = options.dump_info or job.settings.sdk
     with job.new_backend() as backend:
         backend.refuse_to_convert(options)
         plan = Plan(job, backend)
@@ -42,7 +45,7 @@ def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions, *, 
         plan.prepare()
         backend.enter_context(work_dir.claim())
         with plan.recording_a_crash(['torch2onnx'], UNEXPORTED), job.run.terminal.step('Exporting the model'):
-            ir_files = _export(job, image, work_dir, options)
+            ir_files = _export(job, image, work_dir)
         if graph:
             with replacing(ir_files[0]) as partial:
                 shutil.copyfile(graph, partial)
@@ -54,13 +57,23 @@ def deploy(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions, *, 
                     plan.run_after(plan.backend_steps, model)
 
 
-def _export(job: Job, image: Path, work_dir: WorkDir, options: DeployOptions) -> list[Path]:
+def _export(job: Job, image: Path, work_dir: WorkDir) -> list[Path]:
     try:
-        if options.dump_info:
+        if job.dumps_info:
             export.dump_info(job.deployment, work_dir.path)
+        if job.dumps_info and job.is_repair and job.deployment.is_detector:
+            _mend_pipeline(job, work_dir.path)
         return export.export_ir(job.deployment, image, work_dir.path)
     except ConversionError as error:
         crash = foretell_crash(job.export) if job.deployment.is_detector else None
         if crash is None:
             raise
         raise ConversionError(crash.message) from error
+
+
+def _mend_pipeline(job: Job, folder: Path) -> None:
+    """A repair can rest on settings that the SDK would lose, such as the colour of a letterbox."""
+    pipeline = sdk_files.read_pipeline(folder)
+    job.pipeline_changes = sdk_files.mend_pipeline(pipeline, job.deployment)
+    if job.pipeline_changes:
+        write_text(folder / sdk_files.PIPELINE, json.dumps(pipeline, indent=4))

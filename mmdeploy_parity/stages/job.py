@@ -76,6 +76,8 @@ class Job:
         evidence: What the last built-in stage has measured, for a repair to work on.
         work_dir: Where this run converts, if it does.
         has_lasting_model: Whether the files under test outlive the run.
+        dumps_info: Whether the SDK's files are written.
+        pipeline_changes: What a repair has edited in them.
     """
 
     def __init__(
@@ -97,6 +99,8 @@ class Job:
         self.evidence: Evidence | None = None
         self.work_dir: WorkDir | None = None
         self.has_lasting_model = True
+        self.dumps_info = False
+        self.pipeline_changes: list[str] = []
         self._original = original
         self._fitted = fitted
         self._tasks: dict[type[DeployedTask], DeployedTask] = {}
@@ -106,6 +110,10 @@ class Job:
         if original is None:
             self._skip_unreadable()
             self._record_inputs()
+
+    @property
+    def is_repair(self) -> bool:
+        return self._original is not None
 
     @property
     def samples(self) -> list[ImageSample]:

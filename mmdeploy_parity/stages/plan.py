@@ -16,7 +16,7 @@ from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.runtimes.backend import Backend
 from mmdeploy_parity.runtimes.rknn.simulated import HostedModel
 from mmdeploy_parity.settings import StageSettings, Step
-from mmdeploy_parity.stages import board
+from mmdeploy_parity.stages import board, sdk
 from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.handout import hand_out
 from mmdeploy_parity.stages.job import Job
@@ -24,7 +24,9 @@ from mmdeploy_parity.stages.parity import DetectionParity, ParityStage, TensorPa
 from mmdeploy_parity.stages.shipped import ApplicationStage, ResultsStage, ShippedStage
 
 # The stages for what ships, by the setting that asks for each.
-_SHIPPED: dict[str, type[ShippedStage]] = dict(recorded=board.RecordedStage, app=ApplicationStage, results=ResultsStage)
+_SHIPPED: dict[str, type[ShippedStage]] = dict(
+    recorded=board.RecordedStage, sdk=sdk.SdkStage, app=ApplicationStage, results=ResultsStage
+)
 
 
 @PIPELINE_MANAGER.register_pipeline(is_multiprocess_available=False)
@@ -130,8 +132,10 @@ class Plan:
         return sorted(stages, key=lambda stage: stage.after != 'torch2onnx')
 
     def _with_handouts(self, result: StageResult, stage: ParityStage, evidence: Evidence) -> StageResult:
-        """Add what the user needs to call the model that ships."""
+        """Add what the user needs to know, and to have, to call the model that ships."""
         job, model, result = self.job, evidence.converted.model, result.model_copy(deep=True)
+        if job.dumps_info and not job.settings.sdk:
+            result.not_checked.append(sdk.NOT_CHECKED)
         if [stage] == [other for other in self._built_in if isinstance(other, DetectionParity)][-1:]:
             with job.run.guarding('The writing of infer.py', result.notes):
                 result.attachments += hand_out(job, evidence)

@@ -27,7 +27,7 @@ from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.preprocessing import Pipelines
 from mmdeploy_parity.runtimes import recorded
 from mmdeploy_parity.runtimes.backend import DeployOptions
-from mmdeploy_parity.runtimes.programs import application, results
+from mmdeploy_parity.runtimes.programs import application, results, sdk
 from mmdeploy_parity.runtimes.rknn.backend import RknnBackend, calibration_feed
 from mmdeploy_parity.runtimes.rknn.record import find_record
 from mmdeploy_parity.runtimes.rknn.repair.fit import fit_repair, moved_out_of
@@ -37,6 +37,7 @@ from mmdeploy_parity.samples.images import ImageSample, find_images
 from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.stages.handout import CONTRACT_TITLE, SCRIPT
 from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.stages.sdk import PAD_CRASH
 from mmdeploy_parity.store.fixed_dir import FixedDir
 
 _MAX_ADDED_TO_CALIBRATION = 200
@@ -66,7 +67,7 @@ class ConfigConversion(Conversion):
         has_compared = any(stage.summary.samples for stage in latest.stages)
         avoids_crash = self._latest is self._job and not has_compared and self._avoid_crash()
         has_news = self._recipe.extend(found_causes(_of_the_model(latest)), self._latest.export)
-        return avoids_crash or has_news or self._fit_build(latest, repair)
+        return avoids_crash or has_news or self._avoids_sdk_crash(latest) or self._fit_build(latest, repair)
 
     def save_and_check(self, recheck: Run, folder: FixedDir) -> None:
         job = self._job
@@ -95,6 +96,9 @@ class ConfigConversion(Conversion):
             result.price = _price(self._job, self._latest)
         if self._build_changes:
             result.attachments.append(Attachment(title='Changes to the build', text='\n'.join(self._build_changes)))
+        if self._latest.pipeline_changes:
+            lines = [*self._latest.pipeline_changes, 'Ship this file: converting the configs again loses these edits.']
+            result.attachments.append(Attachment(title='Changes to pipeline.json', text='\n'.join(lines)))
         handed_out = (item for stage in result.stages for item in stage.attachments)
         result.attachments += [item for item in handed_out if item.title in (CONTRACT_TITLE, SCRIPT, 'Board bundle')]
         self._keep_programs_open(result)
@@ -122,6 +126,10 @@ class ConfigConversion(Conversion):
         if not (crash and crash.cause):
             return False
         return self._recipe.add(crash.cause, faithful_repair(job.export, job.export.heads[-1]))
+
+    def _avoids_sdk_crash(self, latest: Report) -> bool:
+        has_crashed = any(stage.runtime == sdk.RUNTIME and stage.error for stage in latest.stages)
+        return has_crashed and self._latest is self._job and PAD_CRASH in latest.notices
 
     def _calibration_images(self) -> list[ImageSample]:
         """Return the images to pass through the repaired pipeline. With none, the calibration stays as it was."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from mmdeploy_parity.explain.causes.base import Cause
+from mmdeploy_parity.explain.causes.base import Cause, Repair
 from mmdeploy_parity.registry import CAUSES
+
+if TYPE_CHECKING:
+    from mmdeploy_parity.explain.causes.export import ExportedDetector
 
 
 class ProgramCause(Cause):
@@ -89,3 +92,82 @@ class InputMeanStd(ProgramCause):
     id = 'input_mean_std'
     description = 'The mean or the std is not what the model was trained on.'
     advice = 'Normalise as the input contract says.'
+
+
+class SdkCause(ProgramCause):
+    heading = "mmdeploy's SDK"
+    source = "mmdeploy's C++ SDK"
+
+
+class PipelineCause(SdkCause):
+    """The SDK loses a setting that it would obey in another form. ``--fix`` writes it so in ``pipeline.json``."""
+
+    advice = 'Run with --fix, which edits pipeline.json.'
+
+    def repair(self, export: ExportedDetector) -> Repair:
+        return Repair()
+
+
+@CAUSES.register_module('sdk_clip')
+class SdkClip(SdkCause):
+    id = 'sdk_clip'
+    description = (
+        'The SDK clips boxes to (width - 1, height - 1) of the image, drops those wholly outside it, and pastes masks '
+        'into the clipped box.'
+    )
+    advice = 'No setting turns it off, and it seldom costs accuracy. Accept it.'
+
+
+@CAUSES.register_module('sdk_pad_channel')
+class SdkPadChannel(PipelineCause):
+    id = 'sdk_pad_channel'
+    description = "The SDK pads all three channels with the first value of Pad's colour."
+
+
+@CAUSES.register_module('sdk_pad_value')
+class SdkPadValue(PipelineCause):
+    id = 'sdk_pad_value'
+    description = "The data preprocessor's pad_value does not reach the SDK, which pads with 0."
+
+
+@CAUSES.register_module('sdk_channel_order')
+class SdkChannelOrder(PipelineCause):
+    id = 'sdk_channel_order'
+    description = "The data preprocessor's rgb_to_bgr does not reach the SDK, which leaves the channels as they are."
+
+
+@CAUSES.register_module('sdk_min_bbox_size')
+class SdkMinBboxSize(PipelineCause):
+    id = 'sdk_min_bbox_size'
+    description = "The SDK applies the RPN's min_bbox_size to the final boxes."
+
+
+@CAUSES.register_module('sdk_resize_backend')
+class SdkResizeBackend(SdkCause):
+    id = 'sdk_resize_backend'
+    description = "The SDK resizes with OpenCV where the pipeline asks for backend='pillow'."
+    advice = "Test and train with OpenCV's resize, or accept it."
+
+
+@CAUSES.register_module('sdk_resize_rounding')
+class SdkResizeRounding(SdkCause):
+    id = 'sdk_resize_rounding'
+    description = 'The SDK holds the ratio of a resize in float32, so a few image sizes round to another edge.'
+    advice = 'Accept it: the edge differs by one pixel, and at few sizes.'
+
+
+@CAUSES.register_module('sdk_mask_paste')
+class SdkMaskPaste(SdkCause):
+    id = 'sdk_mask_paste'
+    description = 'The SDK enlarges masks in steps of 1/32 of a cell, which moves a few pixels of their outline.'
+    advice = 'Accept it.'
+
+
+@CAUSES.register_module('sdk_mask_race')
+class SdkMaskRace(SdkCause):
+    id = 'sdk_mask_race'
+    description = (
+        'On the CPU, the SDK reads the outputs of instance segmentation before they are written. Some calls lose boxes '
+        'or give garbage, and more so on a busy machine.'
+    )
+    advice = 'Build the SDK with the stream().Wait() in instance_segmentation.cpp, or run the model without the SDK.'

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.explanation import Explanation
-from mmdeploy_parity.explain.programs.blind_feed import likely_feeds, score_error
+from mmdeploy_parity.explain.programs.blind_feed import best_scores, likely_feeds, score_error
 from mmdeploy_parity.explain.programs.case import Predictions, ProgramCase, Samples
 from mmdeploy_parity.explain.programs.readings import reading_slips
 from mmdeploy_parity.explain.programs.slips import POST_PROCESSING, PREPROCESSING, Slip, feed_slips, with_slips
@@ -142,7 +142,8 @@ class ApplicationSearch:
 
     def _has_same_scores(self, program: Program, samples: Samples) -> bool:
         """Whether scores agree so closely that no other feed can be the one."""
-        count = sum(len(self._case.target[sample.name]) for sample in samples)
+        best = np.concatenate([best_scores(self._case.target[sample.name]) for sample in samples])
+        count = np.count_nonzero(best < 0.99)  # Very unlike feeds all drive a score to 1.
         return count >= _TELLING_BOXES and score_error(self._case, program, samples) < 0.01
 
     def _completed(self, case: ProgramCase, right: Program, slips: list[Slip], samples: Samples) -> Account | None:

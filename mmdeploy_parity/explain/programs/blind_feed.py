@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.programs.case import ProgramCase, Samples
 from mmdeploy_parity.runners.program.feed import Feed
 from mmdeploy_parity.runners.program.program import Program
@@ -23,6 +24,10 @@ _PAIRS_EXTENDED = 5
 _TRIED_WHEN_LOOSE = 4
 
 
+def best_scores(found: Detections) -> np.ndarray:
+    return np.sort(found.scores)[::-1][:_SCORES_COMPARED]
+
+
 def score_error(case: ProgramCase, program: Program, samples: Samples) -> float:
     """Return how far the target's best scores lie from the nearest that a program has, over the tolerance."""
     errors = []
@@ -30,7 +35,7 @@ def score_error(case: ProgramCase, program: Program, samples: Samples) -> float:
         found, target = case.candidates(program, sample)[0], case.target[sample.name]
         if not found.finite:
             return np.inf
-        theirs = np.sort(target.scores)[::-1][:_SCORES_COMPARED]
+        theirs = best_scores(target)
         ours = np.append(found.scores, 0)
         errors += np.abs(theirs[:, None] - ours).min(axis=1).tolist()
         # NMS never removes the best box, and a threshold only does so along with all others.

@@ -105,7 +105,7 @@ class ProgramProcess:
             arrays['boxes'].astype(np.float32),
             arrays['scores'].astype(np.float32),
             arrays['labels'].astype(np.int64),
-            tuple(map(Mask.from_bitmap, arrays['masks'])) if masks else None,
+            tuple(map(Mask.from_bitmap, arrays['masks'])) if 'masks' in arrays else None,
         )
         inputs, outputs = _named(arrays, 'input '), _named(arrays, 'output ')
         models = [absolute(call['model']) if call['model'] else None for call in reply['calls']]

@@ -70,6 +70,8 @@ class Reading:
 
     Attributes:
         misread: The change of format before the boxes are scaled. ``format`` is the one after.
+        clips_inward: Whether each corner is clipped from its own side only. A box that turns inside out is dropped.
+        warps_masks: Whether masks are pasted by OpenCV's affine warp.
         whole: Makes the corners whole numbers.
         min_edge: Boxes with a shorter edge, in the image's pixels, are dropped.
         nms_iou: None where NMS is left to the model.
@@ -78,6 +80,8 @@ class Reading:
     factor: str = 'resized'
     offset: str = 'own'
     clip: str | None = None
+    clips_inward: bool = False
+    warps_masks: bool = False
     misread: str = 'xyxy'
     format: str = 'xyxy'
     relative: bool = False
@@ -93,7 +97,9 @@ class Reading:
         """Bring boxes from the input's pixels to the image's."""
         corners = np.stack(FORMATS[self.misread](boxes[:, :2], boxes[:, 2:]))
         corners = (corners - OFFSETS[self.offset](place)) / FACTORS[self.factor](place)
-        if self.clip:
+        if self.clip and self.clips_inward:
+            corners = np.stack([corners[0].clip(0), np.minimum(corners[1], CLIPS[self.clip](place))])
+        elif self.clip:
             corners = corners.clip(0, CLIPS[self.clip](place))
         if self.whole:
             corners = self.whole(corners)
@@ -108,10 +114,10 @@ class Reading:
             found = found.take(suppress(found.boxes, found.scores, groups, self.nms_iou, self.max_count))
         labels = self.relabel(found.labels) if self.relabel else found.labels
         found = replace(found, boxes=self.restore(found.boxes, place), labels=labels)
-        if self.min_edge is None:
+        if self.min_edge is None and not self.clips_inward:
             return found
         edges = found.boxes[:, 2:] - found.boxes[:, :2]
-        return found.take(np.flatnonzero(edges.min(axis=1) >= self.min_edge))
+        return found.take(np.flatnonzero(edges.min(axis=1) >= (self.min_edge or 0)))
 
 
 def clipped(found: Detections, image: np.ndarray) -> Detections:

@@ -81,7 +81,7 @@ def read_result(result: Any, masks: bool) -> dict[str, Any]:
     if not np.isfinite(labels).all() or (labels != np.rint(labels)).any():
         raise WrongResultError('returned labels that are not whole numbers')
     arrays = dict(boxes=boxes.reshape(-1, 4), scores=scores.ravel(), labels=labels.ravel())
-    return {**arrays, 'masks': result['masks']} if masks else arrays
+    return {**arrays, 'masks': result['masks']} if masks and result['masks'] is not None else arrays
 
 
 def read_numbers(result: Mapping, key: str) -> np.ndarray:

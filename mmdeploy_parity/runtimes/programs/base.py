@@ -49,7 +49,9 @@ class ProgramModel(ConvertedModel):
             one for one in explanation.findings if getattr(find_cause(one.id), 'step', '') not in self._bypassed
         ]
         if not self._is_understood:  # What is unexplained in the program may as well undo them.
-            findings = [one.model_copy(update={'status': 'suspected'}) if one.status == 'proven' else one for one in findings]
+            findings = [
+                one.model_copy(update={'status': 'suspected'}) if one.status == 'proven' else one for one in findings
+            ]
         ladder = [step for step in explanation.ladder if step.step not in self._bypassed]
         return replace(explanation, findings=findings, ladder=ladder)
 

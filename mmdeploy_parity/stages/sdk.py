@@ -1,0 +1,50 @@
+"""The stage that runs the converted model in mmdeploy's SDK."""
+
+from __future__ import annotations
+
+import importlib.util
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from mmdeploy_parity.check.interfaces import ConvertedModel
+from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.runners import export
+from mmdeploy_parity.runners.program.process import ProgramProcess
+from mmdeploy_parity.runtimes import onnxruntime
+from mmdeploy_parity.runtimes.programs import sdk, sdk_files
+from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.stages.shipped import ShippedStage
+
+NOT_CHECKED = "mmdeploy's SDK, which has its own pre- and post-processing."
+PAD_CRASH = "The SDK crashes on Pad's pad_val=dict(img=number). Write three numbers, or run with --fix."
+
+
+class SdkStage(ShippedStage):
+    runtime = sdk.RUNTIME
+    flag = '--sdk'
+
+    def refuse(self, job: Job) -> None:
+        super().refuse(job)
+        if job.deployment.backend != onnxruntime.RUNTIME or job.deployment.is_partitioned:
+            raise InputError(
+                '--sdk runs whole ONNX Runtime models only. Run the SDK yourself, and give its detections to --results.'
+            )
+        if importlib.util.find_spec('mmdeploy_runtime') is None:
+            raise InputError('--sdk needs the SDK. Install it: pip install --no-deps mmdeploy-runtime==1.3.1')
+
+    def open(self, job: Job, model: ConvertedModel, stack: ExitStack) -> ConvertedModel:
+        file = model.files[0]
+        folder = file.parent
+        if file in sdk_files.model_files(folder):
+            job.run.depend_on("the SDK's pipeline", folder / sdk_files.PIPELINE, is_input=False)
+        else:
+            job.run.notice(f"The SDK's files are not beside {file.name}, so it ran with those that --dump-info writes.")
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix='mmdeploy_parity_')))
+            export.dump_info(job.deployment, folder)
+            shutil.copyfile(file, sdk_files.model_files(folder)[0])
+        if sdk_files.has_bare_pad_colour(sdk_files.read_pipeline(folder)):
+            job.run.notice(PAD_CRASH)
+        worker = stack.enter_context(ProgramProcess(sdk.ENTRY, 'the SDK', job.settings.app_seconds, watches=False))
+        return sdk.SdkModel(worker, folder, model, job.deployment, job.model.module)
