@@ -35,9 +35,7 @@ def fit_feed(right: Feed, images: Sequence[np.ndarray], tensors: Sequence[np.nda
     """Return the feed, as near to the right one as can be, that best makes these NCHW tensors of these images."""
 
     def is_exact(feed: Feed) -> bool:
-        pairs = zip(map(feed.tensor, images), tensors)
-        limit = _SAME_PIXEL / max(feed.std)
-        return all(ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-5, limit) for ours, theirs in pairs)
+        return all(_is_same(feed, feed.tensor(image), tensor) for image, tensor in zip(images, tensors))
 
     if is_exact(right):
         return FeedFit(right, 0, True)
@@ -49,6 +47,14 @@ def fit_feed(right: Feed, images: Sequence[np.ndarray], tensors: Sequence[np.nda
                 return FeedFit(feed, misfit, True)
             fits.append(FeedFit(feed, misfit, False))
     return min(fits, key=lambda fit: fit.misfit)
+
+
+def _is_same(feed: Feed, ours: np.ndarray, theirs: np.ndarray) -> bool:
+    if ours.shape != theirs.shape or not np.allclose(ours, theirs, 1e-5, _SAME_PIXEL / max(feed.std)):
+        return False
+    # A repaired graph knows its padding by the very value, which can be as near to 0 as -1e-12.
+    marker = np.float32(feed.pad_value or 0)
+    return not marker or bool((theirs[ours == marker] == marker).all())
 
 
 class _Fitter:

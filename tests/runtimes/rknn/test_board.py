@@ -126,3 +126,23 @@ def test_a_new_bundle_replaces_the_old_one_and_keeps_what_was_recorded(bundled, 
     assert bundled[0].check('--bundle', recorded, inputs='input_0.npz').exit_code == 0
     assert sorted(file.name for file in (recorded / 'inputs').iterdir()) == ['0_0.bin', '0_1.bin']
     assert len(list((recorded / 'outputs').iterdir())) == 2
+
+
+def test_a_bundle_has_what_the_chips_c_api_takes(bundled, tmp_path):
+    from mmdeploy_parity.runtimes.rknn.bundle import Bundle
+    from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
+    from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
+    from mmdeploy_parity.store.owner import InputFiles
+
+    folder = bundled[0].folder
+    settings = json.loads((folder / 'rknn.json').read_text())
+    settings['config']['target_platform'] = 'rv1106'
+    settings['inference'] = dict(data_format=['nchw', 'nchw'], inputs_pass_through=[0, 1])
+    build = read_build(folder / 'rknn.json', folder / 'model.onnx', InputFiles())
+    model = RknnModel(build.model_copy(update={key: settings[key] for key in ('config', 'inference')}))
+    fed = model.right_feed(list(SAMPLES[0].values()))
+    text = Bundle(tmp_path, InputFiles()).write(folder / 'bundle/model.rknn', model, ['first'], [fed]).text
+    assert ('attributes.json' in text, (tmp_path / 'run_on_board.py').exists()) == (True, False)
+    assert json.loads((tmp_path / 'manifest.json').read_text())['inference'] == dict(data_format=['nhwc', 'nhwc'])
+    for name in ('0_0.bin', '0_1.bin'):
+        assert (tmp_path / 'inputs' / name).read_bytes() == (folder / 'bundle/inputs' / name).read_bytes()
