@@ -87,13 +87,6 @@ class AppRounding(ProgramCause):
     advice = 'Keep the corners as floats, or accept it.'
 
 
-@CAUSES.register_module('input_mean_std')
-class InputMeanStd(ProgramCause):
-    id = 'input_mean_std'
-    description = 'The mean or the std is not what the model was trained on.'
-    advice = 'Normalise as the input contract says.'
-
-
 class SdkCause(ProgramCause):
     heading = "mmdeploy's SDK"
     source = "mmdeploy's C++ SDK"
