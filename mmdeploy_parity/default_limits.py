@@ -1,4 +1,4 @@
-"""The default of each field of a tolerance. docs/tasks.md has the measurements behind them."""
+"""The default of each field of a tolerance. docs/score.md has the measurements behind them."""
 
 from __future__ import annotations
 

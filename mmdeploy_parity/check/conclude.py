@@ -54,6 +54,7 @@ def conclude(
     result.verdict = verdict
     result.reason = reason
     result.unexplained = verdict == 'fail' and (explanation.unexplained or not has_proof)
+    result.leans_to_fail = verdict == 'inconclusive' and judgement.leans_to_fail
     result.summary = judgement.summary
     result.limits = [*failures, *limits]
     result.causes = [finding.model_copy() for finding in explanation.findings]

@@ -36,6 +36,7 @@ class Judgement:
         gap: The size of the difference, in any unit: only the ratio of two gaps is used.
         ranked: The samples' names, with the worst last.
         lacks_only_samples: Whether it is inconclusive for no other reason than too few samples.
+        leans_to_fail: Whether it is so although a figure is over its limit.
     """
 
     verdict: Verdict
@@ -44,6 +45,7 @@ class Judgement:
     gap: float
     ranked: Sequence[str] = ()
     lacks_only_samples: bool = False
+    leans_to_fail: bool = False
 
     @property
     def passes(self) -> bool:
@@ -111,7 +113,9 @@ class Comparator(ABC, Generic[P]):
 
     def judge(self, names: Sequence[str], reference: Mapping[str, P], converted: Mapping[str, P]) -> Judgement:
         summary, ranked = self.summarise(names, reference, converted)
-        return replace(self.decide(summary), ranked=ranked)
+        judgement = self.decide(summary)
+        leans_to_fail = judgement.lacks_only_samples and self.decide(summary, leans=True).fails
+        return replace(judgement, ranked=ranked, leans_to_fail=leans_to_fail)
 
     def judge_experiment(
         self, names: Sequence[str], reference: Mapping[str, P], converted: Mapping[str, P]

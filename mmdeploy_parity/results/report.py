@@ -39,6 +39,7 @@ class StageResult(Result):
         summary: The converted model against the reference.
         versus_onnx: A backend model against the ONNX model that it was made from.
         unexplained: Whether a failed stage has a gap that the proven and accepted causes do not account for.
+        leans_to_fail: Whether an inconclusive stage has a figure over its limit, on too few samples to be sure.
         rebuilt: Whether a rebuild from the ONNX file was judged in place of the saved ``.rknn`` file.
         not_checked: What the verdict says nothing about, in short sentences.
         left_out: The samples that took no part in the verdict because the model was calibrated or repaired on them.
@@ -58,6 +59,7 @@ class StageResult(Result):
     versus_onnx: Optional[Summary] = None
     causes: list[Finding] = []
     unexplained: bool = False
+    leans_to_fail: bool = False
     ladder: list[LadderStep] = []
     layers: list[LayerError] = []
     probes: list[Probe] = []

@@ -8,9 +8,10 @@ from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.tensors import TensorComparator
 from mmdeploy_parity.explain.explanation import Explanation
-from mmdeploy_parity.results.accuracy import Accuracy
+from mmdeploy_parity.results.accuracy import Accuracy, Scores
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.results.report import Limit
+from mmdeploy_parity.settings import Tolerance
 
 STAGE = ConvertedModel('any', 'fp32', []).blank_result('Any', 'to_backend')
 RAMP = np.arange(1, 9, dtype=np.float32)
@@ -78,6 +79,23 @@ def test_a_gap_that_an_accepted_cause_may_yet_account_for_is_no_failure():
 def test_the_gate_on_map(drops, verdict):
     accuracy = [Accuracy(metric='bbox', images=9, models=[], drop=drop) for drop in drops]
     assert conclude(STAGE.model_copy(update=dict(accuracy=accuracy, max_map_drop=0.01)), SAME).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ('precision', 'images', 'interval', 'verdict'),
+    [
+        ('int8', 50, (0.06, 0.1), 'fail'),
+        ('int8', 50, (0.02, 0.1), 'inconclusive'),
+        ('int8', 50, (0.0, 0.02), 'pass'),
+        ('int8', 9, (0.06, 0.1), 'pass'),
+        ('fp32', 50, (0.06, 0.1), 'pass'),
+    ],
+)
+def test_reduced_precision_may_not_cost_a_tenth_of_the_labelled_map(precision, images, interval, verdict):
+    reference = Scores(model='PyTorch', map=0.4)
+    row = Accuracy(metric='bbox', images=images, models=[reference], drop=np.mean(interval), drop_interval=interval)
+    stage = STAGE.model_copy(update=dict(accuracy=[row], tolerance=Tolerance.for_precision(precision)))
+    assert conclude(stage, SAME).verdict == verdict
 
 
 def test_a_result_does_not_change_with_the_explanation_that_it_was_made_from():

@@ -60,6 +60,17 @@ def test_each_form_of_an_image_gives_its_detections(clean, tmp_path):
     assert len(outcome.report['skipped_samples']) == 2 and 'cut.jpg' in skipped and 'empty.jpg' in skipped
 
 
+def test_a_folder_of_mostly_lfs_pointers_does_not_pass_and_every_report_says_why(clean, tmp_path):
+    (tmp_path / 'images').mkdir()
+    shutil.copy(PHOTO, tmp_path / 'images')
+    for number in range(11):
+        (tmp_path / f'images/lfs_{number}.jpg').write_text('version https://git-lfs.github.com/spec/v1\nsize 9\n')
+    outcome = SSD.check([exported(clean)], tmp_path / 'report', images=[tmp_path / 'images'])
+    assert outcome.exit_code == 3
+    for name in ('report.html', 'summary.md', 'junit.xml'):
+        assert '11 of 12 images had to be skipped' in (outcome.report_dir / name).read_text(encoding='utf-8')
+
+
 def test_an_onnx_file_with_external_data(clean, tmp_path, capfd):
     file = tmp_path / '模型 1/end2end.onnx'
     file.parent.mkdir()

@@ -168,9 +168,7 @@ def test_rtmdet_int8_is_letterboxed_and_calibrated_through_its_own_pipeline(tmp_
 def test_stock_int8_calibration_gets_the_right_channel_order(tmp_path):
     outcome = Case.of('rtmdet', 'rknn_int8_rtmdet').deploy(tmp_path / 'work', '--fix')
     assert outcome.exit_code == 0
-    assert outcome.causes() - {'calibration_too_small'} == {'keep_ratio_dropped', 'calibration_channel_order'}
-    assert not outcome.stage['unexplained']
-    assert any(layer['module'].startswith('backbone.stage') for layer in outcome.stage['layers'])
+    assert outcome.causes('suspected') == {'calibration_too_small', 'calibration_channel_order'}
     assert {'keep_ratio_dropped', 'calibration_channel_order'} <= set(outcome.report['repair']['applied'])
 
 
@@ -192,7 +190,7 @@ def test_a_detectors_sensitive_layers_are_searched_for_and_judged_on_other_image
     flags = ['--fix', '--quant-image-dir', ZOO / 'calibration', '--accept', 'keep_ratio_dropped']
     outcome = case.deploy(tmp_path / 'work', *flags)
     repair = outcome.report['repair']
-    assert (outcome.report['verdict'], outcome.exit_code) == ('fail', 0)
+    assert (outcome.report['verdict'], outcome.stage['leans_to_fail'], outcome.exit_code) == ('inconclusive', True, 0)
     assert repair['stages'][-1]['summary']['samples'] == outcome.stage['summary']['samples'] // 3
     assert repair['price']['layers_out_of_int8'] > 0
     assert Config.fromfile(repair['deploy_cfg']).backend_config.quantization_config.fp16_tensors

@@ -153,11 +153,12 @@ class ConfigConversion(Conversion):
     def _fit_build(self, latest: Report, repair: Repairing) -> bool:
         """Do what no change of the export can: edit the graph for fp16, or search within int8."""
         evidence = self._latest.evidence
-        failed = [stage for stage in _of_the_model(latest) if stage.after != 'torch2onnx' and stage.verdict == 'fail']
+        builds = [stage for stage in _of_the_model(latest) if stage.after != 'torch2onnx']
+        failed = [stage for stage in builds if stage.verdict == 'fail' or stage.leans_to_fail]
         failed = [stage for stage in failed if stage.runtime != recorded.RUNTIME]  # No rebuild can be tried on a board.
         proven = [cause for cause in found_causes(failed, 'accepted') if find_cause(cause).family != 'imitated']
         of_build = [cause for cause in proven if find_cause(cause).build_repairs]
-        if not (evidence and failed and (of_build or failed[-1].unexplained)):
+        if not (evidence and failed and (of_build or failed[-1].unexplained or failed[-1].leans_to_fail)):
             return False
         model = evidence.converted.model
         if not isinstance(model, SimulatedModel):

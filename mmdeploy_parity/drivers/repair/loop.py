@@ -21,6 +21,7 @@ from mmdeploy_parity.store.fixed_dir import FixedDir
 
 OUT_OF_BUDGET = 'The repair has spent its budget. Raise --fix-builds or --fix-seconds.'
 NOTHING_TRIED = 'No repair was found for what is proven, so nothing was converted again.'
+UNDECIDED = 'Nothing was converted again: the verdict is open, and no repair was found. Settle it first, as it says.'
 TOO_FEW_TO_SPEND = 'It passes. More calibration data would have to come from the test samples, which are too few.'
 UNCONFIRMED = 'Its repair was tried, and the recheck does not confirm it.'
 
@@ -155,7 +156,8 @@ def _is_mended(first: Report, latest: Report) -> bool:
 
 
 def _outcome(conversion: Conversion, first: Report, latest: Report) -> RepairResult:
-    result = RepairResult(verdict=latest.verdict, reason=NOTHING_TRIED)
+    is_undecided = latest.verdict == 'inconclusive' and not latest.crashed
+    result = RepairResult(verdict=latest.verdict, reason=UNDECIDED if is_undecided else NOTHING_TRIED)
     warned = _warnings(latest.stages)
     result.remaining = (
         [] if _is_mended(first, latest) else [*dict.fromkeys(found_causes(latest.stages, 'suspected') + warned)]

@@ -119,9 +119,10 @@ class SettingsConversion(Conversion):
         self.causes += of_call
         if of_call and self._correct_settings(evidence, repair.scratch):
             return
-        if stage.verdict != 'fail':
-            self._recalibrate(evidence, [cause for cause in new if cause not in of_call], repair.scratch)
-        elif not self._has_fitted and (stage.unexplained or len(new) > len(of_call)):
+        of_build = [cause for cause in new if cause not in of_call]
+        if stage.verdict != 'fail' and of_build:
+            self._recalibrate(evidence, of_build, repair.scratch)
+        elif not self._has_fitted and (stage.unexplained or stage.leans_to_fail or of_build):
             self._fit(evidence, found, repair)
 
     def _correct_settings(self, evidence: Evidence, scratch: Path) -> bool:
@@ -141,7 +142,7 @@ class SettingsConversion(Conversion):
         return len(self._changes) > before
 
     def _recalibrate(self, evidence: Evidence, warned: list[str], scratch: Path) -> None:
-        made = recalibrate(evidence, warned, scratch) if warned else None
+        made = recalibrate(evidence, warned, scratch)
         if made and made[0].changes:
             self._take(*made)
             self.causes += warned

@@ -1,6 +1,6 @@
-"""Measure the share of agreeing detections for healthy and faulty int8 RKNN builds of the zoo's models.
+"""Judge healthy and badly calibrated int8 RKNN builds of the zoo's models.
 
-Prints the figures of the table in docs/rknn.md. The builds and their reports go under work_dirs/int8_shares/.
+Prints the figures of the table in docs/score.md. The builds and their reports go under work_dirs/int8_zoo/.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from mmdeploy_parity.files import write_text
 from mmdeploy_parity.samples.images import find_images, write_image
 
 ROOT = Path(__file__).resolve().parent.parent
-ZOO, OUTPUT = ROOT / 'zoo', ROOT / 'work_dirs' / 'int8_shares'
+ZOO, OUTPUT = ROOT / 'zoo', ROOT / 'work_dirs' / 'int8_zoo'
 SHAPES = dict(rtmdet=[192, 192], yolox=[192, 192], yolov3=[192, 192], retinanet=[224, 160], ssd=[160, 160])
 
 
@@ -41,10 +41,8 @@ def measure(model: str, name: str, calibration: Path | None) -> str:
     arguments += ['--quant-image-dir', calibration] if calibration else []
     run_command(['deploy', *map(str, arguments)])
     stage = json.loads(Path(f'{work_dir}_parity', 'report.json').read_bytes())['stages'][-1]
-    summary = stage['summary']
-    if summary['share'] is None:
-        return stage['verdict']
-    return f'{summary["share"]:.1%} {stage["verdict"]}{" (close)" * summary["too_close_to_call"]}'
+    harm = stage['summary']['harm']
+    return f'{stage["verdict"]}, {harm["kept"]} of {harm["objects"]} kept'
 
 
 def main() -> None:
