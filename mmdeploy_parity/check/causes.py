@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from mmdeploy_parity.check.checker import Checker
@@ -55,6 +56,12 @@ class CauseSearch:
             self._split_at(source)
         self.finished = self._in_time
         self._checker.explanations[evidence.converted.model.made_by] = self.explanation
+
+    def seek_hidden_faults(self) -> None:
+        evidence, source = self._evidence, self._evidence.source
+        self._before.unexplained = False
+        if source:
+            self._search(self._own, partial(evidence.converted.model.seek_hidden_faults, evidence, source))
 
     def _split_at(self, source: Side) -> None:
         evidence, model = self._evidence, self._evidence.converted.model

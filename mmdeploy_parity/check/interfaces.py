@@ -272,6 +272,13 @@ class ConvertedModel:
     def not_checked(self) -> list[str]:
         return []
 
+    def limits(self, evidence: Evidence) -> list[Limit]:
+        """Return what keeps it from a pass, however well it agrees."""
+        return []
+
+    def seek_hidden_faults(self, evidence: Evidence, source: Side, search: Search) -> None:
+        """Seek the faults that its rounding can hide in a gap that is too large to pass and too small to fail."""
+
     def remarks(self, evidence: Evidence, judgement: Judgement, findings: Sequence[Finding]) -> Explanation:
         """Return what the user should know about it, whatever the verdict."""
         return Explanation(unexplained=False)

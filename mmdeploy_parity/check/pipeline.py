@@ -61,6 +61,7 @@ class _StageCheck(Generic[P]):
         )
         self.evidence = self._leave_out_what_it_has_seen(everything)
         self._limit_by_skips()
+        self._limits += model.limits(self.evidence)
         self._settle_ties()
         self._judgement = self._judge(self.evidence.reference, converted.predictions)
 
@@ -75,6 +76,8 @@ class _StageCheck(Generic[P]):
         self._score_against_labels()
         if self._gap_fails and (checker.settings.explain or self._awaited):
             self._seek_causes()
+        elif self._judgement.is_undecided and checker.settings.explain:
+            self._seek_hidden_faults()
         else:
             self._publish()
         with self._run.guarding('A closer look at the model', self._stage.notes):
@@ -194,6 +197,15 @@ class _StageCheck(Generic[P]):
             reference = explanation.accepted_reference or evidence.reference
             self._accept(reference, explanation.accepted_converted or evidence.converted.predictions)
         self._publish()
+
+    def _seek_hidden_faults(self) -> None:
+        self._publish()
+        self._search = CauseSearch(self._checker, self.evidence, lambda: None)
+        self._search.seek_hidden_faults()
+        for finding in self._search.explanation.findings:
+            if finding.status == 'proven':
+                reason = f'Part of the error is no rounding: {finding.where} is wrong without quantisation too.'
+                self._limits.append(Limit(verdict='fail', reason=reason))
 
     def _accept(self, reference: Mapping[str, P], converted: Mapping[str, P]) -> None:
         """Base the verdict on predictions in which the accepted causes are accounted for."""

@@ -17,6 +17,9 @@ from mmdeploy_parity.settings import Tolerance
 # What a model makes of one sample: detections, a label map, raw tensors.
 P = TypeVar('P')
 
+# As a share of the limit.
+_NARROW = 0.7
+
 
 @dataclass(frozen=True)
 class Criteria:
@@ -33,10 +36,11 @@ class Judgement:
     """What two sets of predictions say about a model, before anything else that is known about it.
 
     Attributes:
-        gap: The size of the difference, in any unit: only the ratio of two gaps is used.
+        gap: The size of the difference. Where the verdict can be inconclusive, it is in multiples of the limit.
         ranked: The samples' names, with the worst last.
         lacks_only_samples: Whether it is inconclusive for no other reason than too few samples.
         leans_to_fail: Whether it is so although a figure is over its limit.
+        is_narrow: Whether an experiment passes by so little that other samples may well not.
     """
 
     verdict: Verdict
@@ -46,6 +50,7 @@ class Judgement:
     ranked: Sequence[str] = ()
     lacks_only_samples: bool = False
     leans_to_fail: bool = False
+    is_narrow: bool = False
 
     @property
     def passes(self) -> bool:
@@ -54,6 +59,11 @@ class Judgement:
     @property
     def fails(self) -> bool:
         return self.verdict == 'fail'
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether a figure is over its limit, and more samples would not tell if that does harm."""
+        return self.verdict == 'inconclusive' and self.gap > 1 and not self.lacks_only_samples
 
 
 class Comparator(ABC, Generic[P]):
@@ -123,7 +133,10 @@ class Comparator(ABC, Generic[P]):
         """Judge a run in the search for causes or repairs, which must come out one way or the other."""
         summary, ranked = self.summarise(names, reference, converted)
         judgement = replace(self.decide(summary, leans=True), ranked=ranked)
-        return judgement if judgement.fails else replace(judgement, verdict='pass')
+        if judgement.fails:
+            return judgement
+        is_narrow = judgement.gap > _NARROW and not self.decide(summary).passes
+        return replace(judgement, verdict='pass', is_narrow=is_narrow)
 
     def is_close_call(self, summary: Any) -> bool:
         """Whether other samples of the same kind could well give the other verdict."""

@@ -188,7 +188,7 @@ class _Script:
     def _wrapped(self, samples: list[ImageSample]) -> list[Detections]:
         evidence = self._evidence
         side = evidence.source if self._interface.is_rknn else evidence.converted
-        if side and side.rung.engine:
-            return [evidence.task.predict(sample, side.rung.engine) for sample in samples]
+        if side:
+            return [side.predictions[sample.name] for sample in samples]
         engine = OnnxEngine(self._onnx_file, evidence.task.output_names)
         return [evidence.task.predict(sample, engine) for sample in samples]

@@ -186,11 +186,11 @@ def rescaled_channel(case, folder, factor):
 
 def test_a_detectors_sensitive_layers_are_searched_for_and_judged_on_other_images(tmp_path):
     case = Case(ROOT / 'configs' / 'rknn_int8_retinanet.py', *Case.of('retinanet').arguments[1:])
-    case = rescaled_channel(case.changed(tmp_path, deploy={'onnx_config.input_shape': [192, 192]}), tmp_path, 300)
+    case = rescaled_channel(case.changed(tmp_path, deploy={'onnx_config.input_shape': [192, 192]}), tmp_path, 1000)
     flags = ['--fix', '--quant-image-dir', ZOO / 'calibration', '--accept', 'keep_ratio_dropped']
     outcome = case.deploy(tmp_path / 'work', *flags)
     repair = outcome.report['repair']
-    assert (outcome.report['verdict'], outcome.stage['leans_to_fail'], outcome.exit_code) == ('inconclusive', True, 0)
+    assert (outcome.report['verdict'], outcome.exit_code) == ('fail', 0)
     assert repair['stages'][-1]['summary']['samples'] == outcome.stage['summary']['samples'] // 3
     assert repair['price']['layers_out_of_int8'] > 0
     assert Config.fromfile(repair['deploy_cfg']).backend_config.quantization_config.fp16_tensors

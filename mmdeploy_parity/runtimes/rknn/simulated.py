@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Side, Task
 from mmdeploy_parity.compare.comparator import Judgement, P
+from mmdeploy_parity.compare.tensors import TensorComparator
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.files import absolute
@@ -27,17 +29,18 @@ from mmdeploy_parity.runtimes.rknn.explain.contract import input_contract
 from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, normalisation_fault
-from mmdeploy_parity.runtimes.rknn.explain.search import explain_case, overflow_warning
+from mmdeploy_parity.runtimes.rknn.explain.search import explain_case, find_faulty_operators, overflow_warning
 from mmdeploy_parity.runtimes.rknn.explain.warnings import HARMLESS_FEED_ERROR, as_warnings
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator
 from mmdeploy_parity.runtimes.shapes import at_one_shape
 from mmdeploy_parity.samples.names import Sample, seeded_subset
-from mmdeploy_parity.settings import ParitySettings
+from mmdeploy_parity.settings import ParitySettings, Tolerance
 from mmdeploy_parity.store.spool import Mapped, Spool
 
 _SAMPLES_TO_SEARCH = 64
 _SAMPLES_FOR_SIGNS = 32
+_SAMPLES_FOR_A_CONTROL = 4
 
 
 @dataclass(frozen=True)
@@ -209,6 +212,16 @@ class SimulatedModel(ConvertedModel):
         if len(names) < 2:
             return f'{names[0]} was' if names else ''
         return f'{", ".join(names[:-1])} and {names[-1]} were'
+
+    def seek_hidden_faults(self, evidence: Evidence, source: Side, search: Search) -> None:
+        """A faulty operator is as wrong in an fp16 build, where little rounding covers it."""
+        if self.precision != 'int8' or self.built.is_prequantised or evidence.comparator.kind != TensorComparator.kind:
+            return
+        comparator = copy(evidence.comparator)
+        comparator.criteria = replace(comparator.criteria, tolerance=Tolerance.for_precision('fp16'))
+        samples = self.at_one_shape(evidence, source).samples[:_SAMPLES_FOR_A_CONTROL]
+        control = replace(evidence, comparator=comparator, samples=samples)
+        find_faulty_operators(self.case(control, source), search, self._settings.rknn_python)
 
     def explain(self, evidence: Evidence, source: Side, search: Search) -> None:
         """Find the causes, in a worker of its own: the build that ships stays alive."""

@@ -57,6 +57,13 @@ def explain_case(case: BuildCase, search: Search, python: Path | None = None) ->
             search.explanation.notes += experiments.notes
 
 
+def find_faulty_operators(case: BuildCase, search: Search, python: Path | None = None) -> None:
+    """Prove the operators of an int8 model that are wrong in fp16 too. The case judges by the limits of fp16."""
+    search.progress.plan('faulty operators')
+    with closing(BuildExperiments(case, search.scratch, python, search.progress)) as experiments:
+        _BuildSearch(experiments, search).find_faulty_operators()
+
+
 def overflow_warning(model: RknnModel, inputs: Sequence[Arrays]) -> str | None:
     """Return a note for an fp16 build that passes although a tensor of its graph is too large for fp16."""
     graph = FixedGraph(model.onnx, inputs[0])
@@ -102,6 +109,14 @@ class _BuildSearch:
                 faulty = {remedy.tensor for remedy in proven}
                 result.layers = layer_errors(experiments, trace_layers(experiments, call), faulty)
         return outputs
+
+    def find_faulty_operators(self) -> None:
+        if not self._experiments.judge([IN_FP16]).fails:
+            return
+        remedies = [IN_FP16, *self._float_remedies([IN_FP16])]
+        for remedy in remedies:
+            if remedy.family == 'operator':
+                self._report(remedies, remedy)
 
     def _call_remedies(self, of_settings: list[Remedy]) -> list[Remedy]:
         experiments = self._experiments

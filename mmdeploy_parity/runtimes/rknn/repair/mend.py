@@ -140,12 +140,17 @@ class _Mender:
         with closing(BuildExperiments(case, self._scratch, self._python)) as experiments:
             layers = [] if experiments.refuses_fp16 else rank_layers(experiments, self._budget)
 
+        passing_gaps = set()
+
         def judge(simulator: Simulator) -> tuple[bool, float]:
             judgement = _simulate(case, simulator)
-            return judgement.passes, judgement.gap
+            if judgement.passes:
+                passing_gaps.add(judgement.gap)
+            # The search goes on after a narrow pass, and falls back on it.
+            return judgement.passes and not judgement.is_narrow, judgement.gap
 
         found = search_quantisation(edited_build.build, judge, self._budget, layers=layers, python=self._python)
-        if not (found and found.best.passed and found.best.changes):
+        if not (found and found.best.loss in passing_gaps and found.best.changes):
             return None
         changes = [f'The search chose {change}.' for change in found.best.changes]
         return replace(edited_build, build=found.build, changes=[*edited_build.changes, *changes])
