@@ -35,6 +35,9 @@ def _strength(stage: StageResult) -> list[tuple[str, str]]:
     summary = stage.summary
     if stage.verdict != 'pass' or summary.kind != 'detections' or not summary.matched:
         return []
+    if summary.harm:
+        loss = summary.harm.loss
+        return [('Strength', f'Up to {loss.high:.1%} of the objects may be lost (95% bound)')] if loss else []
     judged = summary.matched + summary.disagreeing
     bound = 1 - wilson_interval(summary.matched, judged)[0]
     return [

@@ -33,7 +33,7 @@ def test_a_healthy_export_with_the_sdks_files(tmp_path, monkeypatch, capfd):
     assert outcome.stage['summary']['samples'] == len(FEW_IMAGES)
     assert len(outcome.report['skipped_samples']) == 1
     files = {file.name for file in (tmp_path / 'my model').iterdir()}
-    assert files == {'.parity', 'end2end.onnx', 'deploy.json', 'detail.json', 'pipeline.json'}
+    assert files == {'.parity', 'end2end.onnx', 'infer.py', 'deploy.json', 'detail.json', 'pipeline.json'}
     assert json.loads((tmp_path / 'my model/deploy.json').read_text())['models'][0]['net'] == 'end2end.onnx'
     assert 'data:image/jpeg;base64' in (outcome.report_dir / 'report.html').read_text(encoding='utf-8')
     assert 'PASS' in capfd.readouterr().out

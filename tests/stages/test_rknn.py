@@ -32,6 +32,7 @@ def test_fp16_passes(tmp_path):
     assert {file.name for file in (tmp_path / 'out').iterdir()} == {
         '.parity',
         'end2end.onnx',
+        'infer.py',
         'model.onnx',
         'model.rknn',
     }
@@ -42,9 +43,9 @@ def test_calibrated_int8_passes(int8):
     assert (outcome.exit_code, outcome.stage['precision'], outcome.stage['rebuilt']) == (0, 'int8', False)
 
 
-def test_int8_calibrated_on_the_export_image_fails(tmp_path):
+def test_int8_calibrated_on_the_export_image_is_warned_of(tmp_path):
     outcome = INT8.deploy(tmp_path / 'out', *FLAGS)
-    assert (outcome.exit_code, verdicts(outcome)) == (1, ['pass', 'fail'])
+    assert (outcome.exit_code, outcome.stage['summary']['share'] < 0.9) == (0, True)
     assert outcome.stage['left_out'] == ['00.jpg']
     assert any('--quant-image-dir' in notice for notice in outcome.report['notices'])
 
