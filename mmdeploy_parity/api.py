@@ -27,6 +27,7 @@ from mmdeploy_parity.settings import ParitySettings, parse_settings
 from mmdeploy_parity.tasks.meaning import Meaning
 
 __all__ = ['check_module']
+from mmdeploy_parity.versions import require_recent
 
 
 def check_module(
@@ -78,6 +79,7 @@ def check_module(
         InputError: If an argument cannot be used.
         ParityError: If the export fails, or ONNX Runtime cannot run it.
     """
+    require_recent('torch')
     if not isinstance(module, torch.nn.Module):
         raise InputError(f'module must be a torch.nn.Module, not {type(module).__name__}.')
     if not rknn and (rknn is not None or bundle or recorded):

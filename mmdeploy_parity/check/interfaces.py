@@ -243,6 +243,11 @@ class ConvertedModel:
         self.rebuilt = rebuilt
 
     @property
+    def rounding(self) -> Precision:
+        """The precision whose tolerance it is held to."""
+        return self.source.rounding if self.source and self.source.precision == self.precision else self.precision
+
+    @property
     def is_onnx_export(self) -> bool:
         """Whether this is the exporter's own result, not a backend's."""
         return self.made_by == 'torch2onnx'
@@ -271,6 +276,10 @@ class ConvertedModel:
 
     def not_checked(self) -> list[str]:
         return []
+
+    def versions(self) -> dict[str, str]:
+        """Return the versions of the packages that made it, where those may not be this interpreter's."""
+        return {}
 
     def limits(self, evidence: Evidence) -> list[Limit]:
         """Return what keeps it from a pass, however well it agrees."""

@@ -51,6 +51,7 @@ class _StageCheck(Generic[P]):
         self._remarks = Explanation(unexplained=False)
         self._awaited = awaited_causes(checker.settings)
 
+        self._run.report.provenance.versions.update(model.versions())
         converted, failures = checker.measure(stage.after, model, comparator)
         self._failure = None
         if failures:

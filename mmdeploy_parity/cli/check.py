@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     def work(run: Run) -> None:
         run.mention_fallback(model_dir)
         named = [file for path in options.model for file in _in_sdk_folder(absolute(path)) or [path]]
-        files = list(dict.fromkeys(require_file(file, 'model file') for file in named))
+        files = list(dict.fromkeys(map(_require_model, named)))
         job = open_job(options, run)
 
         from mmdeploy_parity.drivers.check import check
@@ -42,6 +42,12 @@ def run(options: argparse.Namespace) -> int:
             check(job, files)
 
     return launch(options, lambda: choose_report_dir(options, model_dir), work)
+
+
+def _require_model(path: str | Path) -> Path:
+    """A Core ML package is a folder."""
+    model = absolute(path)
+    return model if model.suffix == '.mlpackage' and model.is_dir() else require_file(path, 'model file')
 
 
 def _in_sdk_folder(path: Path) -> list[Path]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from mmdeploy_parity.cli.common import add_common_arguments, given_settings, repair_budget
 from mmdeploy_parity.errors import ConversionError, InputError, ToolkitError
 from mmdeploy_parity.files import absolute, require_file
+from mmdeploy_parity.versions import OLDEST, require_recent
 
 if TYPE_CHECKING:
     from mmdeploy_parity.check.run import Run
@@ -105,6 +106,7 @@ def open_job(options: argparse.Namespace, run: Run, export_image: str | None = N
         raise InputError(
             'This command needs mmdeploy and the codebase of your model. docs/installation.md has the steps.'
         )
+    require_recent(*OLDEST)
 
     from mmdeploy_parity.runners.deployment import Deployment
     from mmdeploy_parity.stages.job import Job, read_settings

@@ -136,7 +136,7 @@ def simulate(
     recording = _read_recording(checker, built, feed, board.recorded) if board.recorded else None
     run.expect(['onnx2rknn', 'to_backend'] if recording else ['onnx2rknn'])
     with Worker(settings.rknn_python) as worker:
-        check_config(worker, built.build.config, quantises=built.precision == 'int8')
+        check_config(worker, built.build.config, quantises=built.build.quantises or built.is_prequantised)
         try:
             simulator = _build(run, worker, built, folder.writing(name))
             model = SimulatedModel(built, simulator, [folder.path / name], source, settings, calling)

@@ -102,7 +102,8 @@ class Ladder:
         """Take the graph's boxes back to the image's pixels, and do nothing else."""
         hosted, outputs = self.rewritten_outputs[sample], self.raw_outputs[sample]
         accepts_host_cause = any(cause.step == 'host post-processing' for cause in self._case.accepted)
-        if self._case.export.deployment.decodes_on_host or accepts_host_cause or not hosted.boxes.any():
+        has_plain_boxes = len(outputs) > 1 and not self._case.export.deployment.decodes_on_host  # ncnn has one output.
+        if not has_plain_boxes or accepts_host_cause or not hosted.boxes.any():
             return hosted
         rows = outputs[0][0, :, 4] > 0
         metadata = self.prepared(sample)[1][0].metainfo

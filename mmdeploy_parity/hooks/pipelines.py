@@ -30,6 +30,7 @@ from mmdeploy_parity.hooks.handover import (
 )
 from mmdeploy_parity.hooks.script import end_script_unless_passed
 from mmdeploy_parity.runners import export
+from mmdeploy_parity.runtimes.backend import returned_files
 from mmdeploy_parity.runtimes.backends import backend_type
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.settings import Step
@@ -112,7 +113,7 @@ class BackendHooks:
         folder = report_folder(deploy_cfg, work_dir)
         if 'to_backend' in folder.load_report().pending:
             with open_plan(deploy_cfg, work_dir, find_handover(settings, work_dir)) as plan:
-                model = plan.backend.model_of(list(map(absolute, files)), onnx_file)
+                model = plan.backend.model_of(returned_files(files), onnx_file)
                 plan.run_after(plan.backend_steps, model)
         end_script_unless_passed(folder)
         return files

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import base64
-import shlex
 from functools import lru_cache, partial
 from pathlib import Path
 
 import jinja2
 
 from mmdeploy_parity.report import charts, distribution, wording
-from mmdeploy_parity.report.text import printable
+from mmdeploy_parity.report.text import printable, shell_command
 from mmdeploy_parity.results.detections import BoxResult, SampleResult
 from mmdeploy_parity.results.report import Report
 
@@ -69,6 +68,6 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        wording=wording, differences=differences, zoom_window=zoom_window, shell=shlex.join, charts=charts
+        wording=wording, differences=differences, zoom_window=zoom_window, shell=shell_command, charts=charts
     )
     return environment

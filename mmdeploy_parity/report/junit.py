@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from xml.etree import ElementTree
 
 from mmdeploy_parity.report.text import printable
@@ -15,29 +16,35 @@ _ELEMENTS: dict[Verdict, str] = {'pass': 'system-out', 'fail': 'failure', 'incon
 
 def render_junit(report: Report) -> str:
     suite = ElementTree.Element('testsuite', name='mmdeploy_parity')
+    # The exit code is the repaired model's, so what its pass has replaced must not fail the suite.
+    is_replaced = report.repair is not None and report.repair.verdict == 'pass'
+    add_case = partial(_add_case, suite, is_replaced=is_replaced)
     for stage in report.stages:
         lines = [f'{label}: {text}' for label, text in (*not_checked_facts(stage), *stage_facts(stage))]
         lines += [f'{cause.status}: {cause.id} at {cause.where}' for cause in stage.causes]
-        _add_case(suite, f'{stage.type} {stage_title(stage)}', stage.verdict, stage.reason, lines + stage.notes)
+        add_case(f'{stage.type} {stage_title(stage)}', stage.verdict, stage.reason, lines + stage.notes)
     if report.repair:
         lines = [f'{label}: {text}' for label, text in repair_facts(report.repair)[1:]]
-        _add_case(suite, 'the repaired model', report.repair.verdict, report.repair.reason, lines)
+        add_case('the repaired model', report.repair.verdict, report.repair.reason, lines)
     for step in report.pending:
-        _add_case(suite, f'after {step}', 'inconclusive', report.error or 'The stage has not run.', [])
+        add_case(f'after {step}', 'inconclusive', report.error or 'The stage has not run.', [])
     if not report.pending and (report.error or not report.stages):
-        _add_case(suite, 'run', 'inconclusive', report.error or 'No stage has run.', [])
+        add_case('run', 'inconclusive', report.error or 'No stage has run.', [])
     suite.set('tests', str(len(suite)))
     suite.set('failures', str(len(suite.findall('*/failure'))))
     suite.set('errors', str(len(suite.findall('*/error'))))
+    suite.set('skipped', str(len(suite.findall('*/skipped'))))
     root = ElementTree.Element('testsuites', suite.attrib)
     root.append(suite)
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding='utf-8', xml_declaration=True).decode() + '\n'
 
 
-def _add_case(suite: ElementTree.Element, name: str, verdict: Verdict, reason: str, lines: list[str]) -> None:
+def _add_case(
+    suite: ElementTree.Element, name: str, verdict: Verdict, reason: str, lines: list[str], *, is_replaced: bool
+) -> None:
     case = ElementTree.SubElement(suite, 'testcase', classname='mmdeploy_parity', name=printable(name))
-    outcome = ElementTree.SubElement(case, _ELEMENTS[verdict])
+    outcome = ElementTree.SubElement(case, 'skipped' if is_replaced and verdict != 'pass' else _ELEMENTS[verdict])
     if verdict != 'pass':
         outcome.set('message', printable(reason))
     outcome.text = printable('\n'.join([reason, *lines]))

@@ -6,7 +6,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -156,6 +156,13 @@ def _stage_rows(stage: StageResult, *, advise: bool) -> Rows:
     return rows + [('Note', note) for note in stage.notes]
 
 
+def _stream_of(descriptor: int, stack: ExitStack) -> IO[str]:
+    """Return a stream that is never closed, since a logger may keep it after the run."""
+    stream = open(descriptor, 'w', 1, encoding='utf-8', errors='backslashreplace', closefd=False)  # noqa: SIM115
+    stack.callback(stream.flush)
+    return stream
+
+
 @contextmanager
 def output_to_log(log: Path) -> Iterator[Terminal]:
     """Send all that this process and its children print to ``log``, and yield the one way to the user.
@@ -165,7 +172,7 @@ def output_to_log(log: Path) -> Iterator[Terminal]:
     with ExitStack() as stack:
         log_file = stack.enter_context(open(log, 'ab'))
         streams = []
-        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+        for descriptor, stream, redirect in ((1, sys.stdout, redirect_stdout), (2, sys.stderr, redirect_stderr)):
             stream.flush()
             encoding = getattr(stream, 'encoding', None)
             original = stack.enter_context(open(os.dup(descriptor), 'w', encoding=encoding, errors='backslashreplace'))
@@ -173,6 +180,8 @@ def output_to_log(log: Path) -> Iterator[Terminal]:
             stack.callback(os.dup2, original.fileno(), descriptor)
             stack.callback(stream.flush)
             streams.append(original)
+            if stream.isatty():  # On a Windows console, it cannot write once its descriptor is a file.
+                stack.enter_context(redirect(_stream_of(descriptor, stack)))
         terminal = Terminal(*streams)
         stack.callback(terminal.close)
         yield terminal

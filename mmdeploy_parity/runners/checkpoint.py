@@ -29,7 +29,8 @@ class LoadedModel:
     @property
     def lacks_weights(self) -> bool:
         """Whether something learnt is missing, and not just a buffer that the model computes."""
-        learnt = dict(self.module.named_parameters(remove_duplicate=False))
+        tensors = self.module.state_dict(keep_vars=True)
+        learnt = {key for key, tensor in tensors.items() if isinstance(tensor, torch.nn.Parameter)}
         return any(key in learnt or key.endswith(('running_mean', 'running_var')) for key in self.missing_keys)
 
     @property

@@ -14,6 +14,7 @@ from mmengine import Config
 
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import require_file
+from mmdeploy_parity.runners.precision import backend_precision
 from mmdeploy_parity.settings import Precision
 from mmdeploy_parity.upstream import mmdeploy_fixes, mmdet_fixes
 from mmdeploy_parity.upstream.config_files import load_config
@@ -95,15 +96,7 @@ class Deployment:
 
     @property
     def backend_precision(self) -> Precision:
-        """The precision that the deploy config asks of the backend. Each backend has its own key for it."""
-        backend = self.deploy_cfg.backend_config
-        common = backend.get('common_config') or {}
-        named = str(backend.get('precision') or backend.get('compute_precision') or '').lower()
-        if self.backend == 'rknn':
-            return 'int8' if (backend.get('quantization_config') or {}).get('do_quantization', True) else 'fp16'
-        if named == 'int8' or common.get('int8_mode'):
-            return 'int8'
-        return 'fp16' if named in ('fp16', 'float16') or common.get('fp16_mode') else 'fp32'
+        return backend_precision(self.backend, self.deploy_cfg.backend_config)
 
     @property
     def ir_config(self) -> dict[str, Any]:

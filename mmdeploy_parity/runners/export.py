@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +28,12 @@ def converting(step: str) -> Iterator[None]:
             yield
     except ParityError:
         raise
+    except subprocess.CalledProcessError as error:  # mmdeploy keeps what a converter such as mo has said to itself.
+        said = b''.join(stream for stream in (error.stdout, error.stderr) if isinstance(stream, bytes))
+        lines = said.decode(errors='replace').splitlines()
+        print(*lines, sep='\n', file=sys.stderr)
+        errors = [line for line in lines if 'error' in line.lower()] or lines[-3:]
+        raise ConversionError(f'{step} failed: {" ".join(errors)[:600] or describe(error)}') from error
     except (Exception, SystemExit) as error:
         raise ConversionError(f'{step} failed: {describe(error)}') from error
 

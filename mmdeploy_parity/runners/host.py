@@ -108,7 +108,9 @@ class HostModel:
         def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
             tensors = (torch.from_numpy(array).to(deployment.device) for array in inputs)
             outputs = wrapper(dict(zip(input_names, tensors)))
-            return [outputs[name].detach().cpu().numpy() for name in output_names or outputs]
+            found = [outputs[name] for name in output_names or outputs]
+            # ncnn gives None for a list of detections that is empty.
+            return [np.zeros((1, 0, 6), np.float32) if one is None else one.detach().cpu().numpy() for one in found]
 
         return run
 

@@ -16,7 +16,7 @@ import torch
 from mmdeploy_parity.errors import ConversionError, InputError, describe
 from mmdeploy_parity.runners.onnx import opset_of
 
-OPSET = 17
+OPSET = 17 if torch.__version__ >= (1, 13) else 16
 
 
 def as_array(value: Any) -> np.ndarray:

@@ -12,11 +12,13 @@ from typing import Any
 
 from mmdeploy.apis.utils import to_backend
 from mmdeploy.backend.base import get_backend_manager
+from mmdeploy.backend.ncnn.init_plugins import get_onnx2ncnn_path
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Rung, Task, engine_rung
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.comparator import P
 from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.files import absolute
 from mmdeploy_parity.runners import export
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.host import HostModel
@@ -40,6 +42,11 @@ class DeployOptions:
 
 class NotRunnableError(Exception):
     """Saved files cannot be run here, and nothing that can would stand for them."""
+
+
+def returned_files(files: Sequence[str | None]) -> list[Path]:
+    """Return the paths that ``to_backend`` gave. TVM has None in the place of a second file that it does not need."""
+    return [absolute(file) for file in files if file]
 
 
 class ManagedModel(ConvertedModel):
@@ -98,6 +105,11 @@ class Backend(ExitStack):
             )
         if not get_backend_manager(name).is_available():
             raise InputError(f'The deploy config is for {name}, which mmdeploy cannot find. Install it.')
+        if name == 'ncnn' and not get_onnx2ncnn_path():
+            raise InputError(
+                "ncnn's converter, mmdeploy_onnx2ncnn, is not in mmdeploy's wheel. Build mmdeploy from source with "
+                'its ncnn backend, and put that program on PATH. check needs no converter.'
+            )
 
     def refuse_settings(self) -> None:
         """Raise `InputError`, before the export, for what the converter would refuse after it."""
@@ -122,7 +134,7 @@ class Backend(ExitStack):
                 from mmdeploy.backend.ascend import update_sdk_pipeline
 
                 update_sdk_pipeline(str(work_dir.path))
-            files = to_backend(
+            files = self.call_converter(
                 deployment.backend,
                 list(map(str, ir_files)),
                 work_dir=str(work_dir.path),
@@ -131,7 +143,10 @@ class Backend(ExitStack):
                 device=deployment.device,
                 **({'uri': options.uri} if options.uri else {}),
             )
-        yield self.model_of(list(map(Path, files)), source)
+        yield self.model_of(returned_files(files), source)
+
+    def call_converter(self, *arguments: Any, **options: Any) -> Sequence[str | None]:
+        return to_backend(*arguments, **options)
 
     def keep_export(self, ir_files: Sequence[Path], work_dir: WorkDir) -> Path | None:
         """Return the ONNX file as it is before the backend's step. ONNX Runtime's fp16 step overwrites it."""

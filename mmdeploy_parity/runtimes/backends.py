@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from mmdeploy_parity.runtimes.backend import Backend
 from mmdeploy_parity.runtimes.rknn.backend import RknnBackend
+from mmdeploy_parity.runtimes.tensorrt import TensorRtBackend
 
-BACKENDS: dict[str, type[Backend]] = {'rknn': RknnBackend}
+BACKENDS: dict[str, type[Backend]] = {'rknn': RknnBackend, 'tensorrt': TensorRtBackend}
 
 
 def backend_type(name: str) -> type[Backend]:

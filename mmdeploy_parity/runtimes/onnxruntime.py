@@ -8,12 +8,16 @@ from pathlib import Path
 
 import onnx
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Rung, Task, engine_rung
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Task, engine_rung
 from mmdeploy_parity.compare.comparator import P
+from mmdeploy_parity.graph.ranges import first_overflow, tensors_of_type
+from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runners.onnx import OnnxEngine, graph_precision, load_graph
 from mmdeploy_parity.settings import Precision
 
 RUNTIME = 'onnxruntime'
+
+_SAMPLES_TO_SCAN = 8
 
 # The key, in protobuf's encoding, by which an ONNX tensor names the file that holds its values.
 _EXTERNAL_DATA = b'\n\x08location\x12'
@@ -49,9 +53,23 @@ class OnnxModel(ConvertedModel):
     def output_names(self) -> Sequence[str]:
         return [value.name for value in (self._graph or load_graph(self.files[0], weights=False)).graph.output]
 
+    def limits(self, evidence: Evidence) -> list[Limit]:
+        """The CPU keeps fp32 between the layers of an fp16 model, so an overflow shows only in a scan."""
+        if self.precision != 'fp16' or not (self.source and self.source.onnx_file):
+            return []
+        halves = set(tensors_of_type(load_graph(self.files[0]), onnx.TensorProto.FLOAT16))
+        samples = map(evidence.task.feed, evidence.samples[:_SAMPLES_TO_SCAN])
+        place = first_overflow(load_graph(self.source.onnx_file), samples, halves)
+        reason = (
+            f'{place} exceeds 65504. The CPU computes it in fp32, but true fp16, as on a GPU, gives infinity. '
+            'Scale it down, or check the detections from that device with --results.'
+        )
+        return [Limit(verdict='inconclusive', reason=reason)] if place else []
+
     def not_checked(self) -> list[str]:
         if self.precision == 'fp16':
-            return ['True fp16 arithmetic, as on a GPU: the CPU computes most of these operators in fp32.']
+            scan = 'Only overflow was scanned for.' if self.source else 'Give the fp32 file too, to scan for overflow.'
+            return [f'True fp16 arithmetic, as on a GPU: the CPU computes most of these operators in fp32. {scan}']
         return ["Any other execution provider than ONNX Runtime's CPU."]
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,8 +55,11 @@ def configured_report_dir(deploy_cfg: Mapping[str, Any]) -> Path | None:
 def can_write(folder: Path) -> bool:
     """Try it, since permission bits say nothing of read-only mounts or of root."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    # On Windows, tempfile takes a denial for a name that is taken, and retries almost for ever.
+    probe = nearest / f'.{uuid.uuid4().hex}'
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        probe.touch(exist_ok=False)
+        probe.unlink()
     except OSError:
         return False
     return True

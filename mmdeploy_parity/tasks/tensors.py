@@ -53,7 +53,7 @@ class TensorTask(Task):
         self, model: ConvertedModel, tolerance: Tolerance | None, score_threshold: float | None = None
     ) -> Comparator:
         task = self.meaning.task
-        criteria = Criteria(Tolerance.for_precision(model.precision, tolerance, task=task))
+        criteria = Criteria(Tolerance.for_precision(model.rounding, tolerance, task=task))
         if task == 'detection':
             threshold = criteria.score_threshold if score_threshold is None else score_threshold
             return DetectionComparator(replace(criteria, score_threshold=threshold))

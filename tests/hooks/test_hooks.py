@@ -59,7 +59,7 @@ def test_the_script_finishes_the_conversion_and_then_fails(tmp_path):
     assert verdicts(outcome) == [
         ('torch2onnx', 'fp32', 'inconclusive'),
         ('torch2onnx', 'fp32', 'fail'),
-        ('onnx2rknn', 'int8', 'fail'),
+        ('onnx2rknn', 'int8', 'inconclusive'),
     ]
     assert outcome.exit_code == 1 and 'parity verdict is "fail"' in printed
     assert (tmp_path / 'out/model.rknn').read_bytes().startswith(b'RKNN')

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import shlex
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.report.text import shell_command
 
 _PROBE = Path(__file__).with_name('probe.py')
 _SECONDS = 600
@@ -50,8 +49,7 @@ class Environment:
 
     def pip(self, arguments: str) -> str:
         """Return a pip command for this interpreter, to paste into a shell."""
-        python = subprocess.list2cmdline([self.python]) if os.name == 'nt' else shlex.quote(self.python)
-        return f'{python} -m pip {arguments}'
+        return f'{shell_command([self.python])} -m pip {arguments}'
 
 
 def inspect(python: str, modules: Sequence[str] = ()) -> Environment:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from mmdeploy_parity.cli.doctor.environment import Environment
+from mmdeploy_parity.versions import OLDEST, too_old
 
 # A problem stops work that the installed packages are there for. A note limits a feature, or explains a warning.
 Severity = Literal['problem', 'note']
@@ -44,7 +45,7 @@ NEEDS = (
     Need('mmdeploy', 'mmdeploy.apis', _MMDEPLOY, 'install --no-deps "mmdeploy==1.3.1"'),
 )
 _MMDEPLOY_IMPORTS = ('aenum', 'grpcio', 'multiprocess', 'prettytable', 'six', 'terminaltables')
-_SUPPORTED = {'mmdeploy': '>=1.3,<1.4', 'mmdet': '>=3.1,<3.4', 'torch': '>=2.0,<2.2'}
+_SUPPORTED = {'mmdeploy': '>=1.3,<1.4', 'mmdet': '>=3.1,<3.4', 'torch': '>=1.12,<2.2'}
 
 
 def diagnose(env: Environment) -> list[Problem]:
@@ -81,6 +82,8 @@ def _broken(env: Environment) -> Iterator[Problem]:
     def anything_fails(words: str) -> bool:
         return any(env.fails(module, words) for module in env.imports)
 
+    for package, text in too_old(env.versions).items():
+        yield Problem('problem', text, env.pip(f'install --no-deps "{package}>={OLDEST[package]}"'))
     mmcv = next(need for need in NEEDS if need.package == 'mmcv')
     if env.fails('cv2', 'libGL'):
         mend = env.pip('install --force-reinstall --no-deps "opencv-python-headless<4.12"')
@@ -120,7 +123,7 @@ def _limited(env: Environment) -> Iterator[Problem]:
     if env.has('protobuf', '>3.20.2'):
         yield Problem('note', 'pip may say that mmdeploy needs protobuf <= 3.20.2. It runs with protobuf 4 too.')
     for package, versions in _SUPPORTED.items():
-        if env.has(package) and not env.has(package, versions):
+        if env.has(package) and not env.has(package, versions) and package not in too_old(env.versions):
             text = f'{package} {env.versions[package]} has not been tried ({versions} has). Causes may go unexplained.'
             yield Problem('note', text)
 

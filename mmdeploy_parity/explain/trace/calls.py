@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +11,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 OUTPUT = -1
 
@@ -68,11 +68,16 @@ def record_calls(model: torch.nn.Module, forward: Callable[[], Any]) -> list[Cal
     leaves: list[Call] = []
     stack: list[Call] = []
     counts: Counter[str] = Counter()
-    seen_at = WeakIdKeyDictionary()
+    # A tensor cannot be a weak key, since its == is elementwise.
+    seen_at: dict[int, tuple[weakref.ref, ModuleTensor]] = {}
+
+    def last_port(tensor: torch.Tensor) -> ModuleTensor | None:
+        reference, port = seen_at.get(id(tensor), (None, None))
+        return port if reference and reference() is tensor else None
 
     def before(path: str, _: Any, arguments: tuple) -> None:
         call = Call(path, counts[path], f'{stack[-1].scope if stack else ""}/{_local_name(path)}')
-        call.inputs = {index: seen_at.get(value) for index, value in enumerate(arguments) if torch.is_tensor(value)}
+        call.inputs = {index: last_port(value) for index, value in enumerate(arguments) if torch.is_tensor(value)}
         counts[path] += 1
         if stack:
             stack[-1].is_leaf = False
@@ -82,7 +87,7 @@ def record_calls(model: torch.nn.Module, forward: Callable[[], Any]) -> list[Cal
         call, tensor = stack.pop(), first_tensor(output)
         if call.is_leaf and tensor is not None:
             leaves.append(call)
-            seen_at[tensor] = call.port()
+            seen_at[id(tensor)] = weakref.ref(tensor), call.port()
 
     with _hooked(model, before, after):
         forward()

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 
 from mmdeploy_parity.graph.edit import EditableGraph, label
-from mmdeploy_parity.repair.fp16.limits import LARGEST, SMALLEST, Extents
+from mmdeploy_parity.graph.ranges import LARGEST
+from mmdeploy_parity.repair.fp16.limits import SMALLEST, Extents
 
 GUARDING = ('Add', 'Max', 'Clip')
 _KEEPING_ZERO = ('Sqrt', 'Pow', 'Mul', 'Expand', 'Reshape', 'Unsqueeze', 'Squeeze', 'Identity', 'Cast')

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 import onnx
 
+from mmdeploy_parity.graph.ranges import LARGEST
 from mmdeploy_parity.repair.extents import Extent
 
 Extents = Mapping[str, Extent]
 
-LARGEST = 65504.0
 SMALLEST_NORMAL = 2.0**-14
 SMALLEST = 2.0**-24
 # Samples that an edit has not seen may give values 16 times as large.

@@ -18,6 +18,7 @@ from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, file_digest
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.host import HostModel
+from mmdeploy_parity.runners.precision import rknn_quantises
 from mmdeploy_parity.runtimes.backend import Backend, DeployOptions, NotRunnableError
 from mmdeploy_parity.runtimes.rknn.record import find_record, save_record
 from mmdeploy_parity.runtimes.rknn.simulated import HostedModel
@@ -128,7 +129,7 @@ class RknnBackend(Backend):
 
     @property
     def _quantises(self) -> bool:
-        return self.deployment.backend_precision == 'int8'
+        return rknn_quantises(self.deployment.deploy_cfg.backend_config)
 
     def _toolkit_config(self) -> dict[str, Any]:
         return Config(dict(get_common_config(self.deployment.deploy_cfg))).to_dict()

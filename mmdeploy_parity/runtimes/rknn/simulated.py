@@ -17,6 +17,7 @@ from mmdeploy_parity.compare.tensors import TensorComparator
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.files import absolute
+from mmdeploy_parity.graph.ranges import first_overflow
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment, Finding
 from mmdeploy_parity.results.report import Limit
@@ -29,7 +30,7 @@ from mmdeploy_parity.runtimes.rknn.explain.contract import input_contract
 from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, normalisation_fault
-from mmdeploy_parity.runtimes.rknn.explain.search import explain_case, find_faulty_operators, overflow_warning
+from mmdeploy_parity.runtimes.rknn.explain.search import explain_case, find_faulty_operators
 from mmdeploy_parity.runtimes.rknn.explain.warnings import HARMLESS_FEED_ERROR, as_warnings
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator
@@ -135,8 +136,19 @@ class SimulatedModel(ConvertedModel):
         remarks = self._warnings(evidence, judgement, findings)
         remarks.attachments = self.contract(evidence.task, evidence.samples)
         if judgement.passes and not findings and self.precision == 'fp16' and self._settings.explain:
-            remarks.notes += filter(None, [overflow_warning(self.built, self._glance(evidence).inputs)])
+            remarks.notes += self._range_notes(evidence)
         return remarks
+
+    def versions(self) -> dict[str, str]:
+        return {'rknn-toolkit2': self.simulator.toolkit_version}
+
+    def _range_notes(self, evidence: Evidence) -> list[str]:
+        if self.built.build.quantises:
+            return ['The build has 16-bit integers. It is held to the limits of fp16.']
+        place = first_overflow(self.built.onnx, map(evidence.task.feed, evidence.samples[:_SAMPLES_FOR_A_CONTROL]))
+        return (
+            [f'{place} exceeds 65504 in fp32. That did no harm in the simulator, but may on a board.'] if place else []
+        )
 
     def contract(self, task: Task, samples: Sequence[Sample]) -> list[Attachment]:
         """Return what to feed and the calling code. Where the settings are at fault, they are for the right ones."""

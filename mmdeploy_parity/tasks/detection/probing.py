@@ -27,7 +27,7 @@ class Prober:
         self._case = case
         self._reference, self._converted = by_sample(evidence)
         # Probes are held to the fp32 rule that every box agrees. A share means nothing on two images.
-        self._can_probe = evidence.converted.model.precision == 'fp32' and case.engine is not None
+        self._can_probe = evidence.converted.model.rounding == 'fp32' and case.engine is not None
         self._is_program = evidence.converted.model.processes_images
         self._probing = Probing()
         self._agrees = False

@@ -73,7 +73,7 @@ class DetectionTask(DeployedTask[Detections]):
         self, model: ConvertedModel, tolerance: Tolerance | None, score_threshold: float | None = None
     ) -> DetectionComparator:
         threshold = self.subject.settings.score_threshold if score_threshold is None else score_threshold
-        tolerance = Tolerance.for_precision(model.precision, tolerance)
+        tolerance = Tolerance.for_precision(model.rounding, tolerance)
         return DetectionComparator(Criteria(tolerance, threshold, self._reference.selection_rules))
 
     def reference(self) -> Rung[Detections]:
@@ -112,7 +112,7 @@ class DetectionTask(DeployedTask[Detections]):
         return self._keys.converted(model)
 
     def settle_ties(self, evidence: Evidence[Detections]) -> tuple[Mapping[str, Detections], list[str]]:
-        if evidence.converted.model.precision != 'fp32':
+        if evidence.converted.model.rounding != 'fp32':
             return {}, []
         return settle_proposal_ties(self._case(evidence, Progress()), evidence)
 

@@ -12,11 +12,11 @@ from onnx import helper
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.general import Fp16Cancellation, Fp16Overflow, Fp16Underflow
 from mmdeploy_parity.graph.parts import FixedGraph, Values
+from mmdeploy_parity.graph.ranges import LARGEST
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.store.spool import Mapped
 
-LARGEST = 65504.0
 # Below this, rounding to fp16 can change a value by more than 0.7%.
 _TINY = 4e-6
 _ROUNDING = 2.0**-11
@@ -163,20 +163,6 @@ class _Scan:
             nodes |= front
             front = {one for one in front if not self._is_learnt(one)}
         return nodes
-
-
-def first_overflow(graph: FixedGraph, samples: Iterable[Arrays]) -> str | None:
-    """Return the first tensor that a computation takes beyond fp16's range."""
-    for sample in samples:
-        values = graph.values(sample)
-        for name, key in graph.producer.items():
-            # A huge constant is a mask, which infinity serves as well.
-            if graph.is_float(name) and np.abs(values[name]).max(initial=0) > LARGEST:
-                constants = [graph.constants[one] for one in graph.nodes[key].input if one in graph.constants]
-                if all(np.abs(constant).max(initial=0) <= LARGEST for constant in constants):
-                    return name
-                break
-    return None
 
 
 def rounded_constants(graph: FixedGraph, keys: Collection[str]) -> Values:

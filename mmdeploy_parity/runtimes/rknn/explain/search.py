@@ -9,8 +9,6 @@ from pathlib import Path
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.general import CalibrationTooSmall
 from mmdeploy_parity.explain.explanation import Search
-from mmdeploy_parity.graph.names import Names
-from mmdeploy_parity.graph.parts import FixedGraph
 from mmdeploy_parity.report.wording import describe_gap
 from mmdeploy_parity.results.explanation import Attachment, Finding, Status
 from mmdeploy_parity.runners.engine import Arrays
@@ -19,16 +17,11 @@ from mmdeploy_parity.runtimes.rknn.explain.diffuse import diffuse_error, has_unt
 from mmdeploy_parity.runtimes.rknn.explain.experiments import IN_FP16, NOT_RUN, BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies, output_order_remedy
 from mmdeploy_parity.runtimes.rknn.explain.float_search import FloatSearch
-from mmdeploy_parity.runtimes.rknn.explain.fp16 import first_overflow
 from mmdeploy_parity.runtimes.rknn.explain.int8_search import enough_alone, int8_suspects, search_int8
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fault
 from mmdeploy_parity.runtimes.rknn.explain.proof import needed, prove
 from mmdeploy_parity.runtimes.rknn.explain.ties import tie_remedy
 from mmdeploy_parity.runtimes.rknn.explain.trace import layer_errors, trace_layers
-from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
-
-_SAMPLES_TO_SCAN = 4
-
 
 _CALL = 'faults of the call'
 _SIGNS = 'faults of the calibration data and of shared scales'
@@ -62,15 +55,6 @@ def find_faulty_operators(case: BuildCase, search: Search, python: Path | None =
     search.progress.plan('faulty operators')
     with closing(BuildExperiments(case, search.scratch, python, search.progress)) as experiments:
         _BuildSearch(experiments, search).find_faulty_operators()
-
-
-def overflow_warning(model: RknnModel, inputs: Sequence[Arrays]) -> str | None:
-    """Return a note for an fp16 build that passes although a tensor of its graph is too large for fp16."""
-    graph = FixedGraph(model.onnx, inputs[0])
-    tensor = first_overflow(graph, inputs[:_SAMPLES_TO_SCAN])
-    return tensor and (
-        f'{Names(graph).place(tensor)} exceeds 65504 in fp32. That did no harm in the simulator, but may on a board.'
-    )
 
 
 class _BuildSearch:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, read_text
+from mmdeploy_parity.runners.precision import rknn_precision
 from mmdeploy_parity.runtimes.rknn.toolkit.model_input import ModelInput
 from mmdeploy_parity.settings import Precision
 
@@ -46,8 +47,7 @@ class RknnBuild(BaseModel):
 
     @property
     def precision(self) -> Precision:
-        """The toolkit has no fp32 build: unquantised means fp16."""
-        return 'int8' if self.quantises else 'fp16'
+        return rknn_precision(self.config, quantises=self.quantises)
 
     @property
     def batch_size(self) -> int:

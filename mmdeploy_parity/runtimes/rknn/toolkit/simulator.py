@@ -52,7 +52,7 @@ class Simulator:
         start, arguments = time.monotonic(), dict(build.build)
         if build.calibration:
             arguments['dataset'] = self._stage_calibration(build.calibration)
-        worker.call('configure', config=build.config)
+        self.toolkit_version: str = worker.call('configure', config=build.config)
         model = str(absolute(build.onnx_file))
         if build.quantises and build.fp16_tensors:
             self._build_hybrid(model, arguments)

@@ -14,6 +14,7 @@ import re
 import signal
 import sys
 import traceback
+from importlib import metadata
 from typing import Any
 
 REPLY_MARK = 'mmdeploy_parity reply: '
@@ -30,11 +31,13 @@ class Toolkit:
         self._create = RKNN
         self._rknn: Any = None
 
-    def configure(self, config: dict) -> None:
+    def configure(self, config: dict) -> str:
+        """Begin a build, and return the toolkit's version."""
         if self._rknn is not None:
             self._rknn.release()
         self._rknn = self._create(verbose=False)
         _require(self._rknn.config(**config), 'config')
+        return metadata.version('rknn-toolkit2')
 
     def build(self, model: str, load_onnx: dict, build: dict) -> None:
         _require(self._rknn.load_onnx(model=model, **load_onnx), 'load_onnx')
