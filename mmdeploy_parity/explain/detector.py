@@ -78,6 +78,9 @@ class Investigation:
 
         named = [self._causes[finding.id] for finding in explanation.findings if finding.id in self._causes]
         steps = ladder.steps(named)
+        if answer.closes and all(cause.step != 'exporter or runtime' for cause in (*named, *case.accepted)):
+            # PyTorch has given the file's very results, so a tie is all that can set the rewritten model apart.
+            steps['exporter or runtime'].differs = False
         explanation.ladder = list(steps.values())
         steps['exporter or runtime'].places = [_describe(layer) for layer in self._departures[:3]]
         if explanation.unexplained and steps['rewritten functions'].differs:

@@ -105,7 +105,11 @@ def test_the_toolkit_runs_in_a_second_interpreter(case, monkeypatch):
     for name, flags in (('with', ['--system-site-packages']), ('without', [])):
         subprocess.run([sys.executable, '-m', 'venv', '--without-pip', *flags, name], check=True)
     assert 'cannot import the RKNN toolkit' in refusal(case, '--rknn-python', 'without/bin/python')
-    assert case.check('--rknn-python', 'with/bin/python').exit_code == 0
+    record = next(case.folder.glob('with/lib/*/site-packages')) / 'rknn_toolkit2-9.9.dist-info'
+    record.mkdir()
+    (record / 'METADATA').write_text('Name: rknn-toolkit2\nVersion: 9.9\n')
+    outcome = case.check('--rknn-python', 'with/bin/python')
+    assert (outcome.exit_code, outcome.report['provenance']['versions']['rknn-toolkit2']) == (0, '9.9')
 
 
 @pytest.mark.slow

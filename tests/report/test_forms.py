@@ -7,7 +7,7 @@ import pytest
 from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.report.writer import write_report
 from mmdeploy_parity.results.detections import Box, BoxResult, DetectionSummary, SampleResult
-from mmdeploy_parity.results.report import Provenance, Report, SkippedSample, StageResult
+from mmdeploy_parity.results.report import Provenance, RepairResult, Report, SkippedSample, StageResult
 from mmdeploy_parity.store.owner import InputFiles, OwnedFolder
 
 MARKUP = '"><script>x</script>[bold]\x1b[2J{{ 7 * 7 }}'
@@ -37,6 +37,8 @@ def test_json_is_strict(tmp_path):
         (Report(stages=[stage('pass')], pending=['onnx2rknn']), 3, '201'),
         (Report(stages=[stage('pass')], error='Interrupted'), 3, '201'),
         (Report(), 3, '101'),
+        (Report(stages=[stage('fail')], error='A crash', repair=RepairResult(verdict='pass')), 0, '300'),
+        (Report(stages=[stage('fail')], repair=RepairResult(verdict='fail')), 1, '220'),
     ],
 )
 def test_junit_is_green_only_for_a_pass(tmp_path, report, exit_code, tests_failures_errors):
