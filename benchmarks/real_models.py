@@ -68,8 +68,16 @@ def plain_loss(task: str, reference: Sequence, converted: Sequence) -> float:
     return float(np.mean(nearest[0] != nearest[1]))
 
 
-def judge_model(folder: Path, info: dict[str, Any], samples: str) -> dict[str, tuple[float, str, str]]:
-    """Return each build's loss, its verdict by the task, and its verdict with none."""
+def plain_verdicts(reference: Sequence, converted: Sequence) -> dict[str, str]:
+    """Apply the two usual checks to every output of every sample."""
+    pairs = [(a.ravel(), b.ravel()) for ours, theirs in zip(reference, converted) for a, b in zip(ours, theirs)]
+    is_close = all(np.allclose(b, a, rtol=1e-3, atol=1e-3) for a, b in pairs)
+    is_alike = all(a @ b >= 0.99 * np.linalg.norm(a) * np.linalg.norm(b) for a, b in pairs)
+    return {'allclose': 'pass' if is_close else 'fail', 'cosine': 'pass' if is_alike else 'fail'}
+
+
+def judge_model(folder: Path, info: dict[str, Any], samples: str) -> dict[str, tuple[float, dict[str, str]]]:
+    """Return each build's loss, and its verdict under each rule."""
     task, names = info['task'], [sample['name'] for sample in info['sets'][samples]]
     meaning = Meaning(task, info['decode'] and str(folder / info['decode']))
     views = [View((sample['height'], sample['width'])) for sample in info['sets'][samples]]
@@ -86,8 +94,11 @@ def judge_model(folder: Path, info: dict[str, Any], samples: str) -> dict[str, t
         as_tensors = TensorComparator(Criteria(Tolerance.for_precision(precision)), outputs, squashing_operators(graph))
         results[file.stem] = (
             plain_loss(task, reference, converted),
-            by_task.judge(names, dict(zip(names, reference)), dict(zip(names, converted))).verdict,
-            as_tensors.judge(names, dict(zip(names, raw_reference)), dict(zip(names, raw))).verdict,
+            {
+                'by task': by_task.judge(names, dict(zip(names, reference)), dict(zip(names, converted))).verdict,
+                'no task': as_tensors.judge(names, dict(zip(names, raw_reference)), dict(zip(names, raw))).verdict,
+                **plain_verdicts(raw_reference, raw),
+            },
         )
     return results
 
@@ -98,13 +109,13 @@ def main(root: Path, samples: str) -> None:
         info = json.loads(file.read_bytes())
         if samples not in info['sets']:
             continue
-        for build, (loss, by_task, as_tensors) in judge_model(file.parent, info, samples).items():
-            print(f'{file.parent.name:18} {build:25} loses {loss:6.1%}  {by_task:13} with no task: {as_tensors}')
+        for build, (loss, verdicts) in judge_model(file.parent, info, samples).items():
+            print(f'{file.parent.name:18} {build:25} loses {loss:6.1%}  {verdicts}')
             kind = 'harmed' if loss >= 0.1 else f'healthy {build}' if build in ('fp16', 'int8') else 'harmless mistake'
-            counts[kind, 'by task'][by_task] += 1
-            counts[kind, 'no task'][as_tensors] += 1
-    for (kind, rule), verdicts in sorted(counts.items()):
-        print(f'{kind:17} {rule}:', ', '.join(f'{verdicts[verdict]} {verdict}' for verdict in VERDICTS))
+            for rule, verdict in verdicts.items():
+                counts[kind, rule][verdict] += 1
+    for (kind, rule), count in sorted(counts.items()):
+        print(f'{kind:17} {rule}:', ', '.join(f'{count[verdict]} {verdict}' for verdict in VERDICTS))
 
 
 if __name__ == '__main__':

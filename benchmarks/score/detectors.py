@@ -42,12 +42,12 @@ def _accepting(model: str, *more: str) -> list[str]:
     return ['--accept', *causes] if causes else []
 
 
-def _some_images(rng: np.random.Generator) -> list[Path]:
+def some_images(rng: np.random.Generator) -> list[Path]:
     return [EXPORT_IMAGE, *(IMAGES / f'{n:02d}.jpg' for n in rng.choice(range(1, 24), _IMAGES_PER_TRIAL - 1, False))]
 
 
 @cache
-def _export(model: str) -> Path:
+def exported(model: str) -> Path:
     _case(model).deploy(Path(_exports.name, model), '--no-explain', images=[EXPORT_IMAGE])
     return Path(_exports.name, model, 'end2end.onnx')
 
@@ -124,7 +124,7 @@ def _graph_faults(rng: np.random.Generator, repeats: int) -> Iterator[Trial]:
             nodes: list[onnx.NodeProto] = []
             while not nodes:
                 model = str(rng.choice(MODELS))
-                graph = onnx.load(_export(model))
+                graph = onnx.load(exported(model))
                 # A head shares its layers among the levels, which makes a node's name no unique place.
                 nodes = [
                     n for n in graph.graph.node if n.op_type in operators and n.name.startswith(('/backbone', '/neck'))
@@ -132,7 +132,7 @@ def _graph_faults(rng: np.random.Generator, repeats: int) -> Iterator[Trial]:
             node = nodes[rng.integers(len(nodes))]
             place = 'batch axis' if cause == 'batch_crosstalk' else _module_of(node)
             plant(graph.graph, node, rng)
-            images = _some_images(rng)
+            images = some_images(rng)
             matters = partial(_batches_differ, model, graph, images) if cause == 'batch_crosstalk' else None
             yield Trial(kind, partial(_check, model, graph, images), {cause: place}, matters=matters)
 
@@ -170,7 +170,7 @@ def _setting_faults(rng: np.random.Generator) -> Iterator[Trial]:
         ('input_size_changed', ('ssd',), {}, fixed_shape),
     ]
     for cause, models, model_cfg, deploy_cfg in settings:
-        run = partial(_deploy, str(rng.choice(models)), _some_images(rng), model_cfg, deploy_cfg)
+        run = partial(_deploy, str(rng.choice(models)), some_images(rng), model_cfg, deploy_cfg)
         place = 'test_pipeline' if deploy_cfg is fixed_shape or 'test_pipeline' in model_cfg else 'bbox_head'
         # A low nms_pre shows both ways in which the export counts it differently.
         yield Trial(
@@ -204,7 +204,7 @@ class SizeBoundNeck(YOLOV3Neck):
 
 
 def _swapped_outputs(model: str) -> onnx.ModelProto:
-    graph = onnx.load(_export(model))
+    graph = onnx.load(exported(model))
     for node in graph.graph.node:
         node.output[:] = [{'dets': 'labels', 'labels': 'dets'}.get(name, name) for name in node.output]
     graph.graph.output[0].name, graph.graph.output[1].name = 'labels', 'dets'
@@ -212,7 +212,7 @@ def _swapped_outputs(model: str) -> onnx.ModelProto:
 
 
 def _stock(model: str, folder: Path) -> Outcome:
-    return _case(model).check([_export(model)], folder / 'report')
+    return _case(model).check([exported(model)], folder / 'report')
 
 
 def faults(rng: np.random.Generator, repeats: int) -> Iterator[Trial]:
@@ -223,15 +223,15 @@ def faults(rng: np.random.Generator, repeats: int) -> Iterator[Trial]:
             places = {cause: _STOCK_PLACES.get(cause.partition('_')[0], 'bbox_head') for cause in case['causes']}
             yield Trial("stock mmdeploy's own", partial(_stock, model), places)
     model = str(rng.choice(['ssd', 'yolov3', 'yolox']))
-    swapped = partial(_check, model, _swapped_outputs(model), _some_images(rng))
+    swapped = partial(_check, model, _swapped_outputs(model), some_images(rng))
     yield Trial('swapped outputs', swapped, {'output_order': 'bbox_head'})
     neck = {'model.neck.type': 'SizeBoundNeck', 'model.neck.strength': rng.uniform(0.005, 0.02)}
     yield Trial(
-        'a traced size', partial(_deploy, 'yolov3', _some_images(rng), neck, {}), {'traced_shape_constant': 'neck'}
+        'a traced size', partial(_deploy, 'yolov3', some_images(rng), neck, {}), {'traced_shape_constant': 'neck'}
     )
     for model, neck in (('retinanet', 'fpn.FPN'), ('yolox', 'yolox_pafpn.YOLOXPAFPN'), ('ssd', 'ssd_neck.SSDNeck')):
         target = f'mmdet.models.necks.{neck}.forward'
-        run = partial(_with_rewriter, model, target, rng.uniform(1.02, 1.3), _some_images(rng))
+        run = partial(_with_rewriter, model, target, rng.uniform(1.02, 1.3), some_images(rng))
         yield Trial('an unknown rewriter', run, {UNKNOWN_CAUSE: target})
 
 
@@ -244,6 +244,6 @@ def _on_rknn(model: str, precision: str, folder: Path) -> Outcome:
 
 def healthy(rng: np.random.Generator) -> Iterator[Trial]:
     for model in STOCK:
-        yield Trial('healthy detector', partial(_check, model, onnx.load(_export(model)), _some_images(rng)))
+        yield Trial('healthy detector', partial(_check, model, onnx.load(exported(model)), some_images(rng)))
     for model, precision in (('rtmdet', 'fp16'), ('yolox', 'fp16'), ('yolov3', 'int8'), ('retinanet', 'int8')):
         yield Trial('healthy detector', partial(_on_rknn, model, precision))

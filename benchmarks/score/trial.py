@@ -42,6 +42,7 @@ class Score:
     faulty: bool
     past_tolerance: bool
     alarm: bool
+    inconclusive: bool
     placed: bool
     named: bool
     wrong_proofs: list[str]
@@ -65,7 +66,8 @@ def score(trial: Trial, folder: Path) -> Score:
         precision=stage['precision'],
         faulty=bool(trial.planted),
         past_tolerance=trial.matters() if trial.matters else _past_tolerance(pairs, stage),
-        alarm=outcome.exit_code != 0,
+        alarm=stage['verdict'] == 'fail',
+        inconclusive=stage['verdict'] == 'inconclusive',
         placed=all(any(wanted in place for place in places) for wanted in trial.planted.values()),
         named=named >= trial.planted.keys(),
         wrong_proofs=sorted(outcome.causes() - {*trial.planted, *trial.also_true}),
@@ -100,7 +102,7 @@ def _cosine(first: np.ndarray, second: np.ndarray) -> float:
 def _past_tolerance(pairs: list[tuple[np.ndarray, np.ndarray]], stage: dict) -> bool:
     """Decide without the product's matcher. A planted fault can be too weak to matter, and is then no miss."""
     limits = stage['tolerance']
-    if stage['summary']['kind'] == 'tensors':
+    if stage['summary']['kind'] != 'detections':
         return any(not _tensor_within(a, b, limits['max_relative_l2']) for a, b in pairs)
     if limits['max_shift_px'] is None:
         return False  # Only healthy detectors are run in fp16 and int8.

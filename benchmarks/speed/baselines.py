@@ -36,6 +36,37 @@ def run_models(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: str,
                 model.test_step(pseudo_collate([pipeline(dict(img_path=str(image), img_id=0))]))
 
 
+def export_and_run(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: str, images: str) -> None:
+    from mmdeploy.apis import torch2onnx
+    from mmdeploy.apis.core.pipeline_manager import no_mp
+
+    image, file = str(min(Path(images).iterdir())), Path(onnx_file)
+    with no_mp():
+        torch2onnx(image, str(file.parent), file.name, deploy_cfg, model_cfg, checkpoint, 'cpu')
+    run_models(deploy_cfg, model_cfg, checkpoint, onnx_file, images, 'both')
+
+
+def build_and_run(folder: str) -> None:
+    """Build an int8 model with the toolkit alone, and run it and ONNX Runtime on the images."""
+    import cv2
+    import onnxruntime
+    from rknn.api import RKNN
+
+    model, settings = f'{folder}/model.onnx', json.loads(Path(folder, 'rknn.json').read_bytes())
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        toolkit, session = RKNN(), onnxruntime.InferenceSession(model)
+        toolkit.config(**settings['config'])
+        toolkit.load_onnx(model)
+        toolkit.build(do_quantization=True, dataset=f'{folder}/list.txt')
+        toolkit.export_rknn('model.rknn')
+        toolkit.init_runtime()
+        for file in Path(folder, 'test').iterdir():
+            pixels = cv2.imread(str(file))[None]
+            toolkit.inference([pixels])
+            session.run(None, {'x': np.float32(pixels / 127.5 - 1).transpose(0, 3, 1, 2)})
+
+
 def trace_layers(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: str, image: str) -> None:
     """Trace as the explanation of a failure does, and print the seconds from loading the graph on."""
     from mmdeploy_parity.explain.trace.tracer import Tracer

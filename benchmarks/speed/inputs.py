@@ -10,14 +10,21 @@ import sys
 from pathlib import Path
 
 import cv2
+import mmdet
 import numpy as np
 import torch
+from mmdet.registry import MODELS
+from mmdet.utils import register_all_modules
+from mmengine import Config
 
+from mmdeploy_parity.files import write_text
+from tests.test_real_models import ocr_case, written
 from tools import coco_detr
 from zoo.training.scenes import write_test_set
 
 # Common sizes of COCO's photographs, as (width, height).
 _SIZES = ((640, 480), (640, 427), (480, 640))
+_CLASS_GAIN = 10
 
 
 def scenes(folder: Path, count: str) -> None:
@@ -27,6 +34,38 @@ def scenes(folder: Path, count: str) -> None:
 def detr(folder: Path, count: str) -> None:
     """Write the model, and crops of the photographs, half of them mirrored."""
     coco_detr.prepare(folder)
+    _write_crops(folder, count)
+
+
+def hrnet(folder: Path, count: str) -> None:
+    """Write mmdet's Faster R-CNN HRNet-w18 with seeded weights, set so that it finds some boxes in each photograph."""
+    folder.mkdir(parents=True)
+    _write_crops(folder, count)
+    stock = Path(mmdet.__file__).parent / '.mim/configs/hrnet/faster-rcnn_hrnetv2p-w18-1x_coco.py'
+    write_text(folder / 'model.py', f'_base_ = [{str(stock)!r}]\n')
+    config = Config.fromfile(folder / 'model.py')
+    register_all_modules()
+    torch.manual_seed(0)
+    model = MODELS.build(config.model)
+    # Without statistics of real pixels, the signal explodes over so many layers.
+    pixels = torch.from_numpy(cv2.imread(str(folder / 'images/00.jpg'))).permute(2, 0, 1)
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.momentum, norm.training = 1.0, True
+    with torch.no_grad():
+        model.extract_feat(model.data_preprocessor(dict(inputs=[pixels]))['inputs'])
+        model.roi_head.bbox_head.fc_cls.weight.mul_(_CLASS_GAIN)
+    torch.save(dict(state_dict=model.state_dict()), folder / 'model.pth')
+
+
+def ocr(folder: Path, count: str) -> None:
+    """Write PP-OCRv4's recogniser, which int8 harms, with lines of text to test and to calibrate on."""
+    folder.mkdir(parents=True)
+    lines = [written(number, 48, 320) for number in range(int(count) + 20)]
+    ocr_case(folder, 'rec', lines[20:], lines[:20])
+
+
+def _write_crops(folder: Path, count: str) -> None:
     (folder / 'images').mkdir()
     rng = np.random.default_rng(0)
     for number in range(int(count)):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.speed.process import ROOT, baseline, measure, parity, row
+from benchmarks.speed.process import ROOT, baseline, measure, parity, row, until_verdict
 
 ZOO = ROOT / 'zoo'
 DEPLOY_CFG = ZOO / 'deploy' / 'ort_dynamic.py'
@@ -73,10 +73,34 @@ def yolox(folder: Path) -> Iterator[str]:
     yield from _against_the_floor('YOLOX, 1,000 images', _from_zoo(folder, 'yolox'), images, folder)
 
 
-def explain(folder: Path) -> Iterator[str]:
-    command = _from_zoo(folder, 'faster_rcnn_hrnet').check(_images(folder, 'scenes', 240), folder / 'report')
-    alone, explained = parity(*command, '--no-cache', '--no-explain'), parity(*command, '--no-cache')
-    yield row('Faster R-CNN, 240 images, check and explanation', explained.seconds, alone.seconds)
+def hrnet(folder: Path) -> Iterator[str]:
+    images, work_dir = _images(folder, 'hrnet', 8), folder / 'hrnet'
+    model = Model(DEPLOY_CFG, images.with_name('model.py'), images.with_name('model.pth'), work_dir / 'end2end.onnx')
+    floor = baseline('export_and_run', *model, images)
+    flags = ['--work-dir', folder / 'hrnet_checked', '--test-img', images, '--no-cache']
+    seconds = until_verdict('deploy', *model[:3], images / '00.jpg', *flags)
+    yield row('Full-size Faster R-CNN HRNet-w18, 8 photographs: the verdict on screen', seconds, floor.seconds)
+    command = [*model.check(images, folder / 'hrnet_report'), '--no-cache']
+    alone, explained = parity(*command, '--no-explain'), parity(*command, '--explain-seconds', 3600)
+    yield row('The same, check and explanation against the check', explained.seconds, alone.seconds)
+
+
+def int8(folder: Path) -> Iterator[str]:
+    case = _images(folder, 'ocr', 30).parent
+    floor = baseline('build_and_run', case)
+    command = [
+        'tensors',
+        case / 'model.onnx',
+        '--rknn',
+        case / 'rknn.json',
+        '--inputs',
+        case / 'test',
+        '--task',
+        'text',
+    ]
+    for title, flags in (('explained', ['--explain-seconds', 3600]), ('with `--fix`', ['--fix'])):
+        cost = parity(*command, *flags, '--report-dir', folder / 'int8_report', codes=(0, 1, 3))
+        yield row(f'PP-OCRv4 in int8, 30 lines, {title}', cost.seconds, floor.seconds)
 
 
 def trace(folder: Path) -> Iterator[str]:
@@ -139,5 +163,5 @@ def tensors(folder: Path) -> Iterator[str]:
 
 
 JOBS: dict[str, Callable[[Path], Iterator[str]]] = {
-    job.__name__: job for job in (detr, yolox, explain, trace, overflow, scale, tensors)
+    job.__name__: job for job in (hrnet, int8, detr, yolox, trace, overflow, scale, tensors)
 }

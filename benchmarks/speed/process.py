@@ -37,6 +37,17 @@ def parity(*arguments: object, codes: tuple[int, ...] = (0, 1)) -> Cost:
     return measure('-m', 'mmdeploy_parity', *arguments, codes=codes)
 
 
+def until_verdict(*arguments: object) -> float:
+    """Return the seconds until a command prints its first verdict, and stop it there."""
+    start, command = time.perf_counter(), [sys.executable, '-m', 'mmdeploy_parity', *map(str, arguments)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        for line in process.stdout:
+            if line.startswith(('PASS', 'FAIL')):
+                process.terminate()
+                return time.perf_counter() - start
+    sys.exit(f'{arguments} gave no verdict.')
+
+
 def baseline(name: str, *arguments: object) -> Cost:
     return measure('-m', 'benchmarks.speed.baselines', name, *arguments)
 

@@ -27,8 +27,10 @@ from mmdeploy_parity.runtimes.rknn.simulated import HostedModel
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.store.owner import OwnedFolder
 from mmdeploy_parity.tasks.detection.script import Interface, contract, script
+from mmdeploy_parity.tasks.detection.task import DetectionTask
 
 SCRIPT = 'infer.py'
 CONTRACT_TITLE = 'Input and output contract'
@@ -120,8 +122,7 @@ class _Script:
         if not self._can_hold(folder):
             raise _WithheldError(f'{folder.path / SCRIPT} is yours, or has been changed. Move it to get a new one.')
         source = self._source(folder.path)
-        with self._job.run.terminal.step(f'Checking {SCRIPT}'):
-            lines = [self._check(source)]
+        lines = [self._checked(source)]
         if folder.path / SCRIPT not in folder.inputs:
             folder.write_text(SCRIPT, source)
         if beside and folder is not beside:
@@ -154,6 +155,14 @@ class _Script:
         is_own = np.allclose(port.mean.ravel(), feed.mean) and np.allclose(port.std.ravel(), feed.std)
         if port.normalises and not is_own:
             raise _WithheldError("the build's mean_values and std_values are not the model's. Remove them.")
+
+    def _checked(self, source: str) -> str:
+        task = self._evidence.task
+        receipt = task.receipt(self._evidence, source) if isinstance(task, DetectionTask) else Receipt(None)
+        with self._job.run.terminal.step(f'Checking {SCRIPT}'):
+            sentence = receipt.read() or self._check(source)
+        receipt.write(sentence)
+        return sentence
 
     def _check(self, source: str) -> str:
         """Run it as an application, in a process of its own, against mmdeploy's wrapper around the same file."""

@@ -117,6 +117,29 @@ class OutputCache(Generic[P]):
         self._unsaved, self._saved_at = {}, time.monotonic()
 
 
+class Receipt:
+    """The text of a check that has passed, so that it need not run again. With no key, nothing is read or kept."""
+
+    def __init__(self, key: str | None):
+        self._file = cache_dir() / 'receipts' / key / 'text.npz' if key else None
+
+    def read(self) -> str | None:
+        if self._file is None or not self._file.is_file():
+            return None
+        try:
+            return str(load_arrays(self._file)['text'])
+        except Exception as error:  # As for predictions, any damage is a miss.
+            log_error(error)
+            return None
+
+    def write(self, text: str) -> None:
+        if self._file:
+            with suppress(OSError):  # The predictions' cache has warned of that.
+                with replacing(self._file) as partial:
+                    save_arrays(partial, [('text', np.array(text))])
+                _prune(self._file.parent)
+
+
 def _prune(current: Path) -> None:
     """Remove the models that were used longest ago, until the cache fits."""
     folders = [folder for folder in current.parent.iterdir() if _KEY.fullmatch(folder.name)]

@@ -9,6 +9,7 @@ import torch
 from mmdeploy_parity.runners.host import DeployedDetector
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.reference import ReferenceDetector
+from mmdeploy_parity.tasks.detection import probing
 from tests.zoo import FEW_IMAGES, Case
 
 YOLOX = Case.of('yolox')
@@ -53,6 +54,18 @@ def test_the_reference_runs_once_and_the_converted_model_every_time(check):
     assert check() == (0, 3)
     assert check.outcome.stage['summary'] == summary
     assert check('--no-cache') == (3, 3)
+
+
+def test_a_probe_that_has_passed_runs_again_only_for_other_images(check, tmp_path, monkeypatch):
+    check()
+    probes, calls = check.outcome.stage['probes'], []
+    stock = probing.probe_batch
+    monkeypatch.setattr(probing, 'probe_batch', lambda *arguments: calls.append(1) or stock(*arguments))
+    check()
+    assert (check.outcome.stage['probes'], bool(probes), calls) == (probes, True, [])
+    shutil.copyfile(FEW_IMAGES[4], tmp_path / 'images' / FEW_IMAGES[0].name)
+    check()
+    assert calls == [1]
 
 
 def test_any_change_to_what_the_reference_depends_on_is_a_miss(check, tmp_path):

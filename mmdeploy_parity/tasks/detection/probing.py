@@ -12,8 +12,10 @@ from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.case import DetectorCase
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
 from mmdeploy_parity.explain.probes import have_one_shape, probe_batch, probe_sizes
+from mmdeploy_parity.results.explanation import Probe
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.detection.causes import by_sample
 
@@ -22,7 +24,10 @@ _BATCH = 'A batch of several images, which the model can take.'
 
 
 class Prober:
-    def __init__(self, subject: Subject, case: DetectorCase, evidence: Evidence[Detections]):
+    def __init__(
+        self, subject: Subject, case: DetectorCase, evidence: Evidence[Detections], receipt: Callable[[str], Receipt]
+    ):
+        self._receipt = receipt
         self._subject = subject
         self._case = case
         self._reference, self._converted = by_sample(evidence)
@@ -45,8 +50,15 @@ class Prober:
 
     def _attempt(self, probe: Callable[[], bool], work: str, otherwise: str) -> None:
         """Run a probe, which tells whether it has settled its question. If not, say that this is not checked."""
+        probes, receipt = self._probing.probes, self._receipt(work)
+        if self._agrees and (passed := receipt.read()):
+            probes.append(Probe.model_validate_json(passed))
+            return
+        earlier = len(probes)
         with self._subject.run.guarding(work, self._probing.notes):
             if probe():
+                if [one.verdict for one in probes[earlier:]] == ['pass']:
+                    receipt.write(probes[-1].model_dump_json())
                 return
         self._probing.not_checked.append(otherwise)
 

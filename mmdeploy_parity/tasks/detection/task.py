@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,10 +29,12 @@ from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
 from mmdeploy_parity.runners.reference import Imitation, ReferenceDetector
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError
 from mmdeploy_parity.settings import Tolerance
+from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.store.samples import StoredSample
 from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
 from mmdeploy_parity.tasks.detection.cache_keys import CacheKeys
 from mmdeploy_parity.tasks.detection.causes import explain_detector, settle_proposal_ties
+from mmdeploy_parity.tasks.detection.fingerprint import digest_of
 from mmdeploy_parity.tasks.detection.probing import Prober
 
 if TYPE_CHECKING:
@@ -117,7 +119,18 @@ class DetectionTask(DeployedTask[Detections]):
         return settle_proposal_ties(self._case(evidence, Progress()), evidence)
 
     def probe(self, evidence: Evidence[Detections], judgement: Judgement) -> Probing:
-        return Prober(self.subject, self._case(evidence, Progress()), evidence).run(judgement)
+        case, receipt = self._case(evidence, Progress()), partial(self.receipt, evidence)
+        return Prober(self.subject, case, evidence, receipt).run(judgement)
+
+    def receipt(self, evidence: Evidence[Detections], check: str) -> Receipt:
+        """Return the receipt of a further check. Only an export has one: no key covers another backend's drivers."""
+        model = evidence.converted.model
+        keys = self.reference().cache_key, self.cache_key(model) if model.is_onnx_export else None
+        if not all(keys):
+            return Receipt(None)
+        images = [*filter(None, [self.subject.export_image]), *evidence.samples]
+        contents = [(image.name, self.sample_key(image)) for image in images]
+        return Receipt(digest_of(check, keys, contents, repr(evidence.comparator.criteria)))
 
     def accuracy(
         self, predictions: Mapping[str, Mapping[str, Detections]], samples: Sequence[ImageSample]
