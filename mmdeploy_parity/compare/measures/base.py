@@ -82,6 +82,7 @@ class TaskComparator(ArrayComparator):
     loss_phrase: str
     agreement_phrase: str
     drift_phrase = ''
+    result_noun = 'result'
     limit_phrase = '{limit:g} is allowed'
 
     @classmethod
@@ -203,9 +204,10 @@ class TaskComparator(ArrayComparator):
         if summary.loss:
             same = summary.results - summary.changed - summary.tied
             phrases.append(cls.agreement_phrase.format(**dict(summary), same=same, agreement=1 - summary.loss.value))
-            phrases += [f'{summary.tied:,} more are ties' if summary.tied > 1 else '1 more is a tie'] * (
-                summary.tied > 0
-            )
+            if summary.tied:
+                phrases.append(
+                    f'{summary.tied:,} more {cls.result_noun}{"s are ties" if summary.tied > 1 else " is a tie"}'
+                )
         phrases += [cls.describe_drift(summary)] if summary.drift else []
         return '; '.join(phrases) or 'nothing to compare'
 

@@ -41,6 +41,7 @@ class SegmentationComparator(TaskComparator):
 
     kind = 'segmentation'
     parts = 2
+    result_noun = 'pixel'
     accepts = 'a map of labels, or a map of scores for each class'
     loss_phrase = 'The masks have a mean IoU of {agreement:.3f} and so lose a part'
     agreement_phrase = 'the masks have a mean IoU of {agreement:.3f}'
