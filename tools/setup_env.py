@@ -71,6 +71,9 @@ def install_pip(requirements: list[str]) -> None:
 
 def install_pip_no_deps(requirements: list[str]) -> None:
     install_pip(['--no-deps', *requirements])
+    # tifffile takes this alias of openvino-dev's for Python's own package, and would load OpenVINO at every start.
+    for alias in PREFIX.glob('lib/python*/site-packages/compression'):
+        shutil.rmtree(alias, ignore_errors=True)
 
 
 def byte_compile(_: list[str]) -> None:
