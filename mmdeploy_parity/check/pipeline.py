@@ -205,7 +205,7 @@ class _StageCheck(Generic[P]):
         self._search.seek_hidden_faults()
         for finding in self._search.explanation.findings:
             if finding.status == 'proven':
-                reason = f'Part of the error is no rounding: {finding.where} is wrong without quantisation too.'
+                reason = f'Part of the error is no rounding: the operator at {finding.where} is wrong.'
                 self._limits.append(Limit(verdict='fail', reason=reason))
 
     def _accept(self, reference: Mapping[str, P], converted: Mapping[str, P]) -> None:

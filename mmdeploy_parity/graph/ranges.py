@@ -40,7 +40,9 @@ def first_overflow(
 
 def tensors_of_type(model: onnx.ModelProto, element_type: int) -> list[str]:
     graph = onnx.shape_inference.infer_shapes(model).graph
-    values = (*graph.input, *graph.value_info, *graph.output)
+    # A partition still describes the tensors that were cut away.
+    produced = {name for node in graph.node for name in node.output}
+    values = (*graph.input, *(value for value in graph.value_info if value.name in produced), *graph.output)
     names = [value.name for value in values if value.type.tensor_type.elem_type == element_type]
     names += [tensor.name for tensor in graph.initializer if tensor.data_type == element_type]
     return list(dict.fromkeys(names))

@@ -226,11 +226,12 @@ class SimulatedModel(ConvertedModel):
         return f'{", ".join(names[:-1])} and {names[-1]} were'
 
     def seek_hidden_faults(self, evidence: Evidence, source: Side, search: Search) -> None:
-        """A faulty operator is as wrong in an fp16 build, where little rounding covers it."""
-        if self.precision != 'int8' or self.built.is_prequantised or evidence.comparator.kind != TensorComparator.kind:
+        """A faulty operator is as wrong in an fp16 build, and a trace tells it from rounding."""
+        if self.built.is_prequantised or evidence.comparator.kind != TensorComparator.kind:
             return
         comparator = copy(evidence.comparator)
-        comparator.criteria = replace(comparator.criteria, tolerance=Tolerance.for_precision('fp16'))
+        strict = None if self.built.build.quantises else Tolerance(undecided_factor=1)
+        comparator.criteria = replace(comparator.criteria, tolerance=Tolerance.for_precision('fp16', strict))
         samples = self.at_one_shape(evidence, source).samples[:_SAMPLES_FOR_A_CONTROL]
         control = replace(evidence, comparator=comparator, samples=samples)
         find_faulty_operators(self.case(control, source), search, self._settings.rknn_python)

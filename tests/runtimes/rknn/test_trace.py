@@ -21,7 +21,7 @@ def traced_operators(activation, folder, quantised):
 @pytest.mark.parametrize('name', GATED)
 def test_no_gate_of_an_activation_is_exposed_since_the_toolkit_would_hang(name, tmp_path):
     assert traced_operators(GATED[name], tmp_path, quantised=False)[:2] == ['Conv', 'Mul']
-    assert traced_operators(GATED[name], tmp_path, quantised=True)[0] == 'Mul'
+    assert traced_operators(GATED[name], tmp_path, quantised=True)[0] in ('Mul', 'Div')
 
 
 def test_a_gate_that_is_computed_from_other_values_is_a_layer(tmp_path):
@@ -31,3 +31,8 @@ def test_a_gate_that_is_computed_from_other_values_is_a_layer(tmp_path):
 
 def test_nor_is_the_inside_of_a_layer_norm(tmp_path):
     assert traced_operators(nn.LayerNorm(48), tmp_path, quantised=False) == ['Conv', 'Div', 'Mul', 'Add', 'Conv']
+
+
+def test_a_scale_and_a_shift_stay_with_their_layer_in_int8(tmp_path):
+    """With those of PP-OCR exposed, the toolkit's optimiser runs without end."""
+    assert traced_operators(lambda x: (x * 2 + 1).tanh(), tmp_path, quantised=True)[0] == 'Add'

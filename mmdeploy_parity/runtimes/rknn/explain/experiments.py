@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +51,7 @@ class BuildExperiments:
     Attributes:
         notes: What the user should know about the way the experiments went.
         all_ran: Whether the toolkit has run every one of them.
+        last_trace: The latest layer trace by its remedies, or None if it failed. More would take too much memory.
     """
 
     def __init__(self, case: BuildCase, scratch: Path, python: Path | None = None, progress: Progress | None = None):
@@ -59,6 +61,7 @@ class BuildExperiments:
         self.progress = progress or Progress()
         self.notes: list[str] = []
         self.all_ran = True
+        self.last_trace: dict[frozenset[Remedy], Any] = {}
         self.graph = FixedGraph(case.model.onnx, case.inputs[0])
         self.names = Names(self.graph, case.modules)
         self.onnx = OnnxEngine(case.model.onnx)

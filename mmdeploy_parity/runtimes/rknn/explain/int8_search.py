@@ -64,14 +64,18 @@ def search_int8(
     experiments.progress.plan('the layers that int8 harms most')
     with experiments.attempt('The search for sensitive layers'):
         traced = [remedy for remedy in (*base, *likely) if not remedy.adds_calibration]
-        tried = []
-        for remedy in sensitive_layer_remedies(experiments, trace_layers(experiments, traced)):
+        growing = list(sensitive_layer_remedies(experiments, trace_layers(experiments, traced)))
+        before = experiments.judge([*base, *likely])
+
+        def helps(remedy: Remedy) -> bool:
+            return matters(before, experiments.judge([*base, *likely, remedy]), by_chance=True)
+
+        # If the most layers make no difference, fewer will not, and a build is slow.
+        if not growing or not (passes([*likely, growing[0]]) or passes([*likely, growing[-1]]) or helps(growing[-1])):
+            return chosen, []
+        for remedy in growing:
             if passes([*likely, remedy]):
                 return [*likely, remedy], []
-            tried.append(remedy)
         # Layers that carry most of the error are a cause, even if the rest is still too much.
-        before = experiments.judge([*base, *likely])
-        for remedy in tried:
-            if matters(before, experiments.judge([*base, *likely, remedy]), by_chance=True):
-                return [*likely, remedy], []
+        return [*likely, next(filter(helps, growing))], []
     return chosen, []

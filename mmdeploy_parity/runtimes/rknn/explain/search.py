@@ -51,7 +51,7 @@ def explain_case(case: BuildCase, search: Search, python: Path | None = None) ->
 
 
 def find_faulty_operators(case: BuildCase, search: Search, python: Path | None = None) -> None:
-    """Prove the operators of an int8 model that are wrong in fp16 too. The case judges by the limits of fp16."""
+    """Prove the operators that are wrong in fp16. The case judges by the limits of fp16."""
     search.progress.plan('faulty operators')
     with closing(BuildExperiments(case, search.scratch, python, search.progress)) as experiments:
         _BuildSearch(experiments, search).find_faulty_operators()
@@ -95,9 +95,8 @@ class _BuildSearch:
         return outputs
 
     def find_faulty_operators(self) -> None:
-        if not self._experiments.judge([IN_FP16]).fails:
-            return
-        remedies = [IN_FP16, *self._float_remedies([IN_FP16])]
+        base = [IN_FP16] if self._experiments.model.build.quantises else []
+        remedies = [*base, *self._float_remedies(base)]
         for remedy in remedies:
             if remedy.family == 'operator':
                 self._report(remedies, remedy)

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper
 
 from mmdeploy_parity.compare.tensors import relative_l2, summarise_tensors, worst_error
+from mmdeploy_parity.errors import ToolkitError
 from mmdeploy_parity.graph.parts import FixedGraph, Values
 from mmdeploy_parity.graph.walk import needed_nodes
 from mmdeploy_parity.results.explanation import LayerError
@@ -23,6 +24,7 @@ from mmdeploy_parity.runtimes.rknn.toolkit.parts import SimulatedPart
 
 # The toolkit fuses these into the layer before. Exposing what lies between would add a rounding that does not ship.
 _FUSED = ('BatchNormalization', 'Clip', 'LeakyRelu', 'PRelu', 'Relu')
+_AFFINE = ('Add', 'Div', 'Mul', 'Sub')
 _POINTWISE = ('Add', 'Clip', 'Div', 'Erf', 'HardSigmoid', 'Mul', 'Pow', 'Relu', 'Sigmoid', 'Softplus', 'Tanh')
 _LAYER_NORM = ('ReduceMean', 'Sub', 'Pow', 'ReduceMean', 'Add', 'Sqrt', 'Div')
 _LAYERS_TO_RANK = 96
@@ -69,6 +71,17 @@ def worst_sample(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> A
 
 def trace_layers(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> Trace:
     """Trace the worst sample through the build with these remedies. Nodes on the host hand on their exact values."""
+    key = frozenset(remedies)
+    if key not in experiments.last_trace:
+        # A build that hangs the toolkit would hang it again.
+        experiments.last_trace = {key: None}
+        experiments.last_trace = {key: _trace(experiments, remedies)}
+    if (trace := experiments.last_trace[key]) is None:
+        raise ToolkitError('The toolkit cannot build this model with its inner tensors exposed.')
+    return trace
+
+
+def _trace(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> Trace:
     graph, build, hosted = experiments.graph, experiments.build(remedies), host_nodes(remedies)
     sample = worst_sample(experiments, remedies)
     expected = graph.values(sample)
@@ -98,8 +111,14 @@ def _is_traced(graph: FixedGraph, tensor: str, quantised: bool) -> bool:
     # runs without end.
     if not following or _within_gate(graph, tensor) or _within_norm(graph, tensor):
         return False
-    is_fused = len(following) == 1 and following[0] in _FUSED
+    is_fused = len(following) == 1 and (following[0] in _FUSED or _is_rescaled(graph, tensor))
     return not (quantised and (is_fused or any(_within_gate(graph, key) for key in graph.consumers[tensor])))
+
+
+def _is_rescaled(graph: FixedGraph, tensor: str) -> bool:
+    """Tell whether a tensor's one reader only scales or shifts it, which the toolkit folds into a layer beside it."""
+    (reader,) = graph.consumers[tensor]
+    return graph.nodes[reader].op_type in _AFFINE and [*filter(graph.varies, graph.reads(reader))] == [tensor]
 
 
 def _within_gate(graph: FixedGraph, tensor: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import shutil
 import time
@@ -12,7 +13,7 @@ import numpy as np
 import yaml
 
 from mmdeploy_parity.errors import InputError, MalformedOutputError, ToolkitError
-from mmdeploy_parity.files import absolute, replacing
+from mmdeploy_parity.files import absolute, file_digest, replacing
 from mmdeploy_parity.runtimes.rknn.toolkit.build import PLATFORMS, RknnBuild, check_platform
 from mmdeploy_parity.runtimes.rknn.toolkit.client import BUILD_SECONDS, Worker
 
@@ -60,20 +61,24 @@ class Simulator:
             worker.call('build', seconds=BUILD_SECONDS, model=model, load_onnx=build.load_onnx, build=arguments)
         self.build_seconds = time.monotonic() - start
 
+    def _calibrated_plan(self, model: str, arguments: dict) -> str:
+        """Return the plan of a hybrid build. Calibration is the slow step, so builds that share it do it once."""
+        worker, build = self._worker, self.build
+        contents = [file_digest(Path(model)), [list(map(file_digest, row)) for row in build.calibration]]
+        identity = repr([contents, build.config, build.load_onnx, arguments])
+        kept = worker.folder / f'{hashlib.sha256(identity.encode(errors="replace")).hexdigest()}.plan'
+        if not kept.exists():
+            for earlier in (*worker.folder.glob(f'*{_HYBRID_SUFFIX}'), *worker.folder.glob('*.plan')):
+                earlier.unlink()
+            data = dict(dataset=arguments.get('dataset'), batch_size=arguments.get('rknn_batch_size'))
+            worker.call('calibrate', seconds=BUILD_SECONDS, model=model, load_onnx=build.load_onnx, **data)
+            shutil.copyfile(next(worker.folder.glob(f'*{_HYBRID_SUFFIX}')), kept)
+        return kept.read_text(encoding='utf-8')
+
     def _build_hybrid(self, model: str, arguments: dict) -> None:
         worker = self._worker
-        for earlier in worker.folder.glob(f'*{_HYBRID_SUFFIX}'):
-            earlier.unlink()
-        worker.call(
-            'calibrate',
-            seconds=BUILD_SECONDS,
-            model=model,
-            load_onnx=self.build.load_onnx,
-            dataset=arguments.get('dataset'),
-            batch_size=arguments.get('rknn_batch_size'),
-        )
+        plan = yaml.safe_load(self._calibrated_plan(model, arguments))
         file = next(worker.folder.glob(f'*{_HYBRID_SUFFIX}'))
-        plan = yaml.safe_load(file.read_text(encoding='utf-8'))
         # Where the toolkit rewrites a layer, it adds endings such as "-rs" or "_mm" to the tensor's name.
         wanted = re.compile(f'({"|".join(map(re.escape, self.build.fp16_tensors))})([-_#][a-z]{{2,4}}[0-9]?)*')
         self.kept_in_fp16 = [
