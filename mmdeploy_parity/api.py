@@ -1,4 +1,4 @@
-"""The Python call, for any PyTorch module. Needs no OpenMMLab package."""
+"""The Python calls, for any PyTorch module or any task and runtime. Needs no OpenMMLab package."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 from mmdeploy_parity.check.run import open_run
 from mmdeploy_parity.drivers.module import OWN_EXPORT, ModuleCheck
 from mmdeploy_parity.drivers.module_samples import ModuleSamples
+from mmdeploy_parity.drivers.own import check_task
 from mmdeploy_parity.drivers.repair.loop import Repairing, mention_earlier_repair
 from mmdeploy_parity.drivers.repair.module import ModuleConversion
 from mmdeploy_parity.drivers.repair.settings import written_names
@@ -22,12 +23,14 @@ from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.results.report import Report
 from mmdeploy_parity.runners.module import evaluating
+from mmdeploy_parity.runtimes.own import Runtime
 from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 from mmdeploy_parity.settings import ParitySettings, parse_settings
 from mmdeploy_parity.tasks.meaning import Meaning
-
-__all__ = ['check_module']
+from mmdeploy_parity.tasks.own import Task
 from mmdeploy_parity.versions import require_recent
+
+__all__ = ['Runtime', 'Task', 'check_module', 'check_task']
 
 
 def check_module(

@@ -11,6 +11,9 @@ from tests.zoo import FEW_IMAGES, Case
 
 NAMES = [
     'api.check_module',
+    'api.check_task',
+    'api.Task',
+    'api.Runtime',
     'errors.ParityError',
     'errors.InputError',
     'registry.STAGES',

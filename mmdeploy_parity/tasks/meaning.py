@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from mmdeploy_parity.compare.comparator import Comparator, Criteria
+from mmdeploy_parity.compare.detections import DetectionComparator
 from mmdeploy_parity.compare.kinds import TASK_COMPARATORS
 from mmdeploy_parity.compare.measures.base import View
 from mmdeploy_parity.compare.raw import Arrays, are_finite
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError, MalformedOutputError, describe, suggest
+from mmdeploy_parity.settings import Precision, Tolerance
 from mmdeploy_parity.tasks.decoders import DETECTIONS, load_decoder, read_detections, require_corners
 
 TASKS = ('detection', *TASK_COMPARATORS)
@@ -47,6 +50,16 @@ class Meaning:
     @property
     def has_decoder(self) -> bool:
         return self._decoder is not None
+
+    def comparator(
+        self, precision: Precision, tolerance: Tolerance | None, score_threshold: float | None
+    ) -> Comparator:
+        """Return the comparator of the task's results."""
+        criteria = Criteria(Tolerance.for_precision(precision, tolerance, task=self.task))
+        if self.task == 'detection':
+            threshold = criteria.score_threshold if score_threshold is None else score_threshold
+            return DetectionComparator(replace(criteria, score_threshold=threshold))
+        return TASK_COMPARATORS[str(self.task)](criteria)
 
     def read(self, outputs: Arrays, view: View, *, is_reference: bool = False) -> Any:
         """Return the prediction that some outputs stand for, or raise `MalformedOutputError`."""

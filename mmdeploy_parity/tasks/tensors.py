@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,6 @@ import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Task
 from mmdeploy_parity.compare.comparator import Comparator, Criteria
-from mmdeploy_parity.compare.detections import DetectionComparator
-from mmdeploy_parity.compare.kinds import TASK_COMPARATORS
 from mmdeploy_parity.compare.measures.base import View
 from mmdeploy_parity.compare.tensors import TensorComparator
 from mmdeploy_parity.errors import InputError, MalformedOutputError
@@ -52,13 +50,9 @@ class TensorTask(Task):
     def comparator(
         self, model: ConvertedModel, tolerance: Tolerance | None, score_threshold: float | None = None
     ) -> Comparator:
-        task = self.meaning.task
-        criteria = Criteria(Tolerance.for_precision(model.rounding, tolerance, task=task))
-        if task == 'detection':
-            threshold = criteria.score_threshold if score_threshold is None else score_threshold
-            return DetectionComparator(replace(criteria, score_threshold=threshold))
-        if task:
-            return TASK_COMPARATORS[task](criteria)
+        if self.meaning.task:
+            return self.meaning.comparator(model.rounding, tolerance, score_threshold)
+        criteria = Criteria(Tolerance.for_precision(model.rounding, tolerance))
         file = model.onnx_file
         squashed_by = squashing_operators(load_graph(file, weights=False).graph) if file else {}
         return TensorComparator(criteria, model.output_names(), squashed_by)
