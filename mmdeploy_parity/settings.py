@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Optional, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from mmdeploy_parity.default_limits import DEFAULT_LIMITS, TASK_LIMITS
+from mmdeploy_parity.default_limits import DEFAULT_LIMITS, STRICT_LIMITS, TASK_LIMITS
 from mmdeploy_parity.errors import InputError, suggest
 
 Step = Literal['torch2onnx', 'onnx2rknn', 'to_backend']
@@ -111,6 +111,13 @@ class Tolerance(Settings):
         """Return the defaults of a precision and a task, with the fields that ``overrides`` was given."""
         of_task = TASK_LIMITS.get(task or '', {}).get(precision, {})
         return cls(**{**DEFAULT_LIMITS[precision], **of_task}).changed(overrides)
+
+    @classmethod
+    def for_results(cls, precision: Precision, overrides: Optional[Tolerance], task: str) -> Tolerance:
+        """Likewise for final results in the original image, where the strict rules decide at fp32."""
+        if precision != 'fp32':
+            return cls.for_precision(precision, overrides, task=task)
+        return cls(**{**DEFAULT_LIMITS[precision], **STRICT_LIMITS.get(task, {})}).changed(overrides)
 
     def changed(self, overrides: Optional[Tolerance]) -> Tolerance:
         """Return a copy with the fields that ``overrides`` was given. Whoever sets a strict limit is judged by it."""

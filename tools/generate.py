@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills the catalogue
 from mmdeploy_parity.explain.causes.catalogue import all_causes
+from mmdeploy_parity.explain.causes.codebases.base import CodebaseCause
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.results.report import SCHEMA_VERSION, Report
@@ -31,6 +32,7 @@ def causes_page() -> str:
     for cause in all_causes():
         if type(cause).__module__.startswith('mmdeploy_parity.'):
             title = f'Detectors: {cause.step}' if isinstance(cause, DetectorCause) else 'Any model'
+            title = cause.heading if isinstance(cause, CodebaseCause) else title
             groups.setdefault(title, []).append(f'| `{cause.id}` | {cause.description} | {cause.advice} |')
     header = '| Id | What happens | What to do |\n|---|---|---|'
     tables = [f'### {title}\n\n' + '\n'.join([header, *sorted(groups[title])]) for title in sorted(groups)[::-1]]

@@ -72,14 +72,19 @@ class Checker(Generic[P]):
         usable = {sample.name for sample in self.samples}
         return [sample.name for sample in self._samples if sample.name not in usable]
 
-    def branch(self, name: str, samples: Sequence[Any]) -> Checker[P]:
+    def branch(self, name: str, samples: Sequence[Any], task: Task[P] | None = None) -> Checker[P]:
         """Return a checker for one more model after a step, on all samples or some. It runs in this process alone.
 
         It starts from what has been predicted here, and stores its predictions in files of its own.
+
+        Args:
+            task: Takes the place of this one's, for a model whose accepted causes are others.
         """
-        branch = Checker(self.task, samples, self.run, self.settings, fitted=self.fitted)
+        branch = Checker(task or self.task, samples, self.run, self.settings, fitted=self.fitted)
         branch.explanations = dict(self.explanations)
         branch._prefix, branch._trunk = f'{self._prefix}{name}_', self
+        if task and (task.imitated() or self.task.imitated()):
+            branch._predictions[REFERENCE] = {}
         return branch
 
     def take_reference_from(self, other: Checker[P]) -> None:

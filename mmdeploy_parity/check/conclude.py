@@ -45,14 +45,14 @@ def conclude(
     if judgement.lacks_only_samples and on_labels and all(limit.verdict == 'pass' for limit in on_labels):
         on_outputs = on_labels[0]
     failures = [failure] if failure else []
-    candidates = [*failures, on_outputs, *limits, *_map_gate(stage), *on_labels]
+    candidates = [*failures, on_outputs, *limits, *_map_gate(stage), *on_labels, *_own_metric_gate(stage, explanation)]
     verdict = worst_verdict(candidate.verdict for candidate in candidates)
     reason = next(candidate.reason for candidate in candidates if candidate.verdict == verdict)
     has_proof = any(finding.status == 'proven' for finding in explanation.findings)
 
     result = stage.model_copy(deep=True)
     result.verdict = verdict
-    result.reason = reason
+    result.reason = f'{reason} {stage.scope}'.rstrip()
     result.unexplained = verdict == 'fail' and (explanation.unexplained or not has_proof)
     result.leans_to_fail = verdict == 'inconclusive' and judgement.leans_to_fail
     result.summary = judgement.summary
@@ -93,6 +93,20 @@ def _judge_by_labels(stage: StageResult, explanation: Explanation) -> list[Limit
         elif high <= share * before:
             found.append(Limit(verdict='pass', reason=reason))
     return found
+
+
+def _own_metric_gate(stage: StageResult, explanation: Explanation) -> list[Limit]:
+    """A codebase's metric comes with no interval, so a large loss of it stops a pass and proves no failure."""
+    if not stage.tolerance or stage.tolerance.max_loss is None:
+        return []
+    if any(finding.status == 'accepted' for finding in explanation.findings):
+        return []
+    share = max(stage.tolerance.max_loss, TENTH)
+    return [
+        Limit(verdict='inconclusive', reason=f'The results are alike, yet {row.name} loses {row.lost:.0%} of itself.')
+        for row in stage.metrics
+        if row.samples >= _IMAGES_FOR_MAP and (row.lost or 0) > share
+    ]
 
 
 def _map_gate(stage: StageResult) -> list[Limit]:

@@ -14,7 +14,7 @@ from mmdeploy_parity.compare.comparator import Comparator, Judgement, P
 from mmdeploy_parity.errors import RunnerError, log_error
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.output_order import find_reordering, prove_reordering
-from mmdeploy_parity.results.accuracy import Accuracy
+from mmdeploy_parity.results.accuracy import Accuracy, OwnMetric
 from mmdeploy_parity.results.explanation import Finding, Probe
 from mmdeploy_parity.results.report import Limit, StageResult
 from mmdeploy_parity.runners.engine import Arrays, Engine
@@ -126,6 +126,8 @@ class Task(ABC, Generic[P]):
         has_own_pipeline: Whether the reference owes nothing to the deployment, so that no repair changes it.
         has_labels: Whether `accuracy` has ground truth to go by.
         has_ladder: Whether `explain` names the steps of the export, so that a backend's step belongs after them.
+        metric_name: What is computed from the labels.
+        scope: A sentence for the verdict's own line, where the comparison is narrower than its reader would expect.
     """
 
     output_names: Sequence[str] | None = None
@@ -133,6 +135,8 @@ class Task(ABC, Generic[P]):
     has_own_pipeline = False
     has_labels = False
     has_ladder = False
+    metric_name = 'mAP'
+    scope = ''
 
     @abstractmethod
     def comparator(
@@ -204,6 +208,10 @@ class Task(ABC, Generic[P]):
 
     def accuracy(self, predictions: Mapping[str, Mapping[str, P]], samples: Sequence[Any]) -> list[Accuracy]:
         """Score each model's predictions, which are keyed by its name, against the labels."""
+        return []
+
+    def own_metrics(self, predictions: Mapping[str, Mapping[str, P]], samples: Sequence[Any]) -> list[OwnMetric]:
+        """Likewise, with the evaluator of the model's own codebase."""
         return []
 
     def explain(self, evidence: Evidence[P], search: Search) -> None:

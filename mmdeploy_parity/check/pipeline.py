@@ -14,6 +14,7 @@ from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing
 from mmdeploy_parity.compare.comparator import Comparator, Judgement, P
 from mmdeploy_parity.explain.explanation import Explanation, joined
 from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.accuracy import ACCEPTING
 from mmdeploy_parity.results.detections import SampleResult
 from mmdeploy_parity.results.report import Limit, StageResult
 from mmdeploy_parity.store.folder import WORST_SAMPLES, save_thumbnail
@@ -44,7 +45,7 @@ class _StageCheck(Generic[P]):
         self._checker, self._run, self._task = checker, checker.run, checker.task
         self._model, self._comparator = model, comparator
         comparator.criteria = replace(comparator.criteria, class_names=self._run.report.class_names)
-        self._stage = stage.model_copy(deep=True, update=comparator.stage_fields())
+        self._stage = stage.model_copy(deep=True, update=dict(comparator.stage_fields(), scope=self._task.scope))
         self._limits: list[Limit] = []
         self._probing: Probing | None = None
         self._search: CauseSearch | None = None
@@ -166,17 +167,22 @@ class _StageCheck(Generic[P]):
         evidence, model, stage = self.evidence, self._model, self._stage
         predictions: dict[str, Mapping[str, P]] = {'PyTorch': self._checker.predictions(PYTORCH, self._comparator)}
         if self._task.imitated():
-            predictions['with the accepted causes'] = evidence.reference
+            predictions[ACCEPTING] = evidence.reference
         if evidence.source and evidence.source.model.is_onnx_export:
             predictions['ONNX'] = evidence.source.predictions
         name = 'ONNX' if model.is_onnx_export else f'{model.runtime} {model.precision}'
         predictions[name] = evidence.converted.predictions
         self._checker.store(PYTORCH, self._comparator)
-        with self._run.guarding('The computation of mAP', stage.notes), self._run.terminal.step('Computing mAP'):
+        metric = self._task.metric_name
+        with (
+            self._run.guarding(f'The computation of {metric}', stage.notes),
+            self._run.terminal.step(f'Computing {metric}'),
+        ):
             stage.accuracy = self._task.accuracy(predictions, evidence.samples)
-            if not stage.accuracy:
+            stage.metrics = self._task.own_metrics(predictions, evidence.samples)
+            if not (stage.accuracy or stage.metrics):
                 stage.notes.append(
-                    "There is no mAP: the annotations of these images hold no object of the model's classes."
+                    f"There is no {metric}: the annotations of these images hold no object of the model's classes."
                 )
 
     def _seek_causes(self) -> None:

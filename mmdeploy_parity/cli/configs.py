@@ -57,7 +57,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group('what ships')
     group.add_argument(
-        '--app', metavar='FILE.py:FUNCTION', help='also judge your own function from an image path to detections'
+        '--app', metavar='FILE.py:FUNCTION', help='also judge your own function from an image path to its result'
     )
     group.add_argument('--results', type=Path, metavar='FILE.json', help='also judge a COCO results file')
     group.add_argument('--sdk', action='store_const', const=True, help="also run the model in mmdeploy's C++ SDK")

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 
 from mmdeploy_parity.compare.comparator import Comparator, Criteria
 from mmdeploy_parity.compare.detections import DetectionComparator
+from mmdeploy_parity.compare.final.base import FinalComparator
+from mmdeploy_parity.compare.final.classification import FinalClassification
+from mmdeploy_parity.compare.final.keypoints import FinalKeypoints
+from mmdeploy_parity.compare.final.segmentation import FinalSegmentation
 from mmdeploy_parity.compare.measures.base import TaskComparator
 from mmdeploy_parity.compare.measures.classification import ClassificationComparator
 from mmdeploy_parity.compare.measures.embedding import EmbeddingComparator
@@ -24,6 +28,11 @@ TASK_COMPARATORS: dict[str, type[TaskComparator]] = {
     TextComparator.kind: TextComparator,
     EmbeddingComparator.kind: EmbeddingComparator,
 }
+FINAL_COMPARATORS: dict[str, type[FinalComparator]] = {
+    FinalClassification.kind: FinalClassification,
+    FinalSegmentation.kind: FinalSegmentation,
+    FinalKeypoints.kind: FinalKeypoints,
+}
 COMPARATORS: dict[str, type[Comparator]] = {
     DetectionComparator.kind: DetectionComparator,
     TensorComparator.kind: TensorComparator,
@@ -35,4 +44,5 @@ def comparator_of(stage: StageResult, class_names: Sequence[str] = ()) -> Compar
     """Return the comparator that judges as a stage's result says."""
     threshold = Criteria.score_threshold if stage.score_threshold is None else stage.score_threshold
     rules = stage.selection_rules or SelectionRules()
-    return COMPARATORS[stage.summary.kind](Criteria(stage.tolerance or Tolerance(), threshold, rules, class_names))
+    kinds = FINAL_COMPARATORS if getattr(stage.summary, 'rules', None) else COMPARATORS
+    return kinds[stage.summary.kind](Criteria(stage.tolerance or Tolerance(), threshold, rules, class_names))

@@ -61,7 +61,7 @@ def _export(job: Job, image: Path, work_dir: WorkDir) -> list[Path]:
     try:
         if job.dumps_info:
             export.dump_info(job.deployment, work_dir.path)
-        if job.dumps_info and job.is_repair and job.deployment.is_detector:
+        if job.dumps_info and job.is_repair and (job.deployment.is_detector or job.codebase_task):
             _mend_pipeline(job, work_dir.path)
         return export.export_ir(job.deployment, image, work_dir.path)
     except ConversionError as error:
@@ -74,6 +74,7 @@ def _export(job: Job, image: Path, work_dir: WorkDir) -> list[Path]:
 def _mend_pipeline(job: Job, folder: Path) -> None:
     """A repair can rest on settings that the SDK would lose, such as the colour of a letterbox."""
     pipeline = sdk_files.read_pipeline(folder)
-    job.pipeline_changes = sdk_files.mend_pipeline(pipeline, job.deployment)
+    task = job.codebase_task
+    job.pipeline_changes = task.mend_pipeline(pipeline) if task else sdk_files.mend_pipeline(pipeline, job.deployment)
     if job.pipeline_changes:
         write_text(folder / sdk_files.PIPELINE, json.dumps(pipeline, indent=4))

@@ -13,6 +13,7 @@ from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.accuracy import Accuracy
 from mmdeploy_parity.results.report import StageResult, StoredOutputs
 from mmdeploy_parity.store.arrays import save_arrays
+from mmdeploy_parity.store.samples import StoredSample
 from mmdeploy_parity.store.stored_run import StoredRun
 
 _PRECISIONS = ('fp32', 'fp16', 'int8')
@@ -22,16 +23,34 @@ def compare_runs(first: StoredRun, second: StoredRun, changes: Changes, run: Run
     """Judge each stage of ``second`` against the first run's stage after the same step, or else its last."""
     take_over(second, changes, run)
     run.depend_on('first stored run', first.folder / 'report.json')
-    for stored in (first, second):
-        if not any(stage.outputs and stage.summary.kind == 'detections' for stage in stored.report.stages):
-            raise InputError(f'The run in {stored.folder} holds no detections. Only runs of detectors can be compared.')
-    baselines = [stage for stage in first.report.stages if stage.summary.kind == 'detections']
+    kind = _kind_of_results(second)
+    if _kind_of_results(first) != kind:
+        raise InputError(f'The run in {first.folder} holds no {kind}, as the other does. Give two runs of one task.')
+    baselines = [stage for stage in first.report.stages if _may_hold(stage, kind)]
     stages = []
     for number, stage in enumerate(second.report.stages):
-        if changes.after in (None, stage.after) and stage.summary.kind == 'detections':
+        if changes.after in (None, stage.after) and _may_hold(stage, kind):
             baseline = next((other for other in baselines if other.after == stage.after), baselines[-1])
             stages.append(_compare(first, baseline, second, stage, changes, run, f'run/first_{number}.npz'))
     run.report.stages = stages
+
+
+def _kind_of_results(stored: StoredRun) -> str:
+    for stage in stored.report.stages:
+        if stage.outputs and comparator_of(stage).packs_all:
+            return stage.summary.kind
+    raise InputError(f'The run in {stored.folder} holds no detections or other results. Tensors cannot be compared.')
+
+
+def _may_hold(stage: StageResult, kind: str) -> bool:
+    """A stage that has crashed does not say which kind it would have had."""
+    return stage.summary.kind == kind or (stage.summary.kind == 'detections' and not stage.outputs)
+
+
+def _identity(name: str, sample: StoredSample, stage: StageResult) -> tuple[str, str]:
+    """An image's objects are told apart by the number that ends their names."""
+    is_object = stage.summary.kind == 'keypoints' and '#' in name
+    return sample.sha256, name.rpartition('#')[2] if is_object else ''
 
 
 def _compare(
@@ -56,11 +75,14 @@ def _compare(
         reason = f'The {which} run has no outputs after {lacking.after}. {lacking.reason}'
         return without_outputs(stage, reason, crashed=bool(lacking.error))
     changes.apply(stage)
+    stage.summary = old.summary
     comparator = comparator_of(stage)
     # Images are known by content: a name can stand for another picture, or differ for the same one.
     left_out = {*baseline.left_out}
     theirs = {
-        sample.sha256: name for name, sample in first.samples(baseline.outputs.samples).items() if name not in left_out
+        _identity(name, sample, baseline): name
+        for name, sample in first.samples(baseline.outputs.samples).items()
+        if name not in left_out
     }
     ours = second.samples(old.outputs.samples)
     before, pytorch = (
@@ -69,8 +91,10 @@ def _compare(
     converted, left_out = second.predictions(old.outputs.converted, comparator), {*old.left_out}
     reference = {}
     for name in converted:
-        twin = theirs.get(ours[name].sha256) if name in ours and name not in left_out else None
-        if twin in before and twin in pytorch:
+        twin = theirs.get(_identity(name, ours[name], old)) if name in ours and name not in left_out else None
+        if twin in before and old.summary.kind != 'detections':
+            reference[name] = before[twin]
+        elif twin in before and twin in pytorch:
             # An export with NMS inside does not show what it suppressed. PyTorch's candidates tell a tie from a fault.
             reference[name] = replace(before[twin], suppressed=before[twin].suppressed or pytorch[twin].suppressed)
     if not reference:

@@ -38,6 +38,7 @@ class Recipe:
     model_cfg: dict[str, Any] = field(default_factory=dict)
     causes: list[str] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)
+    prices: list[str] = field(default_factory=list)
     calibration: Literal['stock', 'own pipeline', 'with samples'] = 'stock'
 
     def add(self, cause_id: str, repair: Repair | NoRepair) -> bool:
@@ -48,13 +49,19 @@ class Recipe:
         before = (dict(self.deploy_cfg), dict(self.model_cfg), len(self.causes))
         self.deploy_cfg.update(repair.deploy_cfg)
         self.model_cfg.update(repair.model_cfg)
+        if repair.price and repair.price not in self.prices:
+            self.prices.append(repair.price)
         if cause_id not in self.causes:
             self.causes.append(cause_id)
         return before != (self.deploy_cfg, self.model_cfg, len(self.causes))
 
-    def extend(self, proven: Iterable[str], export: ExportedDetector) -> bool:
-        """Add the repair of each proven cause of a conversion. Return whether another conversion is worth a try."""
-        repairs = {cause_id: find_cause(cause_id).repair(export) for cause_id in proven}
+    def extend(self, proven: Iterable[str], export: ExportedDetector, known: Mapping[str, Repair | NoRepair]) -> bool:
+        """Add the repair of each proven cause of a conversion. Return whether another conversion is worth a try.
+
+        Args:
+            known: The repairs that the task has for its own causes.
+        """
+        repairs = {cause_id: known.get(cause_id) or find_cause(cause_id).repair(export) for cause_id in proven}
         needs = {repair.calibration for repair in repairs.values() if isinstance(repair, Repair)}
         calibration = self.calibration
         # Where either would do, correcting the calibration comes before spending test images on it.
@@ -99,7 +106,8 @@ def _changed(config: Config, changes: Mapping[str, Any]) -> str:
         *parents, name = key.split('.')
         node = config
         for parent in parents:
-            node = node.setdefault(parent, {})
+            node.setdefault(parent, {})  # What it returns is not the copy that a config keeps.
+            node = node[parent]
         node[name] = value
     # Config.pretty_text writes a string with a backslash or a quote so that it reads back as another.
     return ''.join(f'{key} = {_source(value)}\n' for key, value in config.to_dict().items())

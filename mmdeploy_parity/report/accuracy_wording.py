@@ -28,6 +28,8 @@ def accuracy_facts(stage: StageResult) -> list[tuple[str, str]]:
         for label, drops in (('  By size', sizes), ('  By class', {name: classes[name] for name in worst})):
             if any(abs(drop) >= _NO_CHANGE for drop in drops.values()):
                 facts.append((label, ', '.join(f'{name} {_figure(drop)}' for name, drop in drops.items())))
+    for metric in stage.metrics:
+        facts.append((metric.name, ', '.join(f'{model} {value:.4g}' for model, value in metric.values.items())))
     return facts
 
 

@@ -120,7 +120,8 @@ class Terminal:
         self._output.print()
         waiting = f' (not run: the stages after {", ".join(report.pending)})' if report.pending else ''
         verdict = repair.verdict if repair else report.verdict
-        self._output.print(_headline(verdict, f'Report: {page}{waiting}'), soft_wrap=True)
+        scope = ''.join(dict.fromkeys(f'{stage.scope} ' for stage in report.stages if stage.scope))
+        self._output.print(_headline(verdict, f'{scope}Report: {page}{waiting}'), soft_wrap=True)
 
     def _section(self, verdict: Verdict, title: str, rows: Rows, attachments: Sequence[Attachment]) -> None:
         rows = [*rows, *((item.title, item.path) for item in attachments if item.path)]

@@ -9,6 +9,7 @@ from mmdeploy_parity.report import detection_wording, task_wording, tensor_wordi
 from mmdeploy_parity.report.accuracy_wording import accuracy_facts
 from mmdeploy_parity.results.explanation import Experiment, Summary
 from mmdeploy_parity.results.report import RepairResult, Report, StageResult
+from mmdeploy_parity.results.tasks import TaskSummary
 
 _WORDINGS = {'detections': detection_wording, 'tensors': tensor_wording}
 
@@ -34,6 +35,8 @@ def stage_facts(stage: StageResult) -> list[tuple[str, str]]:
     facts = [('Checked', _wording(stage.summary).describe_basis(stage.summary)), ('Gap', describe_gap(stage.summary))]
     if stage.summary.kind == 'detections' and stage.summary.harm:
         facts.append(('Strict rules', detection_wording.describe_outcomes(stage.summary)))
+    if isinstance(stage.summary, TaskSummary):
+        facts += task_wording.class_facts(stage.summary)
     if stage.versus_onnx:
         facts.append(('Against ONNX', describe_gap(stage.versus_onnx)))
     if stage.tolerance:
@@ -99,6 +102,7 @@ def repair_facts(repair: RepairResult) -> list[tuple[str, str]]:
         facts.append(('Latency', f'{before:.1f} ms -> {after:.1f} ms in ONNX Runtime ({after / before:.2f} times)'))
     if price.file_bytes:
         facts.append(('Size', ' -> '.join(f'{size / 1e6:.2f} MB' for size in price.file_bytes)))
+    facts += [('Price', note) for note in price.notes]
     if price.layers_out_of_int8 is not None:
         facts.append(('Left int8', f'{price.layers_out_of_int8} of the layers'))
     return facts

@@ -7,6 +7,8 @@ from typing import Literal, Optional
 from mmdeploy_parity.results.base import Result
 
 Metric = Literal['bbox', 'segm']
+# The name of the reference, where that is not PyTorch as it is.
+ACCEPTING = 'with the accepted causes'
 
 
 class Scores(Result):
@@ -34,3 +36,17 @@ class Accuracy(Result):
     models: list[Scores]
     drop: float
     drop_interval: Optional[tuple[float, float]] = None
+
+
+class OwnMetric(Result):
+    """A figure of the model config's evaluator, in that evaluator's units.
+
+    Attributes:
+        values: By model, from PyTorch as it is to the stage's converted model.
+        lost: For a headline figure, the share of the reference's that the converted model loses.
+    """
+
+    name: str
+    samples: int
+    values: dict[str, float]
+    lost: Optional[float] = None

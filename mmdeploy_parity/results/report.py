@@ -6,7 +6,7 @@ from typing import Literal, Optional
 
 from pydantic import computed_field
 
-from mmdeploy_parity.results.accuracy import Accuracy
+from mmdeploy_parity.results.accuracy import Accuracy, OwnMetric
 from mmdeploy_parity.results.base import EXIT_CODES, Result, Verdict, worst_verdict
 from mmdeploy_parity.results.detections import DetectionSummary, SampleResult, SelectionRules
 from mmdeploy_parity.results.explanation import Attachment, Finding, LadderStep, LayerError, Probe, Summary
@@ -42,6 +42,8 @@ class StageResult(Result):
         leans_to_fail: Whether an inconclusive stage has a figure over its limit, on too few samples to be sure.
         rebuilt: Whether a rebuild from the ONNX file was judged in place of the saved ``.rknn`` file.
         not_checked: What the verdict says nothing about, in short sentences.
+        metrics: The codebase's own, for any task but detection.
+        scope: A narrow scope of the comparison, in a sentence that ends the reason.
         left_out: The samples that took no part in the verdict because the model was calibrated or repaired on them.
         limits: What was found apart from the stored outputs, such as a failed probe. ``judge`` keeps to them.
         baseline: The stored run whose converted model took the place of PyTorch, when ``judge`` compares two runs.
@@ -74,6 +76,8 @@ class StageResult(Result):
     worst_samples: list[SampleResult] = []
     outputs: Optional[StoredOutputs] = None
     accuracy: list[Accuracy] = []
+    metrics: list[OwnMetric] = []
+    scope: str = ''
     max_map_drop: Optional[float] = None
     limits: list[Limit] = []
     baseline: Optional[str] = None
@@ -94,6 +98,7 @@ class Price(Result):
     onnxruntime_latency_ms: Optional[tuple[float, float]] = None
     file_bytes: Optional[tuple[int, int]] = None
     layers_out_of_int8: Optional[int] = None
+    notes: list[str] = []
 
 
 class RepairResult(Result):

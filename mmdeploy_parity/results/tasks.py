@@ -21,6 +21,8 @@ class TaskSummary(Result):
         figures: Further measures, by name.
         faults: What is wrong whatever the limits, in sentences.
         unmeasurable: Why these samples cannot show a loss, in a sentence.
+        rules: Set for final results in the original image. The strict rules count samples or keypoints, not pixels.
+        by_class: The IoU of each class, by its name.
         raw_error: The error of the raw outputs, relative to their spread, that three samples in four stay within.
     """
 
@@ -36,3 +38,10 @@ class TaskSummary(Result):
     unmeasurable: Optional[str] = None
     raw_error: Optional[float] = None
     non_finite_samples: int = 0
+    rules: Optional[Literal['strict', 'loss']] = None
+    by_class: dict[str, float] = {}
+
+    @property
+    def disagreeing(self) -> int:
+        """How many results break the strict rules."""
+        return self.changed if self.rules == 'strict' else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import pickle
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy
 from mmdeploy_parity.upstream.mmengine_fixes import checkpoints_loaded_by
 
 # What torch.load says of a file that is cut short depends on its format and on where it ends.
@@ -68,13 +70,20 @@ def load_model(deployment: Deployment) -> LoadedModel:
 
     try:
         with checkpoints_loaded_by(load_and_inspect):
-            module = deployment.task.build_pytorch_model(deployment.checkpoint)
+            module = _untouched_task(deployment).build_pytorch_model(deployment.checkpoint)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f'Cannot build the model from its config: {describe(error)}') from error
     missing, unused = (_significant(found.get(kind, [])) for kind in ('missing', 'unused'))
     return LoadedModel(module, _class_names(deployment, found.get('meta', {})), missing, unused)
+
+
+def _untouched_task(deployment: Deployment) -> Any:
+    """mmdeploy's task for mmpose turns ``flip_test`` off in the config that it is given."""
+    task = copy.copy(deployment.task)
+    task.model_cfg = private_copy(deployment.model_cfg)
+    return task
 
 
 def _why_unloadable(checkpoint: str, error: Exception) -> str:

@@ -84,7 +84,8 @@ class Deployment:
         deployment = cls(deploy, model, weights, device)
         if torch.device(device).type != 'cpu' and deployment.backend in ('onnxruntime', 'rknn'):
             deployment.notices.append(f'Only PyTorch runs on {device}. The converted model is checked on the CPU.')
-        if supply_test_pipeline(model):
+        # mmdeploy reads a pose model's pipeline from the dataloader.
+        if supply_test_pipeline(model) and deployment.codebase != 'mmpose':
             deployment.notices.append("The model config has no test_pipeline, so the test dataloader's was used.")
         elif deployment.is_detector and 'test_pipeline' not in model:
             raise InputError('The model config needs a test_pipeline or a test_dataloader with a pipeline.')
@@ -112,6 +113,10 @@ class Deployment:
         """The fixed ``(width, height)`` of the export, if it has one."""
         shape = get_input_shape(self.deploy_cfg)
         return None if shape is None else (shape[0], shape[1])
+
+    @property
+    def codebase(self) -> str:
+        return get_codebase(self.deploy_cfg).value
 
     @property
     def is_detector(self) -> bool:

@@ -18,7 +18,7 @@ from mmdeploy_parity.runners.instances import NmsWatcher, to_detections
 from mmdeploy_parity.runners.preprocessing import Batch, Pipelines, deployed_steps, pipeline_error
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.upstream import mmdet_fixes
-from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, wrappers_built_by
+from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, supply_preprocessor, wrappers_built_by
 
 
 class EngineWrapper(BaseWrapper):
@@ -57,6 +57,7 @@ class HostModel:
             deploy_cfg.backend_config.type = 'rknn'  # RKNNModel refuses to post-process for another backend.
             require_host_head(deployment)
             mmdet_fixes.disguise_head(model_cfg)
+        supply_preprocessor(model_cfg, deployment.codebase)
         self._deployment = deployment
         self._wrappers: list[EngineWrapper] = []
         self.task = deployment.new_task(deploy_cfg, model_cfg)

@@ -1,8 +1,9 @@
-"""A detector's test pipeline, as mmdet runs it and as mmdeploy changes it."""
+"""A model's test pipeline, as its codebase runs it and as mmdeploy changes it."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from mmcv.transforms import Compose
@@ -27,6 +28,15 @@ def reference_steps(deployment: Deployment) -> Steps:
 def top_level_steps(deployment: Deployment) -> Steps:
     """Return the pipeline that mmdeploy starts from."""
     return _without_annotations(deployment.model_cfg.test_pipeline)
+
+
+def has_two_pipelines(deployment: Deployment) -> bool:
+    """Whether the codebase and mmdeploy start from other steps. A base config from a package marks only some."""
+    own, top_level = (
+        [{key: value for key, value in step.items() if key != '_scope_'} for step in steps]
+        for steps in (reference_steps(deployment), top_level_steps(deployment))
+    )
+    return own != top_level
 
 
 def fit_steps(steps: Steps, input_shape: tuple[int, int] | None) -> Steps:
@@ -59,7 +69,8 @@ def pipeline_error(sample: ImageSample, error: Exception) -> UnusableSampleError
 class Pipelines:
     """Runs test pipelines. Rungs that use the same one on the same image share the work."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Callable[[ImageSample], dict] | None = None) -> None:
+        self._start = start or (lambda sample: dict(img_path=str(sample.path), img_id=0))
         self._built: dict[str, Compose] = {}
         self._sample: ImageSample | None = None
         self._results: dict[str, dict] = {}
@@ -74,7 +85,7 @@ class Pipelines:
             self._sample, self._results = sample, {}
         if key not in self._results:
             try:
-                self._results[key] = self._built[key](dict(img_path=str(sample.path), img_id=0))
+                self._results[key] = self._built[key](self._start(sample))
             except Exception as error:  # A transform is code, and can raise anything.
                 raise pipeline_error(sample, error) from error
         packed = self._results[key]

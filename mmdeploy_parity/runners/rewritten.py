@@ -31,7 +31,7 @@ class Rewriter:
 
     @property
     def is_stock(self) -> bool:
-        return self.function.__module__.startswith('mmdeploy.')
+        return self.function.__module__.startswith(('mmdeploy.', 'mmdeploy_parity.repair.codebases.'))
 
     def __str__(self) -> str:
         return f'{self.target} (rewritten by {self.function.__module__}.{self.function.__name__})'

@@ -36,10 +36,10 @@ def dataloader_dataset(model_cfg: Config) -> Dataset:
     metric = _coco_metric(model_cfg)
     file = metric and (metric.get('ann_file') or getattr(dataset, 'ann_file', None))
     if not metric or not str(file).endswith('.json') or not absolute(str(file)).is_file() or metric.get('format_only'):
-        return Dataset(name_images(image_ids))
+        return Dataset(name_images(image_ids), built=dataset)
     options = {key: metric[key] for key in _METRIC_OPTIONS if key in metric}
     classes = list(dataset.metainfo.get('classes') or ())
-    return Dataset(name_images(image_ids), Annotations(absolute(str(file)), image_ids, classes, options))
+    return Dataset(name_images(image_ids), Annotations(absolute(str(file)), image_ids, classes, options), dataset)
 
 
 def _coco_metric(model_cfg: Config) -> Mapping[str, Any] | None:

@@ -13,6 +13,9 @@ from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import absolute, read_text, require_file
 from mmdeploy_parity.samples.images import ImageSample, find_images, name_images
 
+# x1, y1, x2, y2 in the image's pixels.
+Box = tuple[float, ...]
+
 _LIST_SUFFIXES = ('.txt', '.lst', '.list')
 # A few missing files are skipped with a warning, so one look does not settle where the images are.
 _PROBED_NAMES = 50
@@ -35,11 +38,33 @@ class Annotations:
 
 
 @dataclass(frozen=True)
+class Labels:
+    """Ground truth in a codebase's own form.
+
+    Attributes:
+        dataset: The codebase's dataset, and ``metrics`` the configs of its evaluator.
+        indices: Each sample's position in the dataset, by name.
+    """
+
+    dataset: Any
+    metrics: list[dict[str, Any]]
+    indices: Mapping[str, int]
+
+
+@dataclass(frozen=True)
 class Dataset:
-    """The images of a run, and their ground truth if there is any."""
+    """The images of a run, and their ground truth if there is any.
+
+    Attributes:
+        built: The codebase's dataset that has listed them, if one has.
+        boxes: By name, the box of each sample that stands for one object of its image.
+    """
 
     samples: list[ImageSample]
     annotations: Annotations | None = None
+    built: Any = None
+    labels: Labels | None = None
+    boxes: Mapping[str, Box] = field(default_factory=dict)
 
 
 def find_dataset(sources: Iterable[str | Path], image_root: Path | None = None) -> Dataset:

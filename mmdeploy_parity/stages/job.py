@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from mmengine import Config
 
@@ -16,15 +17,18 @@ from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills t
 from mmdeploy_parity.explain.causes.catalogue import check_ids
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.runners.checkpoint import LoadedModel, load_model
+from mmdeploy_parity.runners.codebases.pose import is_top_down
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runtimes.backend import Backend
 from mmdeploy_parity.runtimes.backends import backend_type
 from mmdeploy_parity.samples.dataloader import dataloader_dataset
 from mmdeploy_parity.samples.datasets import Dataset, find_dataset
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, find_images
+from mmdeploy_parity.samples.labelled import with_records
 from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.settings import ParitySettings, parse_settings
 from mmdeploy_parity.store.work_dir import WorkDir
+from mmdeploy_parity.tasks.codebases.task import CODEBASE_TASKS, CodebaseTask
 from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
 
 
@@ -59,7 +63,12 @@ def _choose_dataset(deployment: Deployment, settings: ParitySettings, export_ima
             'There are no images to compare on. Give --test-img, --test-dataloader, or images in parity_config.'
         )
     if settings.subset:
-        return Dataset(seeded_subset(dataset.samples, settings.subset, settings.seed), dataset.annotations)
+        dataset = replace(dataset, samples=seeded_subset(dataset.samples, settings.subset, settings.seed))
+    types = {stage.type for stage in settings.stages or ()}
+    compares_results = types != {'TensorParity'} or settings.sdk or settings.app
+    has_task = any(kind.codebase_type.name == deployment.codebase for kind in CODEBASE_TASKS)
+    if has_task and compares_results and (dataset.built or dataset.annotations):
+        dataset = with_records(dataset, deployment.model_cfg, by_object=is_top_down(deployment))
     return dataset
 
 
@@ -78,6 +87,7 @@ class Job:
         has_lasting_model: Whether the files under test outlive the run.
         dumps_info: Whether the SDK's files are written.
         pipeline_changes: What a repair has edited in them.
+        sdk_pipeline: The ``pipeline.json`` that the SDK was run with.
     """
 
     def __init__(
@@ -101,6 +111,7 @@ class Job:
         self.has_lasting_model = True
         self.dumps_info = False
         self.pipeline_changes: list[str] = []
+        self.sdk_pipeline: dict[str, Any] | None = None
         self._original = original
         self._fitted = fitted
         self._tasks: dict[type[DeployedTask], DeployedTask] = {}
@@ -138,6 +149,14 @@ class Job:
     def export(self) -> ExportedDetector:
         return ExportedDetector(self.deployment, self.model.module)
 
+    @cached_property
+    def codebase_task(self) -> CodebaseTask | None:
+        """The task of a segmentor, a pose estimator or a classifier, if the model is one."""
+        for kind in CODEBASE_TASKS:
+            if kind.codebase_type.name == self.deployment.codebase and kind.serves(self.deployment, self.model.module):
+                return cast(CodebaseTask, self.task(kind))
+        return None
+
     def new_backend(self) -> Backend:
         image = self.export_image.path if self.export_image else None
         return backend_type(self.deployment.backend)(self.deployment, self.settings, self.run, image)
@@ -153,6 +172,8 @@ class Job:
                 export_image=self.export_image,
                 settings=self.settings,
                 run=self.run,
+                labels=self.dataset.labels,
+                boxes=self.dataset.boxes,
             )
             self._tasks[kind] = kind(subject)
         return self._tasks[kind]

@@ -12,6 +12,7 @@ from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.settings import Step, Tolerance
 from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.tasks.codebases.task import ClassificationTask, PoseTask, SegmentationTask
 from mmdeploy_parity.tasks.deployed import DeployedTask
 from mmdeploy_parity.tasks.detection.task import DetectionTask
 from mmdeploy_parity.tasks.rewritten import RewrittenTask
@@ -82,3 +83,32 @@ class DetectionParity(ParityStage):
 
     def _allowed_drop(self, job: Job) -> float | None:
         return job.settings.max_map_drop if self.max_map_drop is None else self.max_map_drop
+
+
+@STAGES.register_module()
+class SegmentationParity(ParityStage):
+    """Compares an mmseg model's label maps, at the original image's size."""
+
+    task = SegmentationTask
+
+
+@STAGES.register_module()
+class PoseParity(ParityStage):
+    """Compares a top-down mmpose model's keypoints, in the original image's pixels."""
+
+    task = PoseTask
+
+
+@STAGES.register_module()
+class ClassificationParity(ParityStage):
+    """Compares an mmpretrain classifier's scores."""
+
+    task = ClassificationTask
+
+
+def default_stage(job: Job) -> type[ParityStage]:
+    """Return the stage that judges the model's results, or else the one that judges any model's tensors."""
+    if job.deployment.is_detector:
+        return DetectionParity
+    stages = (SegmentationParity, PoseParity, ClassificationParity)
+    return next((stage for stage in stages if isinstance(job.codebase_task, stage.task)), TensorParity)

@@ -20,7 +20,7 @@ from mmdeploy_parity.stages import board, sdk
 from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.handout import hand_out
 from mmdeploy_parity.stages.job import Job
-from mmdeploy_parity.stages.parity import DetectionParity, ParityStage, TensorParity
+from mmdeploy_parity.stages.parity import DetectionParity, ParityStage, default_stage
 from mmdeploy_parity.stages.shipped import ApplicationStage, ResultsStage, ShippedStage
 
 # The stages for what ships, by the setting that asks for each.
@@ -51,7 +51,7 @@ class Plan:
         self.job = job
         self.backend = backend
         deployment = job.deployment
-        kind = DetectionParity if deployment.is_detector else TensorParity
+        kind = default_stage(job)
         defaults = [StageSettings(type=kind.__name__, after=step) for step in steps or backend.default_steps]
         possible = {'to_backend', backend.step}
         if deployment.ir_config.get('type', 'onnx') == 'onnx':

@@ -6,15 +6,17 @@ import importlib.util
 import shutil
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from mmdeploy_parity.check.interfaces import ConvertedModel
+from mmdeploy_parity.check.interfaces import ConvertedModel, Task
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.runners import export
 from mmdeploy_parity.runners.program.process import ProgramProcess
 from mmdeploy_parity.runtimes import onnxruntime
 from mmdeploy_parity.runtimes.programs import sdk, sdk_files
 from mmdeploy_parity.stages.job import Job
+from mmdeploy_parity.stages.programs import sdk_model
 from mmdeploy_parity.stages.shipped import ShippedStage
 
 NOT_CHECKED = "mmdeploy's SDK, which has its own pre- and post-processing."
@@ -44,7 +46,17 @@ class SdkStage(ShippedStage):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix='mmdeploy_parity_')))
             export.dump_info(job.deployment, folder)
             shutil.copyfile(file, sdk_files.model_files(folder)[0])
-        if sdk_files.has_bare_pad_colour(sdk_files.read_pipeline(folder)):
+        job.sdk_pipeline = sdk_files.read_pipeline(folder)
+        if sdk_files.has_bare_pad_colour(job.sdk_pipeline):
             job.run.notice(PAD_CRASH)
-        worker = stack.enter_context(ProgramProcess(sdk.ENTRY, 'the SDK', job.settings.app_seconds, watches=False))
+        task = job.codebase_task
+        if warning := task and task.foretell_sdk_crash(job.sdk_pipeline):
+            job.run.notice(warning)
+        entry = replace(sdk.ENTRY, function=task.codebase.sdk_function) if task else sdk.ENTRY
+        worker = stack.enter_context(ProgramProcess(entry, 'the SDK', job.settings.app_seconds, watches=False))
+        if task:
+            return sdk_model(worker, task.codebase, folder, model)
         return sdk.SdkModel(worker, folder, model, job.deployment, job.model.module)
+
+    def hosted_task(self, job: Job) -> Task | None:
+        return job.codebase_task and job.codebase_task.hosted_by('sdk', job.sdk_pipeline)

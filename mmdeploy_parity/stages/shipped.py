@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
-from mmdeploy_parity.check.interfaces import ConvertedModel
+from mmdeploy_parity.check.interfaces import ConvertedModel, Task
 from mmdeploy_parity.check.pipeline import check_model
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, read_text, require_file
@@ -22,7 +22,10 @@ from mmdeploy_parity.samples.results import Results, read_results
 from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.parity import ParityStage
+from mmdeploy_parity.stages.programs import application_model
 from mmdeploy_parity.tasks.detection.categories import tie_labels
+
+_SERVED = 'detectors, segmentors, top-down pose estimators and classifiers'
 
 
 class ShippedStage(Stage):
@@ -47,8 +50,12 @@ class ShippedStage(Stage):
 
     def refuse(self, job: Job) -> None:
         """Raise `InputError` if the stage cannot serve this job."""
-        if not job.deployment.is_detector:
-            raise InputError(f'{self.flag} serves the detectors of mmdet and mmyolo only. Leave it out.')
+        if not (job.deployment.is_detector or job.codebase_task):
+            raise InputError(f'{self.flag} serves {_SERVED}. Leave it out.')
+
+    def hosted_task(self, job: Job) -> Task | None:
+        """Return the task for what `open` has returned, where that has other causes than the model beneath it."""
+        return None
 
     def prepare(self, job: Job) -> None:
         self.refuse(job)
@@ -69,7 +76,8 @@ class ShippedStage(Stage):
             rules = self._rules_for(shipped.source or model)
             threshold = self.score_threshold(job, rules.score_threshold)
             comparator = job.task(rules.task).comparator(shipped, rules.tolerance, threshold)
-            checker = job.checker(rules.task, type(rules).__name__).branch(self.runtime, self.samples(job))
+            checker = job.checker(rules.task, type(rules).__name__)
+            checker = checker.branch(self.runtime, self.samples(job), self.hosted_task(job))
             blank = rules.blank_result(job, shipped).model_copy(update={'after': self.after})
             return check_model(checker, shipped, blank, comparator)[0]
 
@@ -91,12 +99,21 @@ class ApplicationStage(ShippedStage):
 
     def open(self, job: Job, model: ConvertedModel, stack: ExitStack) -> ConvertedModel:
         process = stack.enter_context(ProgramProcess(self._entry, str(self._entry), job.settings.app_seconds))
+        if job.codebase_task:
+            return application_model(process, job.codebase_task.codebase, job.samples[0], model)
         return application.ApplicationModel(process, job.samples[0], model, job.deployment, job.model.module)
+
+    def hosted_task(self, job: Job) -> Task | None:
+        return job.codebase_task and job.codebase_task.hosted_by('application')
 
 
 class ResultsStage(ShippedStage):
     runtime = results.RUNTIME
     flag = '--results'
+
+    def refuse(self, job: Job) -> None:
+        if not job.deployment.is_detector:
+            raise InputError('--results serves the detectors of mmdet and mmyolo only. Try --app.')
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)

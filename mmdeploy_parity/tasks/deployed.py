@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.comparator import P
 from mmdeploy_parity.runners.checkpoint import LoadedModel
 from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.samples.datasets import Annotations
+from mmdeploy_parity.samples.datasets import Annotations, Box, Labels
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import ParitySettings
 
@@ -37,6 +37,8 @@ class Subject:
     export_image: ImageSample | None
     settings: ParitySettings
     run: Run
+    labels: Labels | None
+    boxes: Mapping[str, Box]
 
 
 class DeployedTask(Task[P]):

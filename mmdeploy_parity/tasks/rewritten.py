@@ -19,15 +19,21 @@ from mmdeploy_parity.runners.preprocessing import pipeline_error
 from mmdeploy_parity.runners.rewritten import RewrittenModel
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.store.spool import SpoolByName
+from mmdeploy_parity.tasks.codebases.dangers import known_dangers
 from mmdeploy_parity.tasks.deployed import DeployedTask
 from mmdeploy_parity.tasks.module import TorchTask
 
 
 class RewrittenTask(DeployedTask, TorchTask):
+    scope = 'Only the graph was compared, not the pre- and post-processing.'
+
     def prepare(self) -> None:
         deployment = self.subject.deployment
         if deployment.is_partitioned and not (deployment.is_detector and deployment.decodes_on_host):
             raise InputError("Of partitioned models, TensorParity serves a detector's raw heads (type='rknn') only.")
+        for warning in known_dangers(deployment):
+            if warning.partition(':')[0] not in self.subject.settings.accept:
+                self.subject.run.notice(f'{warning}. Comparing tensors cannot show that.')
 
     @property
     def module(self) -> torch.nn.Module:

@@ -90,6 +90,16 @@ def supply_test_pipeline(model_cfg: Config) -> bool:
     return True
 
 
+def supply_preprocessor(model_cfg: Config, codebase: str) -> bool:
+    """Put the data preprocessor where a wrapper reads it, if it is only in the other place. Return whether it was."""
+    places = dict(mmpretrain=(model_cfg, model_cfg.model), mmseg=(model_cfg.model, model_cfg))
+    if codebase not in places or 'data_preprocessor' in places[codebase][0]:
+        return False
+    read, other = places[codebase]
+    read['data_preprocessor'] = copy.deepcopy(other.get('data_preprocessor') or {})
+    return True
+
+
 def normalisation(model_cfg: Config) -> dict[str, Any]:
     """Return the preprocessor's settings, with a mean and a std even for a model that has none (YOLOX)."""
     settings = dict(mmdeploy.utils.config_utils.get_normalization(model_cfg))

@@ -28,6 +28,8 @@ from mmdeploy_parity.compare.weighing import TENTH
 from mmdeploy_parity.results.detections import SampleResult
 from mmdeploy_parity.results.tasks import TaskSummary
 
+ONE_CLASS = 'Both models give every pixel the same class. Use images that show what they know.'
+
 # A class with a smaller share of the foreground is too noisy for the mean. It must still not vanish.
 _RARE = 0.01
 _VANISHED_PIXELS, _VANISHED_IMAGES = 256, 3
@@ -65,9 +67,9 @@ class SegmentationComparator(TaskComparator):
         both, either, expected, tallies = [], [], Counter[int](), {}
         for name, (ours, theirs) in pairs.items():
             truth, found, tied = self._labels(ours[0], theirs[0], are_labels=are_labels, bounded=bounded)
-            same, of_truth = _count(truth[truth == found]), _count(truth)
+            same, of_truth = count_labels(truth[truth == found]), count_labels(truth)
             both.append(same)
-            either.append(of_truth + _count(found) - same)
+            either.append(of_truth + count_labels(found) - same)
             expected += of_truth
             tallies[name] = Tally(truth.size, truth.size - sum(same.values()), tied)
         unions: Counter[int] = sum(either, Counter())
@@ -75,7 +77,7 @@ class SegmentationComparator(TaskComparator):
         if 2 * pixels > sum(expected.values()):
             del unions[commonest]
         if not unions:
-            summary.unmeasurable = 'Both models give every pixel the same class. Use images that show what they know.'
+            summary.unmeasurable = ONE_CLASS
             return tallies
         classes = [label for label, union in unions.items() if union >= _RARE * sum(unions.values())] or list(unions)
         rows = [[counts[label] for counts in image for label in classes] for image in zip(both, either)]
@@ -93,7 +95,7 @@ class SegmentationComparator(TaskComparator):
         height, width = np.ceil(ours[1] * truth.shape[1:]).astype(int)
         truth, found = truth[row, :height, :width], found[row, :height, :width]
         shown.caption = f'{np.count_nonzero(truth != found):,} of {truth.size:,} pixels differ'
-        background = 0 if (truth == 0).any() else _count(truth).most_common(1)[0][0]
+        background = 0 if (truth == 0).any() else count_labels(truth).most_common(1)[0][0]
         marks = np.where(truth == found, truth != background, np.where(found == background, 2, 3))
         overlay, png = Image.fromarray(_OVERLAY_COLOURS[marks]), io.BytesIO()
         overlay.thumbnail((_OVERLAY_SIDE, _OVERLAY_SIDE), Image.Resampling.NEAREST)
@@ -113,7 +115,7 @@ class SegmentationComparator(TaskComparator):
         chosen = np.take_along_axis(ours, found[:, None], axis=1)[:, 0]
         is_tie = self.is_tie(ours.max(axis=1), chosen, self.tie_width([ours]), are_probabilities=bounded)
         tied = (truth != found) & is_tie
-        foreground = truth.size - _count(truth).most_common(1)[0][1]
+        foreground = truth.size - count_labels(truth).most_common(1)[0][1]
         if tied.sum() > max(TENTH * foreground, 1):  # Ties lie along edges. A whole region of them is a loss.
             return truth, found, 0
         return truth, np.where(tied, truth, found), int(tied.sum())
@@ -134,7 +136,9 @@ def _are_labels(result: np.ndarray) -> bool:
     return result.shape[1] == 1 and is_whole(result)
 
 
-def _count(labels: np.ndarray) -> Counter[int]:
+def count_labels(labels: np.ndarray) -> Counter[int]:
+    if labels.size and labels.min() >= 0 and labels.max() < labels.size:  # Counting is much faster than sorting.
+        return +Counter(dict(enumerate(np.bincount(labels.ravel()).tolist())))
     return Counter(dict(zip(*(column.tolist() for column in np.unique(labels, return_counts=True)))))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.deploy import deploy, written_names
 from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.causes.base import Repair
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.causes.codebases.classification import HEAD_CRASH
 from mmdeploy_parity.explain.causes.crashes import foretell_crash
 from mmdeploy_parity.explain.causes.detector import faithful_repair
 from mmdeploy_parity.explain.programs.slips import POST_PROCESSING, PREPROCESSING
@@ -22,9 +24,7 @@ from mmdeploy_parity.results.base import worst_verdict
 from mmdeploy_parity.results.explanation import Attachment, Finding
 from mmdeploy_parity.results.report import Price, RepairResult, Report, StageResult
 from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.host import DeployedDetector
 from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runners.preprocessing import Pipelines
 from mmdeploy_parity.runtimes import recorded
 from mmdeploy_parity.runtimes.backend import DeployOptions
 from mmdeploy_parity.runtimes.programs import application, results, sdk
@@ -39,6 +39,7 @@ from mmdeploy_parity.stages.handout import CONTRACT_TITLE, SCRIPT
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.sdk import PAD_CRASH
 from mmdeploy_parity.store.fixed_dir import FixedDir
+from mmdeploy_parity.tasks.detection.task import DetectionTask
 
 _MAX_ADDED_TO_CALIBRATION = 200
 _CALIBRATION = 'calibration'
@@ -66,7 +67,9 @@ class ConfigConversion(Conversion):
             return False
         has_compared = any(stage.summary.samples for stage in latest.stages)
         avoids_crash = self._latest is self._job and not has_compared and self._avoid_crash()
-        has_news = self._recipe.extend(found_causes(_of_the_model(latest)), self._latest.export)
+        has_news = self._recipe.extend(
+            found_causes(_of_the_model(latest)), self._latest.export, _own_repairs(self._latest)
+        )
         return avoids_crash or has_news or self._avoids_sdk_crash(latest) or self._fit_build(latest, repair)
 
     def save_and_check(self, recheck: Run, folder: FixedDir) -> None:
@@ -94,6 +97,7 @@ class ConfigConversion(Conversion):
             result.deploy_cfg = str(self._latest.deployment.deploy_cfg.filename)
             result.model_cfg = str(self._latest.deployment.model_cfg.filename)
             result.price = _price(self._job, self._latest)
+            result.price.notes = self._recipe.prices
         if self._build_changes:
             result.attachments.append(Attachment(title='Changes to the build', text='\n'.join(self._build_changes)))
         if self._latest.pipeline_changes:
@@ -129,7 +133,7 @@ class ConfigConversion(Conversion):
 
     def _avoids_sdk_crash(self, latest: Report) -> bool:
         has_crashed = any(stage.runtime == sdk.RUNTIME and stage.error for stage in latest.stages)
-        return has_crashed and self._latest is self._job and PAD_CRASH in latest.notices
+        return has_crashed and self._latest is self._job and bool({PAD_CRASH, HEAD_CRASH} & set(latest.notices))
 
     def _calibration_images(self) -> list[ImageSample]:
         """Return the images to pass through the repaired pipeline. With none, the calibration stays as it was."""
@@ -185,6 +189,10 @@ class ConfigConversion(Conversion):
         return True
 
 
+def _own_repairs(job: Job) -> Mapping[str, Repair | NoRepair]:
+    return job.codebase_task.repairs(job.sdk_pipeline) if job.codebase_task else {}
+
+
 def _of_the_model(report: Report) -> list[StageResult]:
     return [stage for stage in report.stages if stage.runtime not in _USERS_PROGRAMS]
 
@@ -210,9 +218,9 @@ def _price(job: Job, repaired: Job) -> Price:
     record = find_record(after[-1]) if after[-1].suffix == '.rknn' else None
     if record and record.build.quantises:
         price.layers_out_of_int8 = record.fp16_layers
-    if job.deployment.is_detector and before[0].suffix == after[0].suffix == '.onnx':
+    if (job.deployment.is_detector or job.codebase_task) and before[0].suffix == after[0].suffix == '.onnx':
         with suppress(RunnerError):  # A graph for another backend can hold its own operators.
-            feeds = [DeployedDetector(side.deployment, Pipelines()).feed(job.samples[0]) for side in (job, repaired)]
-            stock, mended = latency_ms([(OnnxEngine(files[0]), [feed]) for files, feed in zip((before, after), feeds)])
+            feeds = [(side.codebase_task or side.task(DetectionTask)).feed(job.samples[0]) for side in (job, repaired)]
+            stock, mended = latency_ms([(OnnxEngine(files[0]), feed) for files, feed in zip((before, after), feeds)])
             price.onnxruntime_latency_ms = stock, mended
     return price

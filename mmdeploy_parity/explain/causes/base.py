@@ -22,11 +22,13 @@ class Repair:
 
     Attributes:
         calibration: Whether int8 calibration must pass through the model's own pipeline, or needs more images.
+        price: What it costs beside time and size, in a sentence.
     """
 
     deploy_cfg: Mapping[str, Any] = field(default_factory=dict)
     model_cfg: Mapping[str, Any] = field(default_factory=dict)
     calibration: Literal['corrected', 'enlarged'] | None = None
+    price: str = ''
 
 
 @dataclass(frozen=True)

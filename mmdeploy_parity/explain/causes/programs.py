@@ -87,6 +87,13 @@ class AppRounding(ProgramCause):
     advice = 'Keep the corners as floats, or accept it.'
 
 
+@CAUSES.register_module('app_softmax')
+class AppSoftmax(ProgramCause):
+    id = 'app_softmax'
+    description = "The program applies a softmax to a classifier's scores, which the exported graph has done already."
+    advice = "Take the model's outputs as the probabilities."
+
+
 class SdkCause(ProgramCause):
     heading = "mmdeploy's SDK"
     source = "mmdeploy's C++ SDK"

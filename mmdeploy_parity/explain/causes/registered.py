@@ -1,4 +1,4 @@
-"""The causes of detectors. Importing this module puts them, and the user's own in `CAUSES`, into the catalogue."""
+"""Importing this module puts the causes of OpenMMLab's models, and the user's in `CAUSES`, into the catalogue."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from mmdeploy_parity.explain.causes import (  # noqa: F401
     programs,
     proposals,
 )
+from mmdeploy_parity.explain.causes.codebases import classification, pose, segmentation  # noqa: F401
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.registry import CAUSES

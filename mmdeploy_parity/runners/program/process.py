@@ -112,6 +112,16 @@ class ProgramProcess:
         calls = [SessionCall(model, call['line'], inputs, outputs) for model, call in zip(models, reply['calls'])]
         return Answer(found, calls)
 
+    def call_for_arrays(self, image: Path, *more: Any) -> tuple[dict[str, np.ndarray], list[Path | None]]:
+        """Return a result that is no detections, and the model of each of the program's calls of ONNX Runtime."""
+        if self._popen is None:
+            self._start()
+        file = Path(self._scratch.name, 'arrays.npz')
+        request = dict(do='call_for_arrays', arguments=[str(image), *more], arrays_file=str(file))
+        calls = self._ask(request, f'On {image.name}')['calls']
+        with np.load(file) as stored:
+            return dict(stored), [absolute(call['model']) if call['model'] else None for call in calls]
+
     def _start(self) -> None:
         command = [sys.executable, '-B', str(_WORKER)]
         self._popen = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

@@ -54,6 +54,11 @@ class Host:
         np.savez(arrays_file, **arrays)
         return {'calls': [facts for facts, _ in self._calls]}
 
+    def call_for_arrays(self, arguments: list, arrays_file: str) -> dict:
+        self._calls.clear()
+        np.savez(arrays_file, **read_arrays(self._function(*arguments)))
+        return {'calls': [facts for facts, _ in self._calls]}
+
     def describe(self, error: BaseException) -> str:
         if isinstance(error, WrongResultError):
             return f'{error}. It must return {FORM}'
@@ -82,6 +87,19 @@ def read_result(result: Any, masks: bool) -> dict[str, Any]:
         raise WrongResultError('returned labels that are not whole numbers')
     arrays = dict(boxes=boxes.reshape(-1, 4), scores=scores.ravel(), labels=labels.ravel())
     return {**arrays, 'masks': result['masks']} if masks and result['masks'] is not None else arrays
+
+
+def read_arrays(result: Any) -> dict[str, Any]:
+    """Return the numbers that a program gave, whatever they mean. The task says what is wrong with them."""
+    arrays = {}
+    for key, value in result.items() if isinstance(result, Mapping) else [('result', result)]:
+        try:
+            array = np.asarray(value.detach().cpu() if hasattr(value, 'detach') else value)
+        except (TypeError, ValueError):
+            continue
+        if array.dtype.kind in 'fiub' and key in ('result', 'labels', 'scores', 'keypoints'):
+            arrays[key] = array
+    return arrays
 
 
 def read_numbers(result: Mapping, key: str) -> np.ndarray:

@@ -18,7 +18,7 @@ from mmdeploy_parity.explain.programs.slips import PREPROCESSING
 from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.program.process import ProgramProcess, SessionCall
+from mmdeploy_parity.runners.program.process import Entry, ProgramProcess, SessionCall
 from mmdeploy_parity.runtimes.programs.base import UsersProgram
 from mmdeploy_parity.samples.images import ImageSample
 
@@ -41,7 +41,7 @@ class ApplicationModel(UsersProgram):
             self._call = next(iter(process.call(first.path).calls), None)
         except RunnerError as error:  # It is reported with the other images.
             log_error(error)
-        self._loaded = _model_with_file(shipped, self._call.model) if self._call and self._call.model else None
+        self._loaded = model_with_file(shipped, self._call.model) if self._call and self._call.model else None
         super().__init__(RUNTIME, self._loaded or shipped, deployment, module)
 
     def open(self, task: Task) -> Rung:
@@ -55,12 +55,7 @@ class ApplicationModel(UsersProgram):
         return Rung(run)
 
     def not_checked(self) -> list[str]:
-        sentences = [f'What your program does outside {self._process.entry}, and on any other machine.']
-        if self._call and self._call.model and not self._loaded:
-            sentences.append(f'Your program with the model of this run: it loads another file, {self._call.model}.')
-        elif not self._loaded:
-            sentences.append('That your program runs the model of this run: it was not seen to load the file.')
-        return sentences
+        return not_checked(self._process.entry, self._call and self._call.model, is_known=self._loaded is not None)
 
     def explain(self, evidence: Evidence, source: Side, search: Search) -> None:
         super().explain(evidence, source, search)
@@ -97,11 +92,21 @@ class ApplicationModel(UsersProgram):
         return evidence.comparator.judge(list(again), evidence.converted.predictions, again).fails
 
 
+def not_checked(entry: Entry, file: Path | None, *, is_known: bool) -> list[str]:
+    """``file`` is the model that the program was seen to load, and ``is_known`` whether it is one of this run's."""
+    sentences = [f'What your program does outside {entry}, and on any other machine.']
+    if file and not is_known:
+        sentences.append(f'Your program with the model of this run: it loads another file, {file}.')
+    elif not is_known:
+        sentences.append('That your program runs the model of this run: it was not seen to load the file.')
+    return sentences
+
+
 def _widened(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
-def _model_with_file(model: ConvertedModel | None, file: Path) -> ConvertedModel | None:
+def model_with_file(model: ConvertedModel | None, file: Path) -> ConvertedModel | None:
     digest = file_digest(file) if file.is_file() else None
     while model and not any(own.is_file() and file_digest(own) == digest for own in model.files):
         model = model.source

@@ -30,6 +30,7 @@ from mmdeploy_parity.samples.images import ImageSample
 
 RUNTIME = 'mmdeploy-sdk'
 ENTRY = process.Entry(Path(process.__file__).with_name('sdk_call.py'), 'detect')
+OTHER_BUILDS = 'Any other build of the SDK than the installed mmdeploy-runtime, and any other device than the CPU.'
 
 _CALLS = 2
 _CALLS_WITH_MASKS = 4
@@ -68,9 +69,7 @@ class SdkModel(ProgramModel):
         return Rung(run)
 
     def not_checked(self) -> list[str]:
-        sentences = [
-            'Any other build of the SDK than the installed mmdeploy-runtime, and any other device than the CPU.'
-        ]
+        sentences = [OTHER_BUILDS]
         if self._has_masks:
             sentences.append(f'A race that {self._calls} calls an image did not meet: a busier machine can show one.')
         return sentences

@@ -34,7 +34,7 @@ def read_pipeline(folder: Path) -> dict[str, Any]:
         pipeline = json.loads(read_text(folder / PIPELINE))
         transforms(pipeline), last_task(pipeline)['component']
     except (ValueError, LookupError, TypeError):
-        raise InputError(f"{folder / PIPELINE} is no detector's pipeline. Write it again with --dump-info.") from None
+        raise InputError(f"{folder / PIPELINE} is no pipeline of the SDK's. Write it again with --dump-info.") from None
     return pipeline
 
 

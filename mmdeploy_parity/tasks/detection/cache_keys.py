@@ -11,6 +11,7 @@ from mmengine import Config
 
 from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.errors import log_error
+from mmdeploy_parity.runners.codebases.models import ReferenceModel
 from mmdeploy_parity.runners.reference import Imitation, ReferenceDetector
 from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.detection import fingerprint
@@ -19,7 +20,7 @@ from mmdeploy_parity.tasks.detection import fingerprint
 class CacheKeys:
     """Each method returns None if the outputs must not be cached."""
 
-    def __init__(self, subject: Subject, reference: ReferenceDetector):
+    def __init__(self, subject: Subject, reference: ReferenceDetector | ReferenceModel):
         self._subject = subject
         self._reference = reference
 

@@ -1,0 +1,1 @@
+"""Classes, label maps and keypoints as their user gets them: after all post-processing, in the original image."""

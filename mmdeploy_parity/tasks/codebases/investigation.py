@@ -1,0 +1,211 @@
+"""Explain the gap between a codebase's own inference and a deployed model."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mmdeploy_parity.check.interfaces import Evidence
+from mmdeploy_parity.explain.causes.codebases.base import ExportedModel, Suspect
+from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.explain.imitating import Hypothesis, Trials, hypotheses, with_slips
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.explanation import Finding, LadderStep
+from mmdeploy_parity.runners.codebases.models import ReferenceModel, WrappedModel
+from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.tasks.codebases.exported_file import ExportedFile
+from mmdeploy_parity.tasks.deployed import Subject
+
+Predictions = Mapping[str, Arrays]
+
+_KNOWN, _FILE, _STEP = 'the known causes', 'faults of the exported file', 'the step that brings the gap'
+
+
+@dataclass(frozen=True)
+class Case:
+    """Both models, ready to run, and what may lie between them.
+
+    Attributes:
+        suspects: In the order in which their imitations are applied. Those of ``slips`` come after them.
+    """
+
+    subject: Subject
+    export: ExportedModel
+    reference: ReferenceModel
+    wrapped: WrappedModel
+    suspects: Sequence[Suspect]
+    slips: Sequence[Suspect]
+
+
+class Investigation:
+    """Tries the known causes first. Only for what they leave does it look inside the file and the rewriters."""
+
+    def __init__(self, case: Case, evidence: Evidence[Arrays], search: Search | None = None):
+        self._case, self._evidence = case, evidence
+        self._search = search or Search(case.subject.run.folder.path)
+        self._everything = [*case.suspects, *case.slips]
+        self._accept = case.subject.settings.accept
+        self._converted = evidence.converted.predictions
+        self._samples = [sample for sample in evidence.samples if self._converted[sample.name]]
+        tolerance = evidence.comparator.criteria.tolerance
+        self._is_exact = tolerance.max_loss is None and tolerance.min_share == 1
+
+    def settle(self) -> tuple[Predictions, list[str]]:
+        """Return other predictions of the reference that are as right as its own and agree better, and notes."""
+        accepted = [suspect for suspect in self._case.suspects if suspect.cause.id in self._accept]
+        may_tie = self._case.export.codebase.picks_peaks and self._is_fp32_engine
+        if not (self._is_exact and self._samples and (accepted or may_tie)):
+            return {}, []
+        if not self._evidence.judge(self._evidence.reference, self._converted).fails:
+            return {}, []
+        # A model can be free of an accepted cause, and the file can show another form of one than was assumed.
+        if accepted:
+            trials = self._trials(self._converted)
+            found = trials.search(hypotheses(accepted), kept=Hypothesis(accepted))
+            if found is not None:
+                absent = {one.cause.id for one in accepted} - {one.cause.id for one in found}
+                notes = [f'This model does not have the accepted {cause_id}.' for cause_id in sorted(absent)]
+                return trials.predictions(found, self._samples), notes
+        return self._settle_peaks() if may_tie else ({}, [])
+
+    def run(self) -> None:
+        case, search, explanation = self._case, self._search, self._search.explanation
+        if not (self._samples and self._differs(self._evidence.reference, self._converted, self._samples)):
+            return
+        has_file = self._is_fp32_engine and self._evidence.converted.model.is_onnx_export
+        search.progress.plan(_KNOWN, *([_FILE, _STEP] if has_file else []))
+        trials, known = self._trials(self._converted), hypotheses(case.suspects)
+        with search.progress.step(f'Trying {plural(len(self._everything), "possible cause")}'):
+            # Nearly always the model has every cause that applies, so the file is examined before the other sets.
+            needed = trials.search([one for one in known if len(one) == len(known[0])])
+            departs = needed is None and has_file and self._file.departs(trials.witnesses)
+            if departs:
+                trials = self._trials(self._file.rewritten(self._samples))
+            if needed is None:
+                needed = trials.search(with_slips(known, case.slips))
+        self._conclude(trials, needed)
+        search.save()
+        if departs:
+            search.progress.plan(_FILE, _STEP)
+            self._explain_file()
+        if has_file:
+            search.progress.plan(_STEP)
+            explanation.ladder = self._ladder(trials, needed, departs)
+        explanation.unexplained |= len(self._samples) < len(self._evidence.samples)
+
+    @property
+    def _is_fp32_engine(self) -> bool:
+        converted = self._evidence.converted
+        return converted.model.rounding == 'fp32' and converted.rung.outputs is not None
+
+    @cached_property
+    def _file(self) -> ExportedFile:
+        return ExportedFile(self._case.subject, self._case.wrapped, self._evidence, self._search.progress)
+
+    def _trials(self, target: Predictions) -> Trials:
+        def run(sample: ImageSample, hypothesis: Hypothesis) -> Arrays:
+            return self._case.reference.run(sample, [one.imitation for one in self._everything if one in hypothesis])
+
+        comparator, baseline, progress = self._evidence.comparator, self._evidence.reference, self._search.progress
+        return Trials(run, comparator, self._samples, baseline, target, progress, is_exact=self._is_exact)
+
+    def _differs(self, ours: Predictions, theirs: Predictions, samples: Sequence[ImageSample]) -> bool:
+        return self._evidence.comparator.judge_experiment([sample.name for sample in samples], ours, theirs).fails
+
+    def _has_moved(self, sample: ImageSample) -> bool:
+        alone = self._evidence.comparator.judge([sample.name], self._evidence.reference, self._converted)
+        return alone.fails or bool(getattr(alone.summary, 'tied', 0))
+
+    def _settle_peaks(self) -> tuple[Predictions, list[str]]:
+        """Where the raw outputs differ by rounding alone, another peak is a tie and no fault."""
+        reference = self._evidence.reference
+        settled: dict[str, Arrays] = {}
+        differing = list(filter(self._has_moved, self._samples))
+        # Once one sample truly differs the verdict is decided, so the first is tried alone.
+        for samples in filter(None, (differing[:1], differing[1:])):
+            if self._differs(reference, self._file.rewritten(samples), samples) or not self._file.is_exact(samples):
+                return {}, []
+            settled.update((sample.name, self._converted[sample.name]) for sample in samples)
+        objects = plural(len(settled), self._evidence.comparator.sample_noun)
+        return settled, [f'Peaks tie in {objects}. Each tie was decided as in the converted model.'] if settled else []
+
+    def _conclude(self, trials: Trials, needed: Hypothesis | None) -> None:
+        explanation = self._search.explanation
+        imitated = {finding.id for finding in self._evidence.task.imitated()}
+        suspects = [suspect for suspect in self._everything if suspect.cause.id not in imitated]
+        if needed is None:
+            explanation.findings += trials.partly_proven(suspects)
+            guesses = {slip.cause.id for slip in self._case.slips}
+            for finding in explanation.findings:
+                finding.status = 'suspected' if finding.id in guesses else finding.status
+            explanation.notes += [f'Some experiments could not run: {min(trials.errors)}'] if trials.errors else []
+            return
+        explanation.findings += trials.proven(needed, suspects)
+        self._doubt_ambiguous_slips(trials, needed)
+        explanation.unexplained = any(finding.status != 'proven' for finding in explanation.findings)
+        if self._mark_accepted(explanation.findings):
+            accepted = Hypothesis(suspect for suspect in needed if suspect.cause.id in self._accept)
+            explanation.accepted_reference = trials.predictions(accepted, self._samples)
+
+    def _doubt_ambiguous_slips(self, trials: Trials, needed: Hypothesis) -> None:
+        """A slip is only a guess at a program. It proves nothing if others, or any wreck, give the same results."""
+        alone = self._evidence.judge(self._converted, self._converted).summary
+        for slip in filter(needed.__contains__, self._case.slips):
+            others = [other for other in self._case.slips if other.cause.id != slip.cause.id and other not in needed]
+            rivals = sorted({other.cause.id for other in others if trials.closes(needed - {slip} | {other})})
+            if rivals or getattr(alone, 'unmeasurable', None):
+                finding = next(one for one in self._search.explanation.findings if one.id == slip.cause.id)
+                finding.status = 'suspected'
+                finding.evidence = f'The same results would come of {" or ".join(rivals) or "many faults"}.'
+
+    def _mark_accepted(self, findings: Sequence[Finding]) -> bool:
+        accepted = [finding for finding in findings if finding.id in self._accept and finding.status == 'proven']
+        for finding in accepted:
+            finding.status = 'accepted'
+        return bool(accepted)
+
+    def _explain_file(self) -> None:
+        if self._file.is_exact(self._samples):
+            return
+        explanation = self._search.explanation
+        own = self._file.explain(self._samples, self._search)
+        explanation.findings += own.findings
+        explanation.layers = own.layers
+        explanation.unexplained |= own.unexplained
+        if not own.unexplained and all(finding.status == 'accepted' for finding in own.findings):
+            explanation.accepted_converted = self._file.rewritten(self._samples)
+
+    def _ladder(self, trials: Trials, needed: Hypothesis | None, departs: bool) -> list[LadderStep]:
+        """Measure each step. While a gap is unexplained, every known cause outside the graph is taken to be there."""
+        samples, present = trials.witnesses, hypotheses(self._case.suspects)[0] if needed is None else needed
+
+        def up_to(*steps: str) -> Predictions:
+            chosen = (one for one in present if _step_of(one) in steps or one.cause.id in self._accept)
+            return trials.predictions(Hypothesis(chosen), samples)
+
+        fed, hosted = up_to('preprocessing'), up_to('preprocessing', 'host post-processing')
+        is_imitated = needed is not None and not departs
+        rewritten = trials.predictions(present, samples) if is_imitated else self._file.rewritten(samples)
+        rungs = {
+            'preprocessing': (up_to(), fed),
+            'rewritten functions': (hosted, rewritten),
+            'exporter or runtime': (rewritten, self._converted),
+            'host post-processing': (fed, hosted),
+        }
+        names, steps = [sample.name for sample in samples], {}
+        for name, (ours, theirs) in rungs.items():
+            gap = self._evidence.comparator.judge_experiment(names, ours, theirs)
+            steps[name] = LadderStep(step=name, differs=gap.fails, gap=gap.summary)
+        departing = (layer.module for layer in self._search.explanation.layers if layer.departs)
+        steps['exporter or runtime'].places = list(itertools.islice(departing, 3))
+        if needed is None and steps['rewritten functions'].differs:
+            steps['rewritten functions'].places = self._file.changing_rewriters(samples)
+        return list(steps.values())
+
+
+def _step_of(suspect: Suspect) -> Any:
+    return getattr(suspect.cause, 'step', None)

@@ -1,0 +1,61 @@
+"""Score predictions with the evaluator of the model config."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmengine.evaluator import Evaluator
+
+from mmdeploy_parity.compare.final.base import is_result
+from mmdeploy_parity.explain.causes.codebases.base import ExportedModel
+from mmdeploy_parity.results.accuracy import ACCEPTING, OwnMetric
+from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.samples.datasets import Labels
+from mmdeploy_parity.samples.images import ImageSample
+
+# The figures that a model is known by. Each grows with its quality.
+_HEADLINES = ('mIoU', 'mDice', 'AP', 'PCK', 'top1', 'mAP')
+
+
+def own_metrics(
+    labels: Labels,
+    export: ExportedModel,
+    predictions: Mapping[str, Mapping[str, Arrays]],
+    samples: Sequence[ImageSample],
+) -> list[OwnMetric]:
+    """Return each figure for every model, on the samples for which they all gave a result."""
+    samples = [sample for sample in samples if all(is_result(side[sample.name]) for side in predictions.values())]
+    indices = [labels.indices[sample.name] for sample in samples]
+    evaluators = {name: _evaluator(labels, indices) for name in predictions}
+    for sample, index in zip(samples, indices):
+        truth = labels.dataset[index]['data_samples']
+        for name, evaluator in evaluators.items():
+            labelled = truth.new()
+            export.codebase.write(predictions[name][sample.name], labelled, export.model)
+            evaluator.process([labelled])
+    figures: dict[str, dict[str, float]] = {}
+    for name, evaluator in evaluators.items() if samples else ():
+        for figure, value in evaluator.evaluate(len(samples)).items():
+            # COCO gives -1 for a size of object that the set lacks.
+            if not hasattr(value, '__len__') and math.isfinite(value) and value != -1:
+                figures.setdefault(figure, {})[name] = float(value)
+    metrics = [OwnMetric(name=figure, samples=len(samples), values=values) for figure, values in figures.items()]
+    for metric in metrics:
+        before, after = metric.values.get(ACCEPTING, metric.values.get('PyTorch')), list(metric.values.values())[-1]
+        if before and metric.name.rpartition('/')[2] in _HEADLINES:
+            metric.lost = 1 - after / before
+    return metrics
+
+
+def _evaluator(labels: Labels, indices: Sequence[int]) -> Any:
+    evaluator = Evaluator(copy.deepcopy(labels.metrics))
+    evaluator.dataset_meta = labels.dataset.metainfo
+    if len(indices) == len(labels.dataset):
+        return evaluator
+    for coco in filter(None, (getattr(metric, 'coco', None) for metric in evaluator.metrics)):
+        # The objects of images that were not run must not count as missed.
+        coco.imgs = {key: coco.imgs[key] for key in (labels.dataset.get_data_info(n)['img_id'] for n in indices)}
+    return evaluator
