@@ -31,7 +31,7 @@ def _by_name(config: Section) -> Precision:
 
 def _first_model(config: Section) -> Section:
     """A model's own entry outranks the common one."""
-    own = next(iter(config.get('model_inputs') or ()), {})
+    own: Section = next(iter(config.get('model_inputs') or ()), {})
     return {**(config.get('common_config') or {}), **own}
 
 
