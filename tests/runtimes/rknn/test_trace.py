@@ -35,4 +35,4 @@ def test_nor_is_the_inside_of_a_layer_norm(tmp_path):
 
 def test_a_scale_and_a_shift_stay_with_their_layer_in_int8(tmp_path):
     """With those of PP-OCR exposed, the toolkit's optimiser runs without end."""
-    assert traced_operators(lambda x: (x * 2 + 1).tanh(), tmp_path, quantised=True)[0] == 'Add'
+    assert traced_operators(op(lambda x: (x * 2 + 1).tanh()), tmp_path, quantised=True)[0] == 'Add'
