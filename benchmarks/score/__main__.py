@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.score import detectors, programs, tensors
+from benchmarks.score import codebases, detectors, programs, tensors
 from benchmarks.score.trial import Score, score
 from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 
@@ -20,6 +20,7 @@ GROUPS = dict(
     detectors=lambda rng: chain(detectors.faults(rng, repeats=1), detectors.healthy(rng)),
     tensors=lambda rng: chain(tensors.faults(rng), tensors.healthy(rng, count=8)),
     programs=programs.trials,
+    codebases=codebases.trials,
 )
 
 

@@ -97,6 +97,13 @@ def test_an_accepted_cause_joins_the_reference_only_where_it_is(scoring_segmento
     )
 
 
+def test_one_of_two_causes_can_be_accepted(scoring_segmentor, tmp_path):
+    case, file = scoring_segmentor
+    padded = case.changed(tmp_path, model={'model.data_preprocessor.test_cfg': dict(size_divisor=80)})
+    outcome = padded.check([file], tmp_path / 'r', '--accept', ARGMAX, images=FEW_IMAGES[:2])
+    assert findings(outcome.report['stages']) == [('fail', {'padding_not_cropped'})]
+
+
 def test_a_slip_that_wrecks_the_result_is_only_suspected(scoring_segmentor, tmp_path, monkeypatch):
     case, file = scoring_segmentor
     monkeypatch.setenv('MODEL', str(file))

@@ -8,7 +8,14 @@ from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.registry import CAUSES
-from mmdeploy_parity.runners.preprocessing import Steps, fit_steps, is_annotation, reference_steps, top_level_steps
+from mmdeploy_parity.runners.preprocessing import (
+    Steps,
+    fit_steps,
+    has_two_pipelines,
+    is_annotation,
+    reference_steps,
+    top_level_steps,
+)
 from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.upstream.mmdeploy_fixes import dataset_pipeline
 
@@ -33,7 +40,7 @@ class PipelineDiffers(DetectorCause):
     nesting = -1
 
     def locate(self, export: ExportedDetector) -> str | None:
-        return WHERE if reference_steps(export.deployment) != top_level_steps(export.deployment) else None
+        return WHERE if has_two_pipelines(export.deployment) else None
 
     def imitate(self, export: ExportedDetector) -> Imitation:
         steps = top_level_steps(export.deployment)

@@ -166,7 +166,7 @@ def _labelling_first(resize: Callable, model: Any) -> AbstractContextManager:
     def post_process(original: Callable, seg_logits: torch.Tensor, data_samples: list) -> list:
         (sample,) = data_samples
         size = tuple(sample.ori_shape)
-        left, right, top, bottom = sample.get('img_padding_size', (0, 0, 0, 0))
+        left, right, top, bottom = map(int, sample.get('img_padding_size', (0, 0, 0, 0)))
         sample.set_metainfo(dict(ori_shape=(seg_logits.shape[2] - top - bottom, seg_logits.shape[3] - left - right)))
         original(seg_logits, data_samples)
         sample.pred_sem_seg = PixelData(data=resize(sample.pred_sem_seg.data, size))
