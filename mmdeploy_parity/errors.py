@@ -40,6 +40,14 @@ class MalformedOutputError(RunnerError):
     """The converted model ran, but its outputs do not have the form that its post-processing reads."""
 
 
+class MissingOperatorError(RunnerError):
+    """ONNX Runtime lacks an operator of the model, and no library that mmdeploy has for it would help."""
+
+    def __init__(self, message: str, operator: str):
+        super().__init__(message)
+        self.operator = operator
+
+
 class ToolkitError(RunnerError):
     """The RKNN toolkit refused a call, crashed or hung."""
 

@@ -22,6 +22,7 @@ PREFIX = ROOT / '.venv'
 STATE = PREFIX / '.setup'
 BOOTSTRAP = STATE / 'bootstrap'
 PYTHON = PREFIX / 'bin' / 'python'
+MMYOLO_IMPORT = ROOT / 'mmdeploy_parity' / 'upstream' / 'mmyolo_import.py'
 PIP_INSTALL = ('-m', 'pip', 'install', '--quiet', '--disable-pip-version-check', '--only-binary', ':all:')
 
 
@@ -76,6 +77,13 @@ def install_pip_no_deps(requirements: list[str]) -> None:
         shutil.rmtree(alias, ignore_errors=True)
 
 
+def let_mmyolo_import(source: list[str]) -> None:
+    """Have every start of this Python prepare for mmyolo, so that its own scripts run too. No package is edited."""
+    folder = next(PREFIX.glob('lib/python3.*/site-packages/mmyolo')).parent
+    (folder / '_mmyolo_import.py').write_text(source[0], encoding='utf-8')
+    (folder / '_mmyolo_import.pth').write_text('import _mmyolo_import; _mmyolo_import.install()\n', encoding='utf-8')
+
+
 def byte_compile(_: list[str]) -> None:
     # conda's pure-Python packages come without byte code, and PYTHONDONTWRITEBYTECODE would keep every start slow.
     # compileall's function, unlike its command, does not fail on the few files written for another Python.
@@ -99,6 +107,7 @@ def main() -> None:
         ('conda-forge', install_conda, pins['conda-forge']),
         ('pip', install_pip, pins['pip']),
         ('pip-no-deps', install_pip_no_deps, pins['pip-no-deps']),
+        ('mmyolo', let_mmyolo_import, [MMYOLO_IMPORT.read_text(encoding='utf-8')]),
         ('byte-code', byte_compile, []),
         ('project', install_project, [(ROOT / 'setup.py').read_text(encoding='utf-8')]),
     ]

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.interfaces import Evidence, Side
-from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.causes.base import Cause
+from mmdeploy_parity.explain.causes.catalogue import all_causes, find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search, joined
 from mmdeploy_parity.explain.progress import OutOfTime, Progress
 from mmdeploy_parity.results.explanation import LadderStep
@@ -23,6 +24,18 @@ from mmdeploy_parity.settings import DEFAULT_EXPLAIN_SECONDS, ParitySettings
 def awaited_causes(settings: ParitySettings) -> list[str]:
     """Return the accepted causes that only an experiment finds. They cannot be set aside without running it."""
     return [cause_id for cause_id in settings.accept if find_cause(cause_id).family != 'imitated']
+
+
+def with_remedies(explanation: Explanation, why_no_repair: Callable[[Cause], str | None]) -> Explanation:
+    """Return a copy in which each proven finding says whether ``--fix`` repairs it and, if not, what else to do."""
+    findings = [finding.model_copy() for finding in explanation.findings]
+    catalogue = {cause.id: cause for cause in all_causes()} if findings else {}
+    for finding in (one for one in findings if one.status == 'proven' and one.can_fix):
+        reason = why_no_repair(catalogue[finding.id]) if finding.id in catalogue else finding.advice
+        if reason is not None:
+            finding.can_fix = False
+            finding.advice = reason if '--fix' in finding.advice else finding.advice
+    return replace(explanation, findings=findings)
 
 
 class CauseSearch:
@@ -46,7 +59,9 @@ class CauseSearch:
 
     @property
     def explanation(self) -> Explanation:
-        return joined([self._before, self._own])
+        task, model = self._evidence.task, self._evidence.converted.model
+        before = with_remedies(self._before, task.why_no_repair)
+        return joined([before, with_remedies(self._own, lambda cause: model.why_no_repair(cause, task))])
 
     def run(self) -> None:
         evidence, source = self._evidence, self._evidence.source

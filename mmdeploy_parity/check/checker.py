@@ -88,8 +88,8 @@ class Checker(Generic[P]):
         return branch
 
     def take_reference_from(self, other: Checker[P]) -> None:
-        """Spare the reference a second run. A repair can take an accepted cause away, and that changes it."""
-        for name in (PYTORCH,) if other.task.imitated() else (PYTORCH, REFERENCE):
+        """Spare the reference a second run. A repair can remove an accepted cause or bring one, which changes it."""
+        for name in (PYTORCH,) if other.task.imitated() or self.task.imitated() else (PYTORCH, REFERENCE):
             if name in other._predictions:
                 self._predictions[name] = other._predictions[name]
 
@@ -188,10 +188,11 @@ class Checker(Generic[P]):
 
     def _runs_as_traced(self, rung: Rung[P]) -> bool:
         """A model that runs on the export's sample, and on no other, is wrong and not just broken."""
-        if self.task.export_sample is None:
+        sample = self.task.sample_as_traced(rung)
+        if sample is None:
             return False
         try:
-            rung.run(self.task.export_sample)
+            rung.run(sample)
         except RunnerError as error:
             log_error(error)
             return False

@@ -73,6 +73,13 @@ def without_outputs(stage: StageResult, reason: str, *, crashed: bool) -> StageR
     )
 
 
+def refused_by_runtime(stage: StageResult, reason: str, explanation: Explanation) -> StageResult:
+    """Return the result of a model that the runtime it was made for cannot load."""
+    return stage.model_copy(
+        update=dict(verdict='fail', reason=reason, causes=explanation.findings, not_checked=[NOTHING_COMPARED])
+    )
+
+
 def _judge_by_labels(stage: StageResult, explanation: Explanation) -> list[Limit]:
     """At reduced precision, mAP may lose what the objects may. A drop that the user has allowed is not judged again."""
     is_allowed = stage.max_map_drop is not None or any(finding.status == 'accepted' for finding in explanation.findings)

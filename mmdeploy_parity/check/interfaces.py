@@ -12,6 +12,7 @@ import numpy as np
 
 from mmdeploy_parity.compare.comparator import Comparator, Judgement, P
 from mmdeploy_parity.errors import RunnerError, log_error
+from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.output_order import find_reordering, prove_reordering
 from mmdeploy_parity.results.accuracy import Accuracy, OwnMetric
@@ -162,6 +163,10 @@ class Task(ABC, Generic[P]):
         """Return the feed for a model that applies mean and std itself."""
         return self.feed(sample)
 
+    def sample_as_traced(self, rung: Rung[P]) -> Any:
+        """Return the sample that a model was traced with, or one of its form. None if that is not known."""
+        return self.export_sample
+
     def is_reference(self, model: ConvertedModel) -> bool:
         return False
 
@@ -216,6 +221,10 @@ class Task(ABC, Generic[P]):
 
     def explain(self, evidence: Evidence[P], search: Search) -> None:
         """Seek the causes of the gap between the reference and a model with no step between them."""
+
+    def why_no_repair(self, cause: Cause) -> str | None:
+        """Say why ``--fix`` cannot rid the export of a cause. None if it can."""
+        return cause.advice
 
     def not_checked(self, evidence: Evidence[P]) -> list[str]:
         return []
@@ -295,6 +304,10 @@ class ConvertedModel:
 
     def seek_hidden_faults(self, evidence: Evidence, source: Side, search: Search) -> None:
         """Seek the faults that its rounding can hide in a gap that is too large to pass and too small to fail."""
+
+    def why_no_repair(self, cause: Cause, task: Task) -> str | None:
+        """Say why ``--fix`` cannot rid this model of a cause in its own step. None if it can."""
+        return cause.advice
 
     def remarks(self, evidence: Evidence, judgement: Judgement, findings: Sequence[Finding]) -> Explanation:
         """Return what the user should know about it, whatever the verdict."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic
 
-from mmdeploy_parity.check.causes import CauseSearch, awaited_causes
+from mmdeploy_parity.check.causes import CauseSearch, awaited_causes, with_remedies
 from mmdeploy_parity.check.checker import PYTORCH, REFERENCE, Checker
 from mmdeploy_parity.check.conclude import conclude
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing
@@ -51,6 +51,7 @@ class _StageCheck(Generic[P]):
         self._search: CauseSearch | None = None
         self._remarks = Explanation(unexplained=False)
         self._awaited = awaited_causes(checker.settings)
+        self._stage.causes_sought = checker.settings.explain or bool(self._awaited)
 
         self._run.report.provenance.versions.update(model.versions())
         converted, failures = checker.measure(stage.after, model, comparator)
@@ -238,6 +239,7 @@ class _StageCheck(Generic[P]):
         searched = self._search.explanation if self._search else Explanation(unexplained=self._gap_fails)
         imitated = Explanation(self._task.imitated(), unexplained=False)
         probed = Explanation(probing.findings, notes=probing.notes, unexplained=False)
+        probed = with_remedies(probed, self._task.why_no_repair)
         return joined([imitated, searched, probed, self._remarks])
 
     def _conclude(self, *notes: str) -> StageResult:

@@ -41,6 +41,14 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument('--quant-image-dir', type=Path, metavar='DIR', help='calibration images for an int8 RKNN build')
     parser.add_argument('--device', default='cpu', help='the device of the PyTorch model (default: cpu)')
+    parser.add_argument(
+        '--cfg-options',
+        nargs='+',
+        action='extend',
+        default=[],
+        metavar='KEY=VALUE',
+        help='overrides in the deploy config, as in backend_config.common_config.target_platform=rk3566',
+    )
     group = parser.add_argument_group('datasets')
     group.add_argument(
         '--test-dataloader', action='store_const', const=True, help="compare on the model config's test set"
@@ -73,11 +81,11 @@ def choose_report_dir(options: argparse.Namespace, model_dir: Path) -> Path:
     if options.report_dir:
         return options.report_dir
     try:
-        from mmdeploy_parity.upstream.config_files import load_config
+        from mmdeploy_parity.upstream.config_files import load_config, override
 
-        configured = configured_report_dir(
-            load_config(absolute(options.deploy_cfg), 'deploy config', import_custom_modules=False)
-        )
+        deploy_cfg = load_config(absolute(options.deploy_cfg), 'deploy config', import_custom_modules=False)
+        override(deploy_cfg, options.cfg_options, imports=False)
+        configured = configured_report_dir(deploy_cfg)
     except (ImportError, InputError):  # `open_job` loads the config again, and then says what is wrong with it.
         configured = None
     return configured or default_report_dir(model_dir)
@@ -108,10 +116,13 @@ def open_job(options: argparse.Namespace, run: Run, export_image: str | None = N
         )
     require_recent(*OLDEST)
 
-    from mmdeploy_parity.runners.deployment import Deployment
+    from mmdeploy_parity.runners.deployment import Deployment, read_config
     from mmdeploy_parity.stages.job import Job, read_settings
+    from mmdeploy_parity.upstream.config_files import override
 
-    deployment = Deployment.load(options.deploy_cfg, options.model_cfg, options.checkpoint, options.device)
+    deploy_cfg = read_config(options.deploy_cfg, 'deploy config')
+    override(deploy_cfg, options.cfg_options)
+    deployment = Deployment.load(deploy_cfg, options.model_cfg, options.checkpoint, options.device)
     settings = read_settings(deployment.deploy_cfg, given_settings(options, *_SETTINGS))
     job = Job(deployment, settings, run, image)
     if ranks := getattr(options, 'ranks', None):

@@ -126,7 +126,8 @@ class Investigation:
             where = self._departures[0].module if self._departures else 'the graph'
             # What the file would give at every size is what the rewritten model gives.
             self._conclude(*self._search(ladder.rewritten_outputs))
-            explanation.findings.append(TracedShapeConstant().finding('proven', where, experiment=by_size))
+            finding = TracedShapeConstant().finding('proven', where, experiment=by_size)
+            explanation.findings.append(finding.model_copy(update=dict(can_accept=False)))
             self.reconciled = None
         return by_size is not None
 

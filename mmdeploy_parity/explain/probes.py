@@ -92,7 +92,10 @@ def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding 
     experiment = Experiment(method=method, gap_with=summary, gap_without=case.gap(alone, again))
     # A model that differs from itself on the same input is random, whatever the batch.
     repeatable = not case.gap(alone, again).disagreeing
-    return probe, BatchCrosstalk().finding('proven' if repeatable else 'suspected', 'batch axis', experiment=experiment)
+    finding = BatchCrosstalk().finding('proven' if repeatable else 'suspected', 'batch axis', experiment=experiment)
+    if error:
+        finding.description = BatchCrosstalk.description_of_crash
+    return probe, finding
 
 
 class _Row(NamedTuple):

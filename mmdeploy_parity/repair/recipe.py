@@ -21,6 +21,7 @@ from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy
 CONFIG_NAMES = ('deploy_cfg.py', 'model_cfg.py')
 
 _FAITHFUL_MODULE = 'mmdeploy_parity.repair.faithful'
+_NEED_REWRITERS = {'codebase_config.faithful', 'codebase_config.standard_deform_conv'}
 
 
 @dataclass
@@ -75,7 +76,7 @@ class Recipe:
     def write(self, deployment: Deployment, folder: OwnedFolder) -> tuple[Path, Path]:
         """Save the two repaired configs, complete in themselves."""
         deploy_changes = dict(self.deploy_cfg)
-        if deploy_changes.get('codebase_config.faithful'):
+        if deploy_changes.keys() & _NEED_REWRITERS:
             imports = (deployment.deploy_cfg.get('custom_imports') or {}).get('imports') or []
             imports = [imports] if isinstance(imports, str) else list(imports)
             # Only exporting needs the rewriters, so the config also serves a machine that just runs the model.

@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 
 from mmdeploy_parity.report import charts, distribution, wording
+from mmdeploy_parity.report.advice import next_step
 from mmdeploy_parity.report.text import printable, shell_command
 from mmdeploy_parity.results.detections import BoxResult, SampleResult
 from mmdeploy_parity.results.report import Report
@@ -68,6 +69,11 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        wording=wording, differences=differences, zoom_window=zoom_window, shell=shell_command, charts=charts
+        wording=wording,
+        next_step=next_step,
+        differences=differences,
+        zoom_window=zoom_window,
+        shell=shell_command,
+        charts=charts,
     )
     return environment

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from mmdeploy_parity.report.advice import next_step
 from mmdeploy_parity.report.text import printable
 from mmdeploy_parity.report.wording import blame, not_checked_facts, repair_facts, stage_facts, stage_title
 from mmdeploy_parity.results.base import Verdict
@@ -22,8 +23,10 @@ def render_markdown(report: Report) -> str:
         rows = [('Result', stage.reason), *not_checked_facts(stage), *stage_facts(stage)]
         rows += [('Step', step) for step in blame(stage)]
         rows += [(cause.status.capitalize(), f'{cause.id} at {cause.where}') for cause in stage.causes]
-        if stage.unexplained:
+        if stage.unexplained and stage.causes_sought:
             rows.append(('Unexplained', 'Some of the gap has no proven cause.'))
+        elif not report.repair and (advice := next_step(stage)):
+            rows.append(('Next', advice))
         blocks.append(_section(stage.verdict, stage_title(stage), rows))
     if report.repair:
         blocks.append(_section(report.repair.verdict, 'the repaired model', repair_facts(report.repair)))

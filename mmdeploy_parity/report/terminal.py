@@ -15,11 +15,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.segment import Segment
 from rich.text import Text
 
+from mmdeploy_parity.report.advice import next_step
 from mmdeploy_parity.report.text import printable
 from mmdeploy_parity.report.wording import (
     blame,
     describe_gap,
-    next_step,
     not_checked_facts,
     repair_facts,
     repair_files,

@@ -7,6 +7,7 @@ from types import ModuleType
 
 from mmdeploy_parity.report import detection_wording, task_wording, tensor_wording
 from mmdeploy_parity.report.accuracy_wording import accuracy_facts
+from mmdeploy_parity.report.advice import after_repair, proven_causes
 from mmdeploy_parity.results.explanation import Experiment, Summary
 from mmdeploy_parity.results.report import RepairResult, Report, StageResult
 from mmdeploy_parity.results.tasks import TaskSummary
@@ -69,24 +70,12 @@ def describe_experiment(experiment: Experiment) -> list[tuple[str, str]]:
     ]
 
 
-def next_step(stage: StageResult) -> str | None:
-    """Say what to do about a failed stage."""
-    proven = [cause.id for cause in stage.causes if cause.status == 'proven']
-    if stage.verdict != 'fail':
-        return None
-    if stage.unexplained:
-        return f'{"Part of the" if proven else "The"} gap is unexplained.'
-    return f'Add --fix to repair the conversion or, to live with it: --accept {" ".join(proven)}' if proven else None
-
-
 def next_command(report: Report) -> list[str] | None:
     """Return the command that repairs what this run has proven, if the run came from one of our commands."""
     command = report.provenance.command
     is_ours = any(re.search(r'(mmdeploy[-_]parity|deploy_parity\.py|__main__\.py)$', part) for part in command[:2])
-    proven = any(
-        cause.status == 'proven' for stage in report.stages if stage.verdict == 'fail' for cause in stage.causes
-    )
-    return [*command, '--fix'] if is_ours and proven and not report.repair and 'judge' not in command[:3] else None
+    fixable = any(cause.can_fix for stage in report.stages if stage.verdict == 'fail' for cause in proven_causes(stage))
+    return [*command, '--fix'] if is_ours and fixable and not report.repair and 'judge' not in command[:3] else None
 
 
 def repair_facts(repair: RepairResult) -> list[tuple[str, str]]:
@@ -94,8 +83,8 @@ def repair_facts(repair: RepairResult) -> list[tuple[str, str]]:
     facts = [('Result', repair.reason), *not_checked_facts(repair)]
     facts += [('Repaired', ', '.join(repair.applied))] if repair.applied else []
     facts += [('Remains', f'{cause}: {repair.reasons.get(cause, "")}') for cause in repair.remaining]
-    if repair.remaining and repair.verdict != 'pass':
-        facts.append(('Next', f'To live with what remains, add: --accept {" ".join(repair.remaining)}'))
+    if advice := after_repair(repair):
+        facts.append(('Next', advice))
     price = repair.price
     if price.onnxruntime_latency_ms:
         before, after = price.onnxruntime_latency_ms

@@ -37,6 +37,8 @@ class Finding(Result):
         where: The PyTorch module or the tensor at which it acts.
         source: Where the behaviour comes from, such as a file of mmdeploy.
         evidence: What was seen in this run, beyond the experiment's figures.
+        can_fix: Whether ``--fix`` has a repair for it in this conversion.
+        can_accept: Whether the reference can take it on. It cannot where the model gives no result.
     """
 
     id: str
@@ -47,6 +49,8 @@ class Finding(Result):
     advice: str = ''
     evidence: str = ''
     experiment: Optional[Experiment] = None
+    can_fix: bool = True
+    can_accept: bool = True
 
 
 class LayerError(Result):

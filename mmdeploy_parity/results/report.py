@@ -40,6 +40,7 @@ class StageResult(Result):
         versus_onnx: A backend model against the ONNX model that it was made from.
         unexplained: Whether a failed stage has a gap that the proven and accepted causes do not account for.
         leans_to_fail: Whether an inconclusive stage has a figure over its limit, on too few samples to be sure.
+        causes_sought: False under ``--no-explain``.
         rebuilt: Whether a rebuild from the ONNX file was judged in place of the saved ``.rknn`` file.
         not_checked: What the verdict says nothing about, in short sentences.
         metrics: The codebase's own, for any task but detection.
@@ -61,6 +62,7 @@ class StageResult(Result):
     versus_onnx: Optional[Summary] = None
     causes: list[Finding] = []
     unexplained: bool = False
+    causes_sought: bool = True
     leans_to_fail: bool = False
     ladder: list[LadderStep] = []
     layers: list[LayerError] = []
@@ -108,6 +110,7 @@ class RepairResult(Result):
         verdict: That of the repaired model against the original reference.
         applied: The causes that the repaired model is rid of.
         remaining: The causes that it still has. ``reasons`` says why, by id.
+        unacceptable: Those among them that ``--accept`` would not turn into a pass.
         stages: The check of the repaired model.
         not_checked: What that check says nothing about.
     """
@@ -118,6 +121,7 @@ class RepairResult(Result):
     applied: list[str] = []
     remaining: list[str] = []
     reasons: dict[str, str] = {}
+    unacceptable: list[str] = []
     model_files: list[str] = []
     deploy_cfg: Optional[str] = None
     model_cfg: Optional[str] = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,14 @@ from typing import Any
 
 import torch
 from mmdeploy.apis import build_task_processor
-from mmdeploy.utils import get_backend, get_codebase, get_input_shape, get_ir_config, get_partition_config
+from mmdeploy.utils import (
+    get_backend,
+    get_codebase,
+    get_input_shape,
+    get_ir_config,
+    get_partition_config,
+    is_dynamic_shape,
+)
 from mmengine import Config
 
 from mmdeploy_parity.errors import InputError, describe
@@ -37,6 +45,20 @@ def read_config(source: str | Path | Config, role: str) -> Config:
     if path.suffix not in ('.py', '.json', '.yaml', '.yml'):
         raise InputError(f'The {role} must be a .py, .json or .yaml file, not {source}. {_ORDER}')
     return load_config(path, role)
+
+
+def _require_mmyolo_on_both_sides(deploy_cfg: Config, model_cfg: Config) -> None:
+    """mmyolo's heads have rewriters and a registry of their own, which only its codebase brings."""
+    codebase = get_codebase(deploy_cfg).value
+    if codebase == 'mmyolo' and importlib.util.find_spec('mmyolo') is None:
+        raise InputError('The deploy config is for mmyolo, which is not installed. Run: pip install mmyolo')
+    lacks_codebase = codebase == 'mmdet' and model_cfg.get('default_scope') == 'mmyolo'
+    lacks_module = codebase == 'mmyolo' and not deploy_cfg.codebase_config.get('module')
+    if lacks_codebase or lacks_module:
+        raise InputError(
+            "A model of mmyolo's needs codebase_config = dict(type='mmyolo', module=['mmyolo.deploy']) in the deploy "
+            'config, as in configs/onnxruntime_mmyolo.py.'
+        )
 
 
 def _require_device(device: str) -> None:
@@ -77,6 +99,7 @@ class Deployment:
             get_backend(deploy), get_codebase(deploy), get_input_shape(deploy)
         except (AssertionError, KeyError) as error:
             raise InputError(f'mmdeploy refuses the deploy config: {error}') from error
+        _require_mmyolo_on_both_sides(deploy, model)
         # mmengine also loads from addresses such as https:// and open-mmlab://.
         weights = str(checkpoint) if '://' in str(checkpoint) else str(require_file(checkpoint, 'checkpoint'))
         _require_device(device)
@@ -89,6 +112,8 @@ class Deployment:
             deployment.notices.append("The model config has no test_pipeline, so the test dataloader's was used.")
         elif deployment.is_detector and 'test_pipeline' not in model:
             raise InputError('The model config needs a test_pipeline or a test_dataloader with a pipeline.')
+        if deployment.is_detector:
+            mmdeploy_fixes.drop_panoptic_annotations(model)
         return deployment
 
     @property
@@ -117,6 +142,10 @@ class Deployment:
     @property
     def codebase(self) -> str:
         return get_codebase(self.deploy_cfg).value
+
+    @property
+    def has_dynamic_shape(self) -> bool:
+        return is_dynamic_shape(self.deploy_cfg)
 
     @property
     def is_detector(self) -> bool:

@@ -12,7 +12,7 @@ from mmdeploy import apis
 from mmdeploy.apis.core.pipeline_manager import no_mp
 from mmdeploy.utils import get_calib_filename, get_partition_config
 
-from mmdeploy_parity.errors import ConversionError, ParityError, describe
+from mmdeploy_parity.errors import ConversionError, InputError, ParityError, describe
 from mmdeploy_parity.files import staging
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, reset_marks, without_hooks
@@ -91,7 +91,17 @@ def partition(deployment: Deployment, exported: Path, folder: Path) -> list[Path
                 raise ConversionError(
                     f"The export has no mark {part['end']}. Use the partition_config that fits this model's head."
                 )
+            _require_a_name_for_each(len(model.graph.output), part)
     return files
+
+
+def _require_a_name_for_each(count: int, part: dict) -> None:
+    names = part.get('output_names')
+    if names is not None and len(names) != count:
+        raise InputError(
+            f'The partition {part["save_file"]} has {count} outputs, but its output_names lists {len(names)}. '
+            'Give a name for each, under partition_config.partition_cfg.'
+        )
 
 
 def write_calibration_data(deployment: Deployment, work_dir: Path, dataset_cfg: str | None) -> None:

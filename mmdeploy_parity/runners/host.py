@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from mmdeploy.backend.base import BaseWrapper, get_backend_manager
+from mmdeploy.utils import get_ir_config
 
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError, MalformedOutputError, RunnerError, describe
@@ -19,6 +20,10 @@ from mmdeploy_parity.runners.preprocessing import Batch, Pipelines, deployed_ste
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.upstream import mmdet_fixes
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, supply_preprocessor, wrappers_built_by
+
+_PARTITION_CONFIGS = dict(
+    RTMDetSepBNHead='rknn_int8_rtmdet.py', YOLOV3Head='rknn_int8_yolov3.py', YOLOXHead='rknn_int8_yolox.py'
+)
 
 
 class EngineWrapper(BaseWrapper):
@@ -56,6 +61,8 @@ class HostModel:
         if deployment.is_detector and deployment.decodes_on_host:
             deploy_cfg.backend_config.type = 'rknn'  # RKNNModel refuses to post-process for another backend.
             require_host_head(deployment)
+            if _is_unknown_to_mmdeploy(deployment):
+                get_ir_config(deploy_cfg)['output_names'] = None
             mmdet_fixes.disguise_head(model_cfg)
         supply_preprocessor(model_cfg, deployment.codebase)
         self._deployment = deployment
@@ -124,11 +131,24 @@ def input_arrays(tensors: Any) -> list[np.ndarray]:
 def require_host_head(deployment: Deployment) -> None:
     """Refuse a detector whose raw outputs mmdeploy cannot turn into detections."""
     deployment.task  # noqa: B018 - registers mmdet's heads
-    if mmdet_fixes.host_head_type(deployment.model_cfg) is None:
+    kind = mmdet_fixes.host_head_type(deployment.model_cfg)
+    if kind is None:
         raise InputError(
-            f'mmdeploy has no RKNN post-processing for this {deployment.model_cfg.model.type}. It has it for the '
-            'heads of RTMDet, YOLOX, YOLOv3, YOLOv5, RetinaNet, FSAF and SSD.'
+            f'There is no RKNN post-processing for this {deployment.model_cfg.model.type}. There is for the box '
+            'heads of RTMDet, YOLOX, YOLOv3, YOLOv5 to YOLOv8, RetinaNet, FSAF and SSD.'
         )
+    is_mmyolo = 'YOLOv5Head' in mmdet_fixes.head_bases(deployment.model_cfg)
+    if kind in _PARTITION_CONFIGS and not (deployment.is_partitioned or is_mmyolo):
+        raise InputError(
+            "The export of this head ends in NMS, which RKNN cannot run, so the model must be cut at the head's raw "
+            f'outputs. Add the partition_config of configs/{_PARTITION_CONFIGS[kind]} to the deploy config.'
+        )
+
+
+def _is_unknown_to_mmdeploy(deployment: Deployment) -> bool:
+    """mmyolo's RKNN configs name YOLOv5's three outputs. Its other heads have more, and are read by position."""
+    is_mmyolo = 'YOLOv5Head' in mmdet_fixes.head_bases(deployment.model_cfg)
+    return is_mmyolo and mmdet_fixes.host_head_type(deployment.model_cfg) != 'YOLOv5Head'
 
 
 def _without_normalisation(preprocessor: dict) -> dict:

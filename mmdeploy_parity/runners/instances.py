@@ -59,6 +59,8 @@ class NmsWatcher:
 
 def to_detections(data_sample: Any, watcher: NmsWatcher, *, finite: bool = True) -> Detections:
     """Read a ``DetDataSample`` that was predicted under ``watcher``."""
+    if 'pred_panoptic_seg' in data_sample:
+        return _segments(as_array(data_sample.pred_panoptic_seg.sem_seg[0].long()), data_sample.ori_shape, finite)
     if 'pred_instances' not in data_sample:
         raise RunnerError('The model predicts no instances, so there are no detections to compare.')
     instances = data_sample.pred_instances
@@ -75,6 +77,20 @@ def to_detections(data_sample: Any, watcher: NmsWatcher, *, finite: bool = True)
         labels=as_array(instances.labels.long()),
         masks=masks,
         suppressed=watcher.suppressed(boxes, data_sample.get('scale_factor', (1.0, 1.0))),
+        finite=finite,
+    )
+
+
+def _segments(ids: np.ndarray, image_shape: tuple[int, int], finite: bool) -> Detections:
+    """Read a panoptic map as masks without boxes, all with the score 1. The unlabelled pixels are one of them."""
+    from mmdet.evaluation.functional import INSTANCE_OFFSET
+
+    present = np.unique(ids)
+    return Detections(
+        boxes=np.zeros((len(present), 4), np.float32),
+        scores=np.ones(len(present), np.float32),
+        labels=present % INSTANCE_OFFSET,
+        masks=_masks(ids == present[:, None, None], image_shape),
         finite=finite,
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,10 +14,12 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from mmdeploy_parity.errors import InputError, RunnerError, describe
+from mmdeploy_parity.errors import InputError, MissingOperatorError, RunnerError, describe
 from mmdeploy_parity.settings import Precision
 
 _QUANTISED_OPERATORS = ('QuantizeLinear', 'DequantizeLinear', 'DynamicQuantizeLinear', 'QLinear')
+_UNREGISTERED = re.compile(r'mmdeploy:(\w+)\(-?\d+\) is not a registered function/op')
+_UNIMPLEMENTED = re.compile(r'Could not find an implementation for (\w+)\(')
 
 
 def load_graph(path: Path, *, weights: bool = True) -> onnx.ModelProto:
@@ -65,16 +68,21 @@ def open_session(model: Path | onnx.ModelProto, *, optimise: bool = True) -> onn
         # Such sessions run a few times each, which does not repay packing weights or pooling memory.
         options.add_session_config_entry('session.disable_prepacking', '1')
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    has_custom_operators = False
     if sys.modules.get('mmdeploy'):
         from mmdeploy.backend.onnxruntime.init_plugins import get_ops_path
 
-        if os.path.exists(get_ops_path()):
+        has_custom_operators = os.path.exists(get_ops_path())
+        if has_custom_operators:
             options.register_custom_ops_library(get_ops_path())
     source = str(model) if isinstance(model, Path) else model.SerializeToString()
     try:
         return onnxruntime.InferenceSession(source, options, providers=['CPUExecutionProvider'])
     except Exception as error:  # ONNX Runtime's errors share no base class.
-        raise RunnerError(f'ONNX Runtime cannot load the model: {describe(error)}') from error
+        message = f'ONNX Runtime cannot load the model: {describe(error)}'
+        # In another domain, or without mmdeploy's library, the user's own program may bring the operator.
+        missing = _UNIMPLEMENTED.search(str(error)) or (has_custom_operators and _UNREGISTERED.search(str(error)))
+        raise (MissingOperatorError(message, missing[1]) if missing else RunnerError(message)) from error
 
 
 class OnnxEngine:

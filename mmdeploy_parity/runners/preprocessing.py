@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmcv.transforms import Compose
 from mmengine import Config
 from mmengine.dataset import pseudo_collate
 
 from mmdeploy_parity.errors import UnusableSampleError, describe
 from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.samples.images import ImageSample, write_image
 from mmdeploy_parity.upstream.mmdeploy_fixes import dataset_pipeline
 
 Steps = list[dict[str, Any]]
@@ -49,6 +51,20 @@ def fit_steps(steps: Steps, input_shape: tuple[int, int] | None) -> Steps:
 def deployed_steps(deployment: Deployment) -> Steps:
     """Return the pipeline that mmdeploy feeds the converted model with."""
     return fit_steps(top_level_steps(deployment), deployment.input_shape)
+
+
+def pipeline_changes(deployment: Deployment, steps: Steps) -> dict[str, Steps]:
+    """Return the keys of the model config, with their values, that make both mmdet and mmdeploy run ``steps``."""
+    changes = {'test_pipeline': steps}
+    if 'pipeline' in (deployment.model_cfg.get('test_dataloader') or {}).get('dataset', ()):
+        annotations = [step for step in dataset_pipeline(deployment.model_cfg) or () if is_annotation(step)]
+        changes['test_dataloader.dataset.pipeline'] = [*steps[:-1], *annotations, steps[-1]]
+    return changes
+
+
+def step_kind(step: dict) -> str:
+    """Return a transform's name without its scope."""
+    return str(step['type']).rpartition('.')[2]
 
 
 def is_annotation(step: dict) -> bool:
@@ -90,3 +106,12 @@ class Pipelines:
                 raise pipeline_error(sample, error) from error
         packed = self._results[key]
         return pseudo_collate([dict(inputs=packed['inputs'], data_samples=packed['data_samples'].new())])
+
+
+def shape_follows_the_image(steps: Steps, pipelines: Pipelines, scratch: Path) -> bool:
+    """Whether a pipeline gives a wide image and a tall one different shapes."""
+    shapes = set()
+    for height, width in ((300, 500), (500, 300)):
+        image = write_image(scratch / f'blank_{width}x{height}.png', np.zeros((height, width, 3), np.uint8))
+        shapes.add(pipelines.run(steps, image)['inputs'][0].shape)
+    return len(shapes) > 1

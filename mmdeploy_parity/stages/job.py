@@ -147,7 +147,7 @@ class Job:
 
     @cached_property
     def export(self) -> ExportedDetector:
-        return ExportedDetector(self.deployment, self.model.module)
+        return ExportedDetector(self.deployment, self.model.module, (self._original or self).deployment)
 
     @cached_property
     def codebase_task(self) -> CodebaseTask | None:

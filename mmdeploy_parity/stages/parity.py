@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from mmdeploy_parity.check.causes import with_remedies
+from mmdeploy_parity.check.conclude import refused_by_runtime
 from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.check.pipeline import check_model
-from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.errors import InputError, MissingOperatorError, log_error
+from mmdeploy_parity.explain.explanation import Explanation
+from mmdeploy_parity.explain.missing_operator import name_missing_operator
 from mmdeploy_parity.registry import STAGES
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.settings import Step, Tolerance
@@ -30,7 +34,17 @@ class ParityStage(Stage):
     def run(self, job: Job, model: ConvertedModel) -> StageResult:
         comparator = job.task(self.task).comparator(model, self.tolerance, self.score_threshold)
         checker = job.checker(self.task, type(self).__name__)
-        result, job.evidence = check_model(checker, model, self.blank_result(job, model), comparator)
+        try:
+            result, job.evidence = check_model(checker, model, self.blank_result(job, model), comparator)
+        except MissingOperatorError as error:
+            # Another backend may have the operator, and so may a GPU in half precision.
+            if job.deployment.backend != model.runtime or not model.is_onnx_export:
+                raise
+            log_error(error)
+            finding = name_missing_operator(error, model.files[0], checker.task.module_paths)
+            explanation = with_remedies(Explanation([finding]), checker.task.why_no_repair)
+            reason = f'ONNX Runtime cannot load the model: it has no {error.operator}, which {finding.where} needs.'
+            return refused_by_runtime(self.blank_result(job, model), reason, explanation)
         return result
 
     def blank_result(self, job: Job, model: ConvertedModel) -> StageResult:

@@ -10,6 +10,8 @@ import numpy as np
 from mmdeploy_parity.check.interfaces import Task
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.comparator import P
+from mmdeploy_parity.explain.causes.base import Cause, MendedByExporting, NoRepair
+from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.runners.checkpoint import LoadedModel
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.samples.datasets import Annotations, Box, Labels
@@ -50,6 +52,14 @@ class DeployedTask(Task[P]):
 
     def prepare(self) -> None:
         """Run before the export: refuse what cannot be checked, and warn of what the configs alone show."""
+
+    def why_no_repair(self, cause: Cause) -> str | None:
+        subject = self.subject
+        # A run that has an export image has just made the export that this repair would make.
+        if isinstance(cause, MendedByExporting) and (subject.export_image or subject.model.lacks_weights):
+            return cause.advice
+        repair = cause.repair(ExportedDetector(subject.deployment, subject.model.module, subject.original))
+        return repair.reason if isinstance(repair, NoRepair) else None
 
     def picture(self, sample: ImageSample) -> np.ndarray:
         return sample.read()

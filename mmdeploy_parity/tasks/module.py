@@ -12,6 +12,7 @@ import torch
 from mmdeploy_parity.check.interfaces import Evidence, Probing
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.errors import InputError, RunnerError, describe, log_error
+from mmdeploy_parity.explain.causes.base import Cause, MendedByExporting
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.output_order import find_reordering, prove_reordering
@@ -45,6 +46,9 @@ class TorchTask(TensorTask):
     @property
     def module_paths(self) -> Collection[str]:
         return dict(self.module.named_modules()).keys()
+
+    def why_no_repair(self, cause: Cause) -> str | None:
+        return None if isinstance(cause, MendedByExporting) else cause.advice
 
     def explain(self, evidence: Evidence, search: Search) -> None:
         model, raw = evidence.converted.model, evidence.converted.rung.outputs

@@ -18,6 +18,7 @@ from mmdeploy.core.optimizers.function_marker import reset_mark_function_count
 from mmdeploy.core.rewriters import function_rewriter
 from mmengine import Config
 
+from mmdeploy_parity.upstream import mmyolo_import
 from mmdeploy_parity.upstream.patching import replaced
 from mmdeploy_parity.upstream.rewriter_speed import speed_up_rewriters
 
@@ -43,6 +44,7 @@ def reset_marks() -> None:
 @lru_cache(maxsize=1)
 def install() -> None:
     """Make the patches that every conversion needs, once per process."""
+    mmyolo_import.install()
     _let_rewriters_exit()
     speed_up_rewriters()
 
@@ -98,6 +100,12 @@ def supply_preprocessor(model_cfg: Config, codebase: str) -> bool:
     read, other = places[codebase]
     read['data_preprocessor'] = copy.deepcopy(other.get('data_preprocessor') or {})
     return True
+
+
+def drop_panoptic_annotations(model_cfg: Config) -> None:
+    """mmdeploy takes only ``LoadAnnotations`` out of the pipeline. Its panoptic kin needs a package that PyPI lacks."""
+    steps = model_cfg.test_pipeline
+    model_cfg.test_pipeline = [step for step in steps if not str(step['type']).endswith('LoadPanopticAnnotations')]
 
 
 def normalisation(model_cfg: Config) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +29,23 @@ def install() -> None:
     # For a model with no partition, RKNNModel imports its NMS from the module that held it before mmdeploy 1.0.
     moved = 'mmdeploy.codebase.mmdet.models.layers.bbox_nms'
     sys.modules.setdefault(moved, importlib.import_module('mmdeploy.mmcv.ops.nms'))
+    let_masks_export_on_cpu()
+
+
+@lru_cache(maxsize=1)
+def let_masks_export_on_cpu() -> None:
+    """The rewriter of RTMDet-Ins asks for its grid with no device, and mmdet's default is CUDA."""
+    from mmdeploy.codebase.mmdet.models.dense_heads import rtmdet_ins_head
+
+    stock = rtmdet_ins_head._mask_predict_by_feat_single
+
+    def on_own_device(head: Any, mask_feat: Any, *arguments: Any) -> Any:
+        generator = head.prior_generator
+        make_grid = partial(generator.single_level_grid_priors, device=mask_feat.device)
+        with replaced(generator, 'single_level_grid_priors', make_grid):
+            return stock(head, mask_feat, *arguments)
+
+    rtmdet_ins_head._mask_predict_by_feat_single = on_own_device
 
 
 # The head types that RKNNModel can post-process, by the class whose post-processing they use.
@@ -37,22 +54,33 @@ _HOST_HEADS = {
     'YOLOV3Head': 'YOLOV3Head',
     'YOLOv5Head': 'YOLOv5Head',
     'RTMDetHead': 'RTMDetSepBNHead',
+    # mmdeploy has no branch for these. RTMDet's serves any head that gives scores, then boxes.
+    'YOLOv6Head': 'RTMDetSepBNHead',
+    'YOLOv8Head': 'RTMDetSepBNHead',
     'RetinaHead': 'RetinaHead',
     'SSDHead': 'SSDHead',
 }
+_MORE_THAN_BOXES = {'RTMDetInsHead', 'RTMDetInsSepBNHead', 'RTMDetRotatedHead', 'YOLOXPoseHead', 'YOLOv5InsHead'}
 _heads: dict[str, Any] = {}
 
 
 def host_head_type(model_cfg: Config) -> str | None:
     """Return the name under which RKNNModel knows this model's head, or None if it cannot serve it."""
-    from mmdet.registry import MODELS
-
-    kind = model_cfg.model.get('bbox_head', {}).get('type')
-    head_class = MODELS.get(kind) if isinstance(kind, str) else kind
-    bases = [base.__name__ for base in getattr(head_class, '__mro__', ())]
-    if 'RTMDetInsHead' in bases:
+    bases = head_bases(model_cfg)
+    if _MORE_THAN_BOXES & set(bases):
         return None
     return next((_HOST_HEADS[name] for name in bases if name in _HOST_HEADS), None)
+
+
+def head_bases(model_cfg: Config) -> list[str]:
+    """Return the names of the head's class and of its bases. mmdet and mmyolo share some, so the scope decides."""
+    from mmdet.registry import MODELS
+
+    head = model_cfg.model.get('bbox_head', {})
+    kind = head.get('type')
+    with MODELS.switch_scope_and_registry(head.get('_scope_') or model_cfg.get('default_scope')) as registry:
+        head_class = registry.get(kind) if isinstance(kind, str) else kind
+    return [base.__name__ for base in getattr(head_class, '__mro__', ())]
 
 
 def modules_that_call(function: Callable) -> list[ModuleType]:

@@ -304,7 +304,9 @@ FAMILIES = {
     'fovea': Family('foveabox/fovea_r50_fpn_4xb4-1x_coco.py', fovea, WIDE, 300, 4, 6e-3),
     'fsaf': Family('fsaf/fsaf_r50_fpn_1x_coco.py', dense, WIDE, 300, 4, 6e-3),
     'htc': Family('htc/htc_r50_fpn_1x_coco.py', htc, WIDE, 250, 2, 5e-3),
-    'mask2former': Family('mask2former/mask2former_r50_8xb2-lsj-50e_coco-panoptic.py', maskformer, WIDE, 250, 2, 3e-3, 128),
+    'mask2former': Family(
+        'mask2former/mask2former_r50_8xb2-lsj-50e_coco-panoptic.py', maskformer, WIDE, 250, 2, 3e-3, 128
+    ),
     'maskformer': Family('maskformer/maskformer_r50_ms-16xb1-75e_coco.py', maskformer, WIDE, 250, 2, 3e-3, 128),
     'panoptic_fpn': Family('panoptic_fpn/panoptic-fpn_r50_fpn_1x_coco.py', panoptic_fpn, WIDE, 300, 2, 5e-3),
     'reppoints': Family('reppoints/reppoints-moment_r50_fpn_1x_coco.py', reppoints, WIDE, 250, 3, 6e-3),

@@ -71,7 +71,9 @@ def make_config(family: Family) -> Config:
             model=stock.model,
             test_pipeline=pipeline,
             test_dataloader=loader,
-            test_evaluator=dict(type=evaluator.type, ann_file='annotations.json', metric=evaluator.get('metric', 'segm')),
+            test_evaluator=dict(
+                type=evaluator.type, ann_file='annotations.json', metric=evaluator.get('metric', 'segm')
+            ),
             test_cfg=stock.test_cfg,
             visualizer=stock.visualizer,
         )

@@ -21,6 +21,8 @@ from mmdeploy_parity.store.fixed_dir import FixedDir
 
 OUT_OF_BUDGET = 'The repair has spent its budget. Raise --fix-builds or --fix-seconds.'
 NOTHING_TRIED = 'No repair was found for what is proven, so nothing was converted again.'
+NOTHING_PROVEN = 'No cause was proven, so there was nothing to repair.'
+NO_CURE = 'No repair is known for this crash. Its message is above, and its traceback in the log.'
 UNDECIDED = 'Nothing was converted again: the verdict is open, and no repair was found. Settle it first, as it says.'
 TOO_FEW_TO_SPEND = 'It passes. More calibration data would have to come from the test samples, which are too few.'
 UNCONFIRMED = 'Its repair was tried, and the recheck does not confirm it.'
@@ -157,7 +159,7 @@ def _is_mended(first: Report, latest: Report) -> bool:
 
 def _outcome(conversion: Conversion, first: Report, latest: Report) -> RepairResult:
     is_undecided = latest.verdict == 'inconclusive' and not latest.crashed
-    result = RepairResult(verdict=latest.verdict, reason=UNDECIDED if is_undecided else NOTHING_TRIED)
+    result = RepairResult(verdict=latest.verdict, reason=UNDECIDED if is_undecided else _why_untried(first))
     warned = _warnings(latest.stages)
     result.remaining = (
         [] if _is_mended(first, latest) else [*dict.fromkeys(found_causes(latest.stages, 'suspected') + warned)]
@@ -178,7 +180,23 @@ def _outcome(conversion: Conversion, first: Report, latest: Report) -> RepairRes
             result.reason = 'The repaired model passes in the simulator, but this board departs from the simulator.'
     for cause in result.remaining:
         result.reasons[cause] = conversion.reasons.get(cause, UNCONFIRMED if cause in tried else 'It was not repaired.')
+    result.unacceptable = [cause for cause in result.remaining if not _can_accept(cause, first, latest)]
     return result
+
+
+def _why_untried(first: Report) -> str:
+    if found_causes(first.stages):
+        return NOTHING_TRIED
+    return NO_CURE if first.crashed else NOTHING_PROVEN
+
+
+def _can_accept(cause: str, first: Report, latest: Report) -> bool:
+    """Whether the cause is proven in stages that have no other gap, and the reference can take it on."""
+    for report in (latest, first):
+        found = [(stage, one) for stage in report.stages for one in stage.causes if one.id == cause]
+        if found:
+            return all(one.can_accept and not stage.unexplained for stage, one in found)
+    return False
 
 
 def _confirms(latest: Report, cause: str) -> bool:

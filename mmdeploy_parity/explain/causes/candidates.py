@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, UNLIMITED, HeadCause, RestoredCause, intercept
-from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
+from mmdeploy_parity.explain.causes.export import HOST_NMS, MMYOLO_HEAD, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, before_nms, top_indices, with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.upstream.patching import replaced
@@ -88,10 +88,10 @@ class SoftmaxDoubleSlice(_CandidateCause):
 class NmsPreIgnored(_CandidateCause):
     id = 'nms_pre_ignored'
     description = 'The export ignores nms_pre, so candidates reach NMS that mmdet has dropped by then.'
-    source = f'{_DENSE_HEADS}/rtmdet_head.py, rtmdet_ins_head.py and fovea_head.py'
+    source = f'{_DENSE_HEADS}/rtmdet_head.py, rtmdet_ins_head.py, fovea_head.py and others'
 
     def find_head(self, export: ExportedDetector) -> Head | None:
-        return export.head('FoveaHead', 'RTMDetHead', 'RTMDetInsHead')
+        return export.head('CondInstBboxHead', 'FoveaHead', 'RTMDetHead', 'RTMDetInsHead', MMYOLO_HEAD, HOST_NMS)
 
     def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return with_settings(head.live_cfg, nms_pre=UNLIMITED)
@@ -134,7 +134,7 @@ class ScoreThrAfterCenterness(_CandidateCause):
     )
 
     def find_head(self, export: ExportedDetector) -> Head | None:
-        head = export.head('BaseDenseHead')
+        head = export.head('BaseDenseHead', 'CondInstBboxHead')
         return head if head and head.test_cfg.get('score_thr', 0) > 0 else None
 
     def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
@@ -148,10 +148,15 @@ class MultiLabel(_CandidateCause):
     source = f'{_DENSE_HEADS}/yolox_head.py'
 
     def find_head(self, export: ExportedDetector) -> Head | None:
-        head = export.head('YOLOXHead')
+        head = export.head('YOLOXHead', MMYOLO_HEAD)
+        if head and head.kind == MMYOLO_HEAD and head.test_cfg.get('multi_label'):
+            return None
         return head if head and head.module.num_classes > 1 else None
 
     def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
+        if head.kind == MMYOLO_HEAD:
+            return with_settings(head.live_cfg, multi_label=True)
+
         def around(predict: Callable, cls_scores: list, batch_img_metas: list, rescale: bool, **others: Any) -> list:
             # Each pass takes the best class of every anchor, and silences it for the next.
             found: list[Instances] = []
@@ -164,6 +169,25 @@ class MultiLabel(_CandidateCause):
             return [head.module._bbox_post_process(results=candidates, **arguments)]
 
         return intercept(head.module, 'predict_by_feat', around)
+
+
+@CAUSES.register_module('custom_activation_ignored')
+class CustomActivationIgnored(_CandidateCause):
+    id = 'custom_activation_ignored'
+    description = (
+        "The head's loss has its own way from logits to scores (custom_cls_channels). The export takes a plain "
+        'sigmoid or softmax.'
+    )
+
+    def find_head(self, export: ExportedDetector) -> Head | None:
+        head = export.head('BaseDenseHead', HOST_NMS)
+        return head if head and getattr(head.module.loss_cls, 'custom_cls_channels', False) else None
+
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
+        return replaced(head.module.loss_cls, 'custom_cls_channels', False)
+
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
+        return f'the export never calls {type(head.module.loss_cls).__name__}.get_activation'
 
 
 def _root_of_scores(candidates: Instances) -> Instances:
@@ -200,6 +224,7 @@ class HeadOverrideIgnored(HeadCause):
 
     def _overridden(self, head: Head) -> dict[str, Callable]:
         own = type(head.module)
-        base = next(base for base in own.__mro__ if base.__name__ == head.kind)
+        kind = 'BaseDenseHead' if head.kind == HOST_NMS else head.kind
+        base = next(base for base in own.__mro__ if base.__name__ == kind)
         inherited = {name: getattr(base, name) for name in self._METHODS if hasattr(base, name)}
         return {name: method for name, method in inherited.items() if getattr(own, name) is not method}

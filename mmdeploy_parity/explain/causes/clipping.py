@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
@@ -13,14 +13,23 @@ from mmdeploy_parity.explain.causes.detector import (
     RestoredCause,
     faithful_repair,
     intercept,
+    marked_letterbox,
 )
-from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
+from mmdeploy_parity.explain.causes.export import MMYOLO_HEAD, SOLO_HEADS, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.upstream.patching import replaced
 
-_NEVER_CLIPPED_IN_EXPORT = ('CenterNetHead', 'RTMDetHead', 'RTMDetInsHead', 'YOLOV3Head', 'YOLOXHead')
+_UNCLIPPED_IN_EXPORT_ALONE = ('CondInstBboxHead', 'RTMDetHead', 'RTMDetInsHead')
+_NEVER_CLIPPED_IN_EXPORT = (
+    'CenterNetHead',
+    'YOLOV3Head',
+    'YOLOXHead',
+    MMYOLO_HEAD,
+    *SOLO_HEADS,
+    *_UNCLIPPED_IN_EXPORT_ALONE,
+)
 _REWRITTEN_DETECTORS = (
     'DetectionTransformer',
     'SingleStageDetector',
@@ -65,9 +74,18 @@ class ClipToPadded(DetectorCause):
         from mmdet.models.roi_heads.mask_heads import fcn_mask_head
 
         def see_padding_as_image(predict: Callable, batch_inputs: Any, batch_data_samples: list, **others: Any) -> Any:
+            true_metas = [sample.metainfo for sample in batch_data_samples]
             for sample in batch_data_samples:
                 sample.set_metainfo({'img_shape': tuple(batch_inputs.shape[2:])})
-            return predict(batch_inputs, batch_data_samples, **others)
+
+            def crop_to_image(segment: Callable, **arguments: Any) -> Any:
+                return segment(**{**arguments, 'batch_img_metas': true_metas})
+
+            with ExitStack() as stack:
+                # The host crops a panoptic model's map of stuff, and it knows the image's size.
+                if getattr(model, 'semantic_head', None) is not None:
+                    stack.enter_context(intercept(model.semantic_head, 'predict', crop_to_image))
+                return predict(batch_inputs, batch_data_samples, **others)
 
         def paste(original: Callable, boxes: Any, img_h: int, img_w: int, **others: Any) -> Any:
             # mmdet's shortcut raises for a box that lies wholly in the padding.
@@ -83,17 +101,48 @@ class ClipToPadded(DetectorCause):
 class BoxesNotClipped(RestoredCause):
     id = 'boxes_not_clipped'
     description = (
-        'The export does not clip boxes to the image, as mmdet does. Boxes at an edge are larger, and so overlap '
-        'differently in NMS, which keeps some that mmdet removes.'
+        'The export does not clip boxes to the image, as PyTorch does, so boxes at an edge are larger. mmdet clips '
+        'before NMS, which then keeps other boxes too. mmyolo clips after it.'
     )
-    source = f'{MMDET_REWRITERS}/dense_heads/rtmdet_head.py'
-    advice = 'Run with --fix. Clipping the results afterwards does not undo what NMS did.'
+    source = f'{MMDET_REWRITERS}/dense_heads/rtmdet_head.py and others, and mmyolo/deploy/'
+    advice = "Run with --fix. Clipping the results yourself is enough only for mmyolo's heads."
 
     def find_head(self, export: ExportedDetector) -> Head | None:
-        return export.head('RTMDetHead', 'RTMDetInsHead')
+        # A faithful export of mmyolo has it too, unless it can tell the letterbox's bars.
+        knows_bars = 'letterbox_colour' in export.deployment.deploy_cfg.codebase_config
+        heads = export.stock_heads if knows_bars else export.heads
+        of_mmyolo = next((head for head in heads if head.kind == MMYOLO_HEAD), None)
+        return of_mmyolo or export.head(*_UNCLIPPED_IN_EXPORT_ALONE)
+
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
+        head = self.find_head(export)
+        if head and head.kind == MMYOLO_HEAD and marked_letterbox(export) is None:
+            return NoRepair(
+                'The graph cannot tell where the image ends: this pipeline resizes and pads in one step, so its bars '
+                'cannot be marked. Clip the boxes in your application.'
+            )
+        return super().repair(export)
 
     def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
-        return replaced(head.module.bbox_coder, 'clip_border', False)
+        if head.kind != MMYOLO_HEAD:
+            return replaced(head.module.bbox_coder, 'clip_border', False)
+
+        def around(predict: Callable, batch_img_metas: list, **others: Any) -> list:
+            unclipped = []
+
+            def keep_corners(post_process: Callable, **arguments: Any) -> Any:
+                instances = post_process(**arguments)
+                unclipped.append((instances, instances.bboxes.clone()))
+                return instances
+
+            with intercept(head.module, '_bbox_post_process', keep_corners):
+                results = predict(batch_img_metas=batch_img_metas, **others)
+            for instances, boxes in unclipped:
+                # After a letterbox, mmdeploy's wrapper does clip at the left and the top.
+                instances.bboxes = boxes.clamp(min=0) if 'pad_param' in batch_img_metas[0] else boxes
+            return results
+
+        return intercept(head.module, 'predict_by_feat', around)
 
 
 @CAUSES.register_module('clamp_negative_coords')
@@ -109,6 +158,8 @@ class ClampNegativeCoords(DetectorCause):
 
     def locate(self, export: ExportedDetector) -> str | None:
         packed = export.deployment.model_cfg.test_pipeline[-1].get('meta_keys', ())
+        if export.deployment.decodes_on_host or any(head.kind == MMYOLO_HEAD for head in export.heads):
+            return None  # There the wrapper does not clamp, or PyTorch does too.
         return 'End2EndModel' if export.heads and {'border', 'pad_param'} & set(packed) else None
 
     def imitate(self, export: ExportedDetector) -> Imitation:

@@ -10,8 +10,10 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal
 
 from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
-from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
+from mmdeploy_parity.explain.causes.export import HOST_NMS, MMYOLO_HEAD, SOLO_HEADS, ExportedDetector, Head
+from mmdeploy_parity.explain.causes.letterbox import with_marked_bars
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable, padding_marker
+from mmdeploy_parity.runners.preprocessing import deployed_steps, pipeline_changes, reference_steps
 from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.upstream.patching import replaced
 
@@ -19,6 +21,7 @@ LadderStepName = Literal['preprocessing', 'rewritten functions', 'exporter or ru
 MMDET_REWRITERS = 'mmdeploy/codebase/mmdet/models'
 # A count that no detector reaches, for the settings in which mmdet reads -1 as "all but the last".
 UNLIMITED = 1 << 30
+_BLIND_TO_PADDING = ('YOLOV3Head', 'YOLOXHead', MMYOLO_HEAD, *SOLO_HEADS)
 
 
 FAITHFUL_EXPORT = Repair(deploy_cfg={'codebase_config.faithful': True})
@@ -95,15 +98,40 @@ class RestoredCause(HeadCause):
 
 def faithful_repair(export: ExportedDetector, head: Head | None) -> Repair | NoRepair:
     """Return the change to a faithful export, with all that such an export needs to be exact."""
+    if head and head.kind == HOST_NMS:
+        return _cut_at_raw_outputs(head)
     if head is None or not head.restorable:
         return NoRepair('The faithful rewriters do not serve this head on this backend.')
     deploy_cfg, model_cfg = dict(FAITHFUL_EXPORT.deploy_cfg), {}
     if export.module('roi_head') is not None:
         deploy_cfg.update(exact_roi_align(export))
     preprocessor = export.deployment.model_cfg.model.get('data_preprocessor') or {}
-    if not padding_is_recognisable(preprocessor) and head.kind not in ('YOLOV3Head', 'YOLOXHead'):
+    if not padding_is_recognisable(preprocessor) and head.kind not in _BLIND_TO_PADDING:
         model_cfg['model.data_preprocessor.pad_value'] = padding_marker(preprocessor)
+    if head.kind == MMYOLO_HEAD and (marked := marked_letterbox(export)):
+        return Repair({**deploy_cfg, **marked.deploy_cfg}, marked.model_cfg)
     return Repair(deploy_cfg, model_cfg)
+
+
+def marked_letterbox(export: ExportedDetector) -> Repair | None:
+    """Return the changes that let a faithful export find the image between a letterbox's bars, if any can."""
+    deployment = export.deployment
+    marked = with_marked_bars(reference_steps(deployment))
+    if marked is None or with_marked_bars(deployed_steps(deployment)) is None:
+        return None
+    steps, colour = marked
+    return Repair({'codebase_config.letterbox_colour': colour}, pipeline_changes(deployment, steps))
+
+
+def _cut_at_raw_outputs(head: Head) -> Repair:
+    levels = range(head.module.prior_generator.num_levels)
+    part = dict(
+        save_file='model.onnx',
+        start=['detector_forward:input'],
+        end=['BaseDenseHead:output'],
+        output_names=[f'BaseDenseHead.{kind}.{level}' for kind in ('cls', 'loc') for level in levels],
+    )
+    return Repair({'partition_config': dict(type='rknn', apply_marks=True, partition_cfg=[part])})
 
 
 def exact_roi_align(export: ExportedDetector) -> dict[str, int]:

@@ -11,15 +11,25 @@ from mmengine import ConfigDict
 
 from mmdeploy_parity.runners.deployment import Deployment
 
+SOLO_HEADS = ('SOLOHead', 'SOLOV2Head')
+# All of mmyolo's box heads are exported as this one, whatever names they share with mmdet's.
+MMYOLO_HEAD = 'YOLOv5Head'
+# The kind of a dense head in an RKNN model with no partition. Its graph decodes the boxes, and the host runs NMS.
+HOST_NMS = 'RKNNModel'
+# The rewriters of these export plain NMS whatever its type. The others raise on one that ONNX lacks.
+DEAF_TO_NMS_TYPE = ('CondInstBboxHead', 'RTMDetInsHead', MMYOLO_HEAD, HOST_NMS)
 # The classes whose predict_by_feat mmdeploy rewrites. A head is exported as the first of them that it inherits from.
 _REWRITTEN_HEADS = frozenset(
     {
         *('BaseDenseHead', 'CenterNetHead', 'CondInstBboxHead', 'DETRHead', 'FoveaHead', 'GFLHead', 'RPNHead'),
         *('RTMDetHead', 'RTMDetInsHead', 'RepPointsHead', 'YOLOV3Head', 'YOLOXHead', 'BBoxHead'),
+        *SOLO_HEADS,
     }
 )
-_RESTORABLE_HEADS = ('BaseDenseHead', 'BBoxHead', 'GFLHead', 'RPNHead', 'RTMDetHead', 'YOLOV3Head', 'YOLOXHead')
-_WITHOUT_NMS = ('CenterNetHead', 'DETRHead')
+_WITHOUT_NMS = ('CenterNetHead', 'DETRHead', *SOLO_HEADS)
+_UNRESTORABLE_HEADS = (None, 'CenterNetHead', 'DETRHead')
+_SERVED_PREDICTS = ('BaseDenseHead', 'BaseMaskHead', 'BaseRoIHead', 'HybridTaskCascadeRoIHead')
+_HEAD_OWNERS = dict(rpn_head='rpn_head', bbox_head='bbox_head', roi_head='roi_head.bbox_head', mask_head='mask_head')
 
 
 @dataclass(frozen=True)
@@ -43,21 +53,26 @@ class Head:
 
 def head_kind(head: Any) -> str | None:
     """Return the name of the class whose rewriter exports a head."""
-    return next((base.__name__ for base in type(head).__mro__ if base.__name__ in _REWRITTEN_HEADS), None)
+    bases = [base.__name__ for base in type(head).__mro__]
+    if MMYOLO_HEAD in bases:
+        return MMYOLO_HEAD if _defined_by(head, 'predict_by_feat') == MMYOLO_HEAD else None
+    kind = next((name for name in bases if name in _REWRITTEN_HEADS), None)
+    return None if kind in SOLO_HEADS and _defined_by(head, 'predict_by_feat') != kind else kind
+
+
+def _defined_by(module: Any, method: str) -> str:
+    return next((base.__name__ for base in type(module).__mro__ if method in vars(base)), '')
 
 
 def is_restorable(owner: Any) -> bool:
     """Whether the faithful rewriters serve this dense head, or this RoI head."""
     is_roi_head = hasattr(owner, 'bbox_roi_extractor')
     head = last_stage(owner.bbox_head) if is_roi_head else owner
-
-    def defined_by(name: str) -> str:
-        return next((base.__name__ for base in type(owner).__mro__ if name in vars(base)), '')
-
     return (
-        head_kind(head) in _RESTORABLE_HEADS
-        and defined_by('predict') in ('BaseDenseHead', 'BaseRoIHead')
-        and (not is_roi_head or defined_by('predict_bbox') in ('CascadeRoIHead', 'StandardRoIHead'))
+        head_kind(head) not in _UNRESTORABLE_HEADS
+        and _defined_by(owner, 'predict') in _SERVED_PREDICTS
+        and (not is_roi_head or _defined_by(owner, 'predict_bbox') in ('CascadeRoIHead', 'StandardRoIHead'))
+        and (not is_roi_head or head.with_reg)
         and (owner.test_cfg or {}).get('nms', {}).get('type', 'nms') == 'nms'
     )
 
@@ -73,10 +88,12 @@ class ExportedDetector:
 
     Attributes:
         model: The PyTorch model.
+        original: The deployment that this one repairs, whose pipeline the reference runs.
     """
 
     deployment: Deployment
     model: Any
+    original: Deployment | None = None
 
     @property
     def post_processing(self) -> ConfigDict:
@@ -85,11 +102,11 @@ class ExportedDetector:
 
     @functools.cached_property
     def heads(self) -> list[Head]:
-        """The rewritten heads in the order in which they run. There are none if the host post-processes."""
+        """The rewritten heads in the order in which they run. There are none if the host runs the head's own code."""
         if self.deployment.decodes_on_host:
-            return []
+            return self._heads_before_host_nms()
         found = []
-        for path, owner in (('rpn_head', 'rpn_head'), ('bbox_head', 'bbox_head'), ('roi_head.bbox_head', 'roi_head')):
+        for owner, path in _HEAD_OWNERS.items():
             module = self.module(path)
             if module is not last_stage(module):
                 path, module = f'{path}.{len(module) - 1}', module[-1]
@@ -99,6 +116,12 @@ class ExportedDetector:
                 restorable = self.deployment.backend == 'onnxruntime' and is_restorable(self.module(owner))
                 found.append(Head(path, module, kind, copy.deepcopy(live_cfg), live_cfg, restorable))
         return found
+
+    def _heads_before_host_nms(self) -> list[Head]:
+        module = self.module('bbox_head')
+        if self.deployment.is_partitioned or head_kind(module) != 'BaseDenseHead':
+            return []
+        return [Head('bbox_head', module, HOST_NMS, copy.deepcopy(module.test_cfg), module.test_cfg, False)]
 
     @property
     def stock_heads(self) -> list[Head]:

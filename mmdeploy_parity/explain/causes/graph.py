@@ -38,9 +38,25 @@ class TracedShapeConstant(Cause):
     advice = 'Look for int(), .item() or an if on a shape in that module, or export with a fixed input_shape.'
 
 
+class OperatorUnsupported(Cause):
+    id = 'operator_unsupported'
+    description = "The file holds an operator that neither ONNX Runtime nor mmdeploy's library for it has."
+    source = "mmdeploy's symbolic functions, or torch's"
+    advice = 'For a deformable convolution, run with --fix. Otherwise replace that module, or use another backend.'
+
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
+        deployment = export.deployment
+        bases = {base.__name__ for module in export.model.modules() for base in type(module).__mro__}
+        if 'DeformConv2d' not in bases or deployment.deploy_cfg.codebase_config.get('standard_deform_conv'):
+            return NoRepair('Replace that module with one of standard operators, or convert for another backend.')
+        opset = max(16, deployment.ir_config.get('opset_version', 11))  # The first with GridSample.
+        return Repair({'codebase_config.standard_deform_conv': True, f'{deployment.ir_section}.opset_version': opset})
+
+
 class BatchCrosstalk(Cause):
     id = 'batch_crosstalk'
     description = 'The model has a batch axis, but an image gets other results in a batch than it gets alone.'
+    description_of_crash = 'The model has a batch axis, but it crashes on more than one image.'
     source = 'the trace that torch.onnx.export takes'
     advice = 'Run one image at a time, and take axis 0 out of dynamic_axes so that nobody does otherwise.'
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ from mmdeploy_parity.explain.causes.detector import (
     faithful_repair,
     intercept,
 )
-from mmdeploy_parity.explain.causes.export import ExportedDetector, last_stage
+from mmdeploy_parity.explain.causes.export import ExportedDetector, head_kind, last_stage
 from mmdeploy_parity.explain.causes.seams import with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
 
-_HOST = 'mmdeploy/codebase/mmdet/deploy/object_detection_model.py'
+HOST = 'mmdeploy/codebase/mmdet/deploy/object_detection_model.py'
 
 
 def _exports_masks(export: ExportedDetector) -> bool:
@@ -38,11 +38,28 @@ def _pastes_in_graph(export: ExportedDetector) -> bool:
     return _roi_mask_head(export) is not None and export.post_processing.get('export_postprocess_mask', False)
 
 
+def nearest_to_image(masks: torch.Tensor, scale_factor: tuple[float, float]) -> torch.Tensor:
+    """Undo the pipeline's resize of (n, height, width) masks by repeating pixels, as mmdeploy's wrapper does."""
+    size = math.ceil(masks.shape[1] / scale_factor[1]), math.ceil(masks.shape[2] / scale_factor[0])
+    return functional.interpolate(masks[None], size=size)[0]
+
+
+def _uncropped_condinst(model: Any) -> AbstractContextManager:
+    """CondInst cuts the padding off its masks. The export leaves it on, so the wrapper repeats other pixels."""
+    if head_kind(getattr(model, 'bbox_head', None)) != 'CondInstBboxHead':
+        return nullcontext()
+
+    def around(predict: Callable, img_meta: dict, **others: Any) -> torch.Tensor:
+        return predict(img_meta={**img_meta, 'img_shape': img_meta['batch_input_shape']}, **others)
+
+    return intercept(model.mask_head, '_predict_by_feat_single', around)
+
+
 @CAUSES.register_module('mask_thr_fixed')
 class MaskThrFixed(DetectorCause):
     id = 'mask_thr_fixed'
     description = "mmdeploy's Python wrapper cuts masks at 0.5, whatever the model's mask_thr_binary says."
-    source = _HOST
+    source = HOST
     advice = "Cut the model's mask output at mask_thr_binary in your application, or accept the difference."
     step = 'host post-processing'
 
@@ -64,12 +81,13 @@ class MaskResizedNearest(DetectorCause):
         "The export makes masks at the size of its input, and mmdeploy's Python wrapper enlarges them by repeating "
         "pixels. mmdet draws them smoothly at the image's own size."
     )
-    source = _HOST
+    source = HOST
     advice = 'For an R-CNN, set export_postprocess_mask=False. Otherwise resize bilinearly yourself, or accept it.'
     step = 'host post-processing'
 
     def locate(self, export: ExportedDetector) -> str | None:
-        whole_image_masks = _exports_masks(export) and export.head('RTMDetInsHead')
+        kinds = {head.kind for head in export.heads}
+        whole_image_masks = _exports_masks(export) and kinds & {'CondInstBboxHead', 'RTMDetInsHead'}
         return 'End2EndModel' if whole_image_masks or _pastes_in_graph(export) else None
 
     def imitate(self, export: ExportedDetector) -> Imitation:
@@ -77,17 +95,42 @@ class MaskResizedNearest(DetectorCause):
         crops = _pastes_in_graph(export)
 
         def around(predict: Callable, batch_inputs: Any, batch_data_samples: list, **_: Any) -> list:
-            samples = predict(batch_inputs, batch_data_samples, rescale=False)
+            with _uncropped_condinst(export.model):
+                samples = predict(batch_inputs, batch_data_samples, rescale=False)
             for sample in samples:
                 instances, (scale_x, scale_y) = sample.pred_instances, sample.scale_factor
                 instances.bboxes = instances.bboxes / instances.bboxes.new_tensor([scale_x, scale_y] * 2)
                 masks = instances.masks[:, : sample.img_shape[0], : sample.img_shape[1]] if crops else instances.masks
                 if len(masks):
-                    size = math.ceil(masks.shape[1] / scale_y), math.ceil(masks.shape[2] / scale_x)
-                    instances.masks = functional.interpolate(masks[None].float(), size=size)[0].bool()
+                    instances.masks = nearest_to_image(masks.float(), sample.scale_factor).bool()
             return samples
 
         return Imitation(self.id, patch=lambda model: intercept(model, 'predict', around))
+
+
+@CAUSES.register_module('empty_box_mask')
+class EmptyBoxMask(DetectorCause):
+    id = 'empty_box_mask'
+    description = (
+        "For a box with no width or no height, mmdeploy's Python wrapper spreads the mask across the whole image. On "
+        'the CPU, mmdet keeps it within a pixel of the box.'
+    )
+    source = HOST
+    advice = 'Drop the boxes that have no area in your application, or accept it.'
+    step = 'host post-processing'
+
+    def locate(self, export: ExportedDetector) -> str | None:
+        return 'End2EndModel' if _roi_mask_head(export) is not None and not _pastes_in_graph(export) else None
+
+    def imitate(self, export: ExportedDetector) -> Imitation:
+        from mmdet.models.roi_heads.mask_heads import fcn_mask_head
+
+        def paste(original: Callable, boxes: torch.Tensor, **others: Any) -> Any:
+            if (boxes[:, :2] == boxes[:, 2:]).any():
+                others['skip_empty'] = False
+            return original(boxes=boxes, **others)
+
+        return Imitation(self.id, patch=lambda _: intercept(fcn_mask_head, '_do_paste_mask', paste))
 
 
 @CAUSES.register_module('cascade_mask_logit_mean')

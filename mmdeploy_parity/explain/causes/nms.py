@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+from mmengine import ConfigDict
 
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.detector import (
@@ -16,7 +17,7 @@ from mmdeploy_parity.explain.causes.detector import (
     RestoredCause,
     intercept,
 )
-from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
+from mmdeploy_parity.explain.causes.export import DEAF_TO_NMS_TYPE, HOST_NMS, MMYOLO_HEAD, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms, top_indices, with_settings
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.runners.reference import Imitation
@@ -24,6 +25,12 @@ from mmdeploy_parity.runners.reference import Imitation
 _SOURCE = 'mmdeploy/mmcv/ops/nms.py'
 _SETTINGS = 'codebase_config.post_processing'
 _NO_CLASS_CAP = 100_000
+
+
+def _capped_head(export: ExportedDetector) -> Head | None:
+    """Return the last head, if its NMS obeys the deploy config's caps."""
+    head = export.nms_head
+    return head if head and head.kind != HOST_NMS else None
 
 
 class _NmsCause(RestoredCause):
@@ -76,6 +83,30 @@ class NmsOptionsIgnored(_NmsCause):
         ]
 
 
+@CAUSES.register_module('nms_type_ignored')
+class NmsTypeIgnored(_NmsCause):
+    id = 'nms_type_ignored'
+    description = 'The model asks for another kind of NMS, such as soft_nms. The export runs the plain one.'
+    advice = "Accept it, or set type='nms' in the test_cfg and measure the accuracy again."
+    nesting = -1
+    _OF_PLAIN_NMS = ('iou_threshold', 'class_agnostic', 'offset', 'score_threshold', 'max_num')
+
+    def find_head(self, export: ExportedDetector) -> Head | None:
+        head = export.head(*DEAF_TO_NMS_TYPE)
+        return head if head and head.test_cfg.get('nms', {}).get('type', 'nms') != 'nms' else None
+
+    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
+        head = self.find_head(export)
+        return super().repair(export) if head and head.kind == HOST_NMS else NoRepair('ONNX has only plain NMS.')
+
+    def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
+        kept = {key: value for key, value in head.live_cfg.nms.items() if key in self._OF_PLAIN_NMS}
+        return with_settings(head.live_cfg, nms=ConfigDict(type='nms', **kept))
+
+    def warn(self, head: Head, export: ExportedDetector) -> str | None:
+        return f'the export runs plain NMS in place of {head.test_cfg.nms.type}'
+
+
 @CAUSES.register_module('per_class_cap')
 class PerClassCap(_NmsCause):
     id = 'per_class_cap'
@@ -83,12 +114,10 @@ class PerClassCap(_NmsCause):
     advice = 'Run with --fix, or raise max_output_boxes_per_class under codebase_config.post_processing.'
 
     def find_head(self, export: ExportedDetector) -> Head | None:
-        head = export.nms_head
-        return (
-            head
-            if head and head.kind != 'RPNHead' and self._cap(export) < min(model_cap(head), _NO_CLASS_CAP)
-            else None
-        )
+        head = _capped_head(export)
+        if head is None or head.kind == 'RPNHead':
+            return None
+        return head if self._cap(export) < min(model_cap(head), _NO_CLASS_CAP) else None
 
     @contextmanager
     def patch(self, head: Head, export: ExportedDetector) -> Iterator[None]:
@@ -121,7 +150,8 @@ class PerClassCap(_NmsCause):
 def model_cap(head: Head) -> int:
     """Return the most boxes that mmdet returns for an image. YOLOX's head never reads ``max_per_img``."""
     cap = head.test_cfg.get('max_per_img', -1)
-    return cap if cap > 0 and head.kind != 'YOLOXHead' else UNLIMITED
+    is_yolox = head.kind == 'YOLOXHead' or head.test_cfg.get('yolox_style', False)
+    return cap if cap > 0 and not is_yolox else UNLIMITED
 
 
 @CAUSES.register_module('keep_top_k')
@@ -132,7 +162,7 @@ class KeepTopK(_NmsCause):
     nesting = 1
 
     def find_head(self, export: ExportedDetector) -> Head | None:
-        head = export.nms_head
+        head = _capped_head(export)
         return head if head and 0 < self._cap(head, export) < model_cap(head) else None
 
     def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
@@ -161,7 +191,7 @@ class PreTopK(DetectorCause):
     nesting = 2
 
     def locate(self, export: ExportedDetector) -> str | None:
-        head = export.nms_head
+        head = _capped_head(export)
         capped = export.post_processing.get('pre_top_k', -1) > 0
         return head.path if head and capped and head.kind != 'FoveaHead' else None
 
@@ -207,7 +237,10 @@ class MinBboxSizeIgnored(RestoredCause):
     description = 'The export ignores min_bbox_size, and keeps small boxes, even those with no area, that mmdet drops.'
     source = f'{MMDET_REWRITERS}/dense_heads/'
     advice = 'Drop the small boxes in your application, or run with --fix where the setting is 0 or that of an RPN.'
-    _FILTERING_HEADS = ('BaseDenseHead', 'FoveaHead', 'GFLHead', 'RPNHead', 'RTMDetHead', 'RTMDetInsHead', 'YOLOV3Head')
+    _FILTERING_HEADS = (
+        *('BaseDenseHead', 'CondInstBboxHead', 'FoveaHead', 'GFLHead', 'RPNHead', 'RTMDetHead', 'RTMDetInsHead'),
+        *('RepPointsHead', 'YOLOV3Head', MMYOLO_HEAD, HOST_NMS),
+    )
 
     def find_head(self, export: ExportedDetector) -> Head | None:
         for head in export.heads:
@@ -224,7 +257,8 @@ class MinBboxSizeIgnored(RestoredCause):
 
     @staticmethod
     def _needs_image_scale(head: Head) -> bool:
-        return head.kind != 'RPNHead' and head.test_cfg.min_bbox_size > 0
+        """The first two filter in the input's pixels, and the host knows the image's."""
+        return head.kind not in ('CondInstBboxHead', 'RPNHead', HOST_NMS) and head.test_cfg.min_bbox_size > 0
 
     def patch(self, head: Head, export: ExportedDetector) -> AbstractContextManager:
         return with_settings(head.live_cfg, min_bbox_size=-1)

@@ -12,15 +12,15 @@ from mmdeploy_parity.runners.preprocessing import (
     Steps,
     fit_steps,
     has_two_pipelines,
-    is_annotation,
+    pipeline_changes,
     reference_steps,
+    step_kind,
     top_level_steps,
 )
 from mmdeploy_parity.runners.reference import Imitation
-from mmdeploy_parity.upstream.mmdeploy_fixes import dataset_pipeline
 
 WHERE = 'test_pipeline'
-_SOURCE = 'mmdeploy/codebase/mmdet/deploy/object_detection.py'
+SOURCE = 'mmdeploy/codebase/mmdet/deploy/object_detection.py'
 
 
 def _keeps_ratio(steps: Steps) -> bool:
@@ -34,7 +34,7 @@ class PipelineDiffers(DetectorCause):
         "mmdeploy preprocesses with the config's top-level test_pipeline, while mmdet tests with the pipeline of "
         'test_dataloader. The two differ in this config.'
     )
-    source = _SOURCE
+    source = SOURCE
     advice = 'Give test_pipeline and test_dataloader.dataset.pipeline the same steps.'
     step = 'preprocessing'
     nesting = -1
@@ -56,7 +56,7 @@ class PipelineDiffers(DetectorCause):
 class _FixedShape(DetectorCause):
     """mmdeploy fits the pipeline to ``input_shape``."""
 
-    source = _SOURCE
+    source = SOURCE
     step = 'preprocessing'
 
     def imitate(self, export: ExportedDetector) -> Imitation:
@@ -80,29 +80,38 @@ class KeepRatioDropped(_FixedShape):
         return 'input_shape makes the export ignore keep_ratio=True, so images will be stretched'
 
     def repair(self, export: ExportedDetector) -> Repair | NoRepair:
-        steps, shape = reference_steps(export.deployment), export.deployment.input_shape or (0, 0)
-        position, resize = next((index, step) for index, step in enumerate(steps) if _keeps_ratio([step]))
-        # The longer edge of the scale goes to the longer edge of an image, whichever way that lies.
-        longest = int(np.max(resize.get('scale') or 0))
+        shape, longest = export.deployment.input_shape or (0, 0), longest_edge(reference_steps(export.deployment))
         if not 0 < longest <= min(shape):
             return NoRepair(
                 f"The model's own resize gives edges of up to {longest or 'any number of'} pixels, which the fixed "
                 f'shape {shape[0]}x{shape[1]} cannot hold.'
             )
-        # mmdeploy edits only the transforms whose type is exactly 'Resize'.
-        resize['type'] = 'mmdet.Resize'
-        pad = next((step for step in steps if step['type'] == 'Pad'), None)
-        if pad is None:
-            pad = dict(type='Pad', pad_val=dict(img=_neutral_colour(export)))
-            steps.insert(position + 1, pad)
-        for key in ('pad_to_square', 'size_divisor'):
-            pad.pop(key, None)
-        pad['size'] = shape
-        changes = {'test_pipeline': steps}
-        if 'pipeline' in (export.deployment.model_cfg.get('test_dataloader') or {}).get('dataset', ()):
-            annotations = [step for step in dataset_pipeline(export.deployment.model_cfg) or () if is_annotation(step)]
-            changes['test_dataloader.dataset.pipeline'] = [*steps[:-1], *annotations, steps[-1]]
-        return Repair(model_cfg=changes)
+        return Repair(model_cfg=letterboxed(export, shape))
+
+
+def _proportional_resize(steps: Steps) -> dict | None:
+    return next((step for step in steps if step_kind(step) == 'Resize' and step.get('keep_ratio')), None)
+
+
+def longest_edge(steps: Steps) -> int:
+    """Return the longest edge that a resize in proportion gives, whichever way an image lies. 0 if there is none."""
+    return int(np.max((_proportional_resize(steps) or {}).get('scale') or 0))
+
+
+def letterboxed(export: ExportedDetector, shape: tuple[int, int]) -> dict[str, Steps]:
+    """Return the changes to the model config that keep its resize in proportion, and pad to ``shape``."""
+    steps = reference_steps(export.deployment)
+    resize = _proportional_resize(steps) or {}
+    # mmdeploy edits only the transforms whose type is exactly 'Resize'.
+    resize['type'] = 'mmdet.Resize'
+    pad = next((step for step in steps if step_kind(step) == 'Pad'), None)
+    if pad is None:
+        pad = dict(type='Pad', pad_val=dict(img=_neutral_colour(export)))
+        steps.insert(steps.index(resize) + 1, pad)
+    for key in ('pad_to_square', 'size_divisor'):
+        pad.pop(key, None)
+    pad['size'] = shape
+    return pipeline_changes(export.deployment, steps)
 
 
 def _neutral_colour(export: ExportedDetector) -> tuple[int, ...]:

@@ -6,11 +6,14 @@ from mmdeploy_parity.explain.causes import (  # noqa: F401
     candidates,
     catalogue,
     clipping,
+    fixed_shape,
     masks,
     nms,
     preprocessing,
     programs,
     proposals,
+    rknn_host,
+    solo,
 )
 from mmdeploy_parity.explain.causes.codebases import classification, pose, segmentation  # noqa: F401
 from mmdeploy_parity.explain.causes.detector import DetectorCause

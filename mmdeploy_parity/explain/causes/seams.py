@@ -40,13 +40,17 @@ def before_nms(head: Head, edit: Callable[[Instances], Instances]) -> AbstractCo
             results.scores = results.scores * results.pop('score_factors')
         return post_process(results=edit(results), **arguments)
 
-    return intercept(head.module, '_bbox_post_process', around)
+    return intercept(head.module, _nms_method(head), around)
 
 
 def after_nms(head: Head, edit: Callable[[Instances], Instances]) -> AbstractContextManager:
     """Edit the boxes that a head keeps for one image. They come sorted by score."""
-    name = '_predict_by_feat_single' if head.kind == 'BBoxHead' else '_bbox_post_process'
-    return intercept(head.module, name, lambda predict, **arguments: edit(predict(**arguments)))
+    return intercept(head.module, _nms_method(head), lambda predict, **arguments: edit(predict(**arguments)))
+
+
+def _nms_method(head: Head) -> str:
+    own = dict(BBoxHead='_predict_by_feat_single', RTMDetInsHead='_bbox_mask_post_process')
+    return own.get(head.kind, '_bbox_post_process')
 
 
 def top_indices(scores: torch.Tensor, count: int) -> torch.Tensor:

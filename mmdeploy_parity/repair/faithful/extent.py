@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from mmdeploy_parity.explain.causes.letterbox import MARK
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable
 
 
@@ -31,6 +33,25 @@ def image_extent(preprocessor: Any, images: torch.Tensor) -> torch.Tensor:
     # Padding is added at the right and the bottom, so the first row and the first column tell all.
     width, height = length(images[:, :, 0, :]), length(images[:, :, :, 0])
     return torch.stack([width, height, width, height], 1).unsqueeze(1)
+
+
+def letterbox_frame(preprocessor: Any, images: torch.Tensor, colour: Sequence[float]) -> torch.Tensor:
+    """Return the corners of each image between bars of a marked BGR colour, in the shape (batch, 1, 4)."""
+    mean, std = (
+        float(getattr(preprocessor, key).flatten()[0]) if hasattr(preprocessor, key) else neutral
+        for key, neutral in (('mean', 0), ('std', 1))
+    )
+    # No pixel has the mark in any channel, so the first tells all.
+    marked = (colour[-1 if preprocessor._channel_conversion else 0] - mean) / std
+    distance = (images[:, 0] - marked).abs()
+    corners = []
+    for line in (distance.amax(1), distance.amax(2)):
+        is_image = (line > MARK / 4 / std).to(images.dtype)
+        seen = is_image.cumsum(1)
+        start = (seen == 0).to(images.dtype).sum(1)
+        corners.append((start, start + is_image.sum(1)))
+    (left, right), (top, bottom) = corners
+    return torch.stack([left, top, right, bottom], 1).unsqueeze(1)
 
 
 def clip(boxes: torch.Tensor, coder: Any, extent: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from mmdet.models.roi_heads import CascadeRoIHead
+from mmdet.models.roi_heads import CascadeRoIHead, HybridTaskCascadeRoIHead
 from mmdet.structures.bbox import get_box_tensor
 
 from mmdeploy_parity.repair.faithful import selection
@@ -15,13 +15,18 @@ from mmdeploy_parity.repair.faithful.selection import Results, keep_if
 
 def predict_rois(roi_head: Any, features: Any, proposals: torch.Tensor, extent: torch.Tensor, metas: list) -> tuple:
     """Turn (batch, n, 5) proposals into detections, with masks if the head predicts them."""
-    results = _predict_boxes(roi_head, features, proposals, extent)
+    is_hybrid = isinstance(roi_head, HybridTaskCascadeRoIHead)
+    context = dict(semantic_feat=roi_head.semantic_head(features)[1]) if is_hybrid and roi_head.with_semantic else {}
+    results = _predict_boxes(roi_head, features, proposals, extent, context)
     if not roi_head.with_mask:
         return results
     if not isinstance(roi_head, CascadeRoIHead):
         return roi_head.predict_mask(features, metas, results)
     rois = _as_rois(results[0][..., :4])
-    stages = [roi_head._mask_forward(stage, features, rois)['mask_preds'] for stage in range(roi_head.num_stages)]
+    if is_hybrid:
+        stages = roi_head._mask_forward(-1, features, rois, training=False, **context)['mask_preds']
+    else:
+        stages = [roi_head._mask_forward(stage, features, rois)['mask_preds'] for stage in range(roi_head.num_stages)]
     mean = torch.stack(stages).sigmoid().mean(0)
     # The mask head takes logits. The clamp keeps them finite.
     mean = mean.clamp(1e-7, 1 - 1e-7)
@@ -34,16 +39,20 @@ def _as_rois(boxes: torch.Tensor) -> torch.Tensor:
     return torch.cat([images + torch.zeros_like(boxes[..., :1]), boxes], 2).reshape(-1, 5)
 
 
-def _predict_boxes(roi_head: Any, features: Any, proposals: torch.Tensor, extent: torch.Tensor) -> Results:
+def _predict_boxes(
+    roi_head: Any, features: Any, proposals: torch.Tensor, extent: torch.Tensor, context: dict
+) -> Results:
     is_cascade = isinstance(roi_head, CascadeRoIHead)
     heads = list(roi_head.bbox_head) if is_cascade else [roi_head.bbox_head]
     batch, boxes, stage_logits = proposals.shape[0], proposals[..., :4], []
     for stage, head in enumerate(heads):
-        outputs = roi_head._bbox_forward(*([stage] if is_cascade else []), features, _as_rois(boxes))
+        outputs = roi_head._bbox_forward(*([stage] if is_cascade else []), features, _as_rois(boxes), **context)
         stage_logits.append(outputs['cls_score'])
         deltas = outputs['bbox_pred'].reshape(batch, boxes.shape[1], -1)
         if head is not heads[-1] and not head.reg_class_agnostic:
-            top_class = _probabilities(head, outputs['cls_score']).argmax(1).reshape(batch, -1, 1)
+            merits = outputs['cls_score']
+            merits = head.loss_cls.get_activation(merits) if head.custom_activation else merits
+            top_class = merits[:, :-1].argmax(1).reshape(batch, -1, 1)
             deltas = deltas.gather(2, 4 * top_class + torch.arange(4, device=deltas.device))
         decoded = get_box_tensor(head.bbox_coder.decode(boxes, deltas))
         boxes = clip(decoded.reshape(batch, -1, 4), head.bbox_coder, extent)

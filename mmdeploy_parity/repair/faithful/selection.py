@@ -85,9 +85,17 @@ def nms_of_pairs(
     boxes: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor, nms: Mapping[str, Any], cap: int
 ) -> Results:
     """Select among (batch, n, 4) boxes, each with one score and one label."""
+    found, kept = survivors(boxes, scores, labels, nms, cap)
+    return found, keep_if(found[..., 4] > 0, labels.gather(1, kept))
+
+
+def survivors(
+    boxes: torch.Tensor, scores: torch.Tensor, labels: torch.Tensor, nms: Mapping[str, Any], cap: int
+) -> Results:
+    """Do as `nms_of_pairs`, but return each survivor's place among the candidates, and not its label."""
     apart = boxes
     if not nms.get('class_agnostic'):  # Boxes of different classes are moved apart, as in mmcv.
         apart = boxes + labels.unsqueeze(2).to(boxes.dtype) * (boxes.max() + 1)
     images, _, indices = suppress(apart, scores.unsqueeze(2), nms, cap).unbind(1)
     found = torch.cat([boxes, scores.unsqueeze(2)], 2)[images, indices]
-    return collect(images, found, labels[images, indices], boxes.shape[0], cap)
+    return collect(images, found, indices, boxes.shape[0], cap)

@@ -75,7 +75,7 @@ def read_program(deployment: Deployment, model: Any) -> Program:
         return _with_raw_head(feed, deployment, model.bbox_head)
     if list(deployment.ir_config.get('output_names') or ())[:2] != ['dets', 'labels'] or deployment.is_partitioned:
         raise UnwritableError('outputs other than dets and labels')
-    if str(deployment.model_cfg.model.type).startswith('SOLO'):
+    if str(deployment.model_cfg.model.type).startswith(('SOLO', 'Panoptic')):
         raise UnwritableError('a model that predicts masks alone')
     return Program(feed, Reading())
 

@@ -14,6 +14,7 @@ from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Sid
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
+from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.programs import SdkMaskRace
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.programs.case import ProgramCase
@@ -67,6 +68,9 @@ class SdkModel(ProgramModel):
             return max(results, key=lambda found: len(np.setxor1d(found.scores.round(3), expected.scores.round(3))))
 
         return Rung(run)
+
+    def why_no_repair(self, cause: Cause, task: Task) -> str | None:
+        return task.why_no_repair(cause)
 
     def not_checked(self) -> list[str]:
         sentences = [OTHER_BUILDS]

@@ -14,6 +14,8 @@ import numpy as np
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Side, Task
 from mmdeploy_parity.compare.comparator import Judgement, P
 from mmdeploy_parity.compare.tensors import TensorComparator
+from mmdeploy_parity.errors import RunnerError
+from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.files import absolute
@@ -114,6 +116,9 @@ class SimulatedModel(ConvertedModel):
         if assumed := self._assumed():
             sentences.append(f"The model's {assumed} assumed. State its input as model_input in the settings.")
         return sentences
+
+    def why_no_repair(self, cause: Cause, task: Task) -> str | None:
+        return None if cause.build_repairs or cause.family == 'feed' else cause.advice
 
     def limits(self, evidence: Evidence) -> list[Limit]:
         """Return what keeps it from a pass, however well it agrees."""
@@ -276,6 +281,10 @@ class HostedModel(SimulatedModel):
 
     def right_feed(self, task: Task, sample: Sample) -> Arrays:
         arrays = task.feed(sample) if self.host_normalises else task.raw_feed(sample)
+        for port, array in zip(self.built.ports, arrays):
+            # The runtime counts only the values, and would take a portrait input for a landscape one.
+            if array.shape[1:] not in [shape[1:] for shape in (port.shape, *port.shapes)]:
+                raise RunnerError(f'The RKNN model takes the shape {port.shape}, and this input has {array.shape}.')
         return [port.feed(np.asarray(array)) for port, array in zip(self.built.ports, arrays)]
 
     def fingerprint(self, digest: Callable[[Path], str]) -> object | None:
@@ -284,6 +293,9 @@ class HostedModel(SimulatedModel):
         files = fingerprint_of([build.onnx_file, *(file for row in build.calibration for file in row)], digest)
         settings = build.model_dump(exclude={'onnx_file', 'calibration'})
         return files and (files, settings, self.host_normalises, _packages_of(self._settings.rknn_python))
+
+    def why_no_repair(self, cause: Cause, task: Task) -> str | None:
+        return task.why_no_repair(cause) if cause.family == 'feed' else super().why_no_repair(cause, task)
 
     def for_other_ranks(self) -> dict[str, Any]:
         return dict(build=self.built.build.model_dump(mode='json'), host_normalises=self.host_normalises)

@@ -6,12 +6,16 @@ from collections.abc import Mapping
 
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.explain.case import DetectorCase, Outputs
+from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
+from mmdeploy_parity.explain.causes.fixed_shape import FixedInputShape
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
 from mmdeploy_parity.explain.detector import Investigation
 from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
 from mmdeploy_parity.explain.explanation import Explanation, Search
+from mmdeploy_parity.explain.file_shape import Refusal, find_refusal
 from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.detections import DetectionSummary
+from mmdeploy_parity.results.explanation import Experiment, Finding
 from mmdeploy_parity.runners.rounding import rounding_variants
 
 
@@ -50,20 +54,48 @@ def explain_detector(case: DetectorCase, evidence: Evidence[Detections], search:
     """
     explanation = search.explanation
     reference, converted = by_sample(evidence)
+    refusal = find_refusal(case, converted)
+    if refusal:
+        # The other causes are sought where the file gives results.
+        taken = [sample for sample in converted if sample not in refusal.samples]
+        refused_gap = case.gap(reference, converted, refusal.samples)
+        reference = {**{sample: reference[sample] for sample in taken}, **refusal.reference}
+        converted = {**{sample: converted[sample] for sample in taken}, **refusal.converted}
     investigation = Investigation(case, reference, converted, explanation, search.save)
     try:
-        investigation.run()
+        if refusal and not differs(case.gap(reference, converted)):
+            explanation.unexplained = False
+        else:
+            investigation.run()
     finally:
+        if refusal:
+            explanation.findings.append(_fixed_shape(case, refusal, refused_gap, investigation.reconciled))
         if mismatch:
             _mention_checkpoint(explanation, mismatch)
     for finding in explanation.findings:
-        if finding.id in search.accept and finding.status == 'proven':
+        if finding.id in search.accept and finding.status == 'proven' and finding.can_accept:
             finding.status = 'accepted'
     if investigation.reconciled and all(finding.status == 'accepted' for finding in explanation.findings):
         imitated, undone = investigation.reconciled
         explanation.accepted_reference = {sample.name: found for sample, found in imitated.items()}
         if undone is not converted:
             explanation.accepted_converted = {sample.name: found for sample, found in undone.items()}
+
+
+def _fixed_shape(
+    case: DetectorCase, refusal: Refusal, refused_gap: DetectionSummary, reconciled: tuple[Outputs, Outputs] | None
+) -> Finding:
+    height, width = refusal.shape
+    ours, theirs = reconciled or (refusal.reference, refusal.converted)
+    experiment = Experiment(
+        method="Refused images were run again, resized so that their input has the file's shape.",
+        gap_with=refused_gap,
+        gap_without=case.gap(ours, theirs, refusal.converted),
+    )
+    evidence = f'It takes {width}x{height}, and refuses {plural(len(refusal.samples), "image")}.'
+    finding = FixedInputShape().finding('proven', 'input', evidence=evidence, experiment=experiment)
+    finding.can_accept = False
+    return finding
 
 
 def _mention_checkpoint(explanation: Explanation, mismatch: str) -> None:

@@ -10,7 +10,7 @@ from mmdeploy_parity.check.interfaces import Evidence, FailedProbe, Probing
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.case import DetectorCase
-from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
+from mmdeploy_parity.explain.causes.graph import BatchCrosstalk, CheckpointMismatch
 from mmdeploy_parity.explain.probes import have_one_shape, probe_batch, probe_sizes
 from mmdeploy_parity.results.explanation import Probe
 from mmdeploy_parity.results.report import Limit
@@ -102,9 +102,11 @@ class Prober:
         if finding.id in self._subject.settings.accept:
             finding.status = 'accepted'
             return True
-        lead = (
-            'Single images agree, but a batch of two does not.' if self._agrees else f'The probe of {probe.name} fails.'
-        )
+        crashes = finding.description == BatchCrosstalk.description_of_crash
+        if self._agrees:
+            lead = f'Single images agree, but a batch of two {"crashes" if crashes else "does not"}.'
+        else:
+            lead = f'The probe of {probe.name} {"crashes" if crashes else "fails"}.'
         self._probing.limits.append(Limit(verdict='fail', reason=f'{lead} {probe.reason}'))
         self._agrees = False
         return True

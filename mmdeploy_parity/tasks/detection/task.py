@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Rung
 from mmdeploy_parity.compare.comparator import Criteria, Judgement
 from mmdeploy_parity.compare.detections import DetectionComparator
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.errors import InputError, UnusableSampleError, log_error
 from mmdeploy_parity.explain.case import DetectorCase
-from mmdeploy_parity.explain.causes.crashes import foretell_crash
+from mmdeploy_parity.explain.causes.crashes import foretell_crash, mended_crash
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
+from mmdeploy_parity.explain.causes.fixed_shape import FixedInputShape
 from mmdeploy_parity.explain.causes.registered import applicable_causes
 from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.explain.file_shape import declared_shape
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.results.accuracy import Accuracy
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runners.host import DeployedDetector, require_host_head
-from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
+from mmdeploy_parity.runners.preprocessing import Pipelines, deployed_steps, reference_steps, shape_follows_the_image
 from mmdeploy_parity.runners.reference import Imitation, ReferenceDetector
-from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError
+from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, write_image
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.store.samples import StoredSample
@@ -48,7 +52,7 @@ class DetectionTask(DeployedTask[Detections]):
     def __init__(self, subject: Subject):
         super().__init__(subject)
         self.has_labels = subject.annotations is not None
-        self._export = ExportedDetector(subject.deployment, subject.model.module)
+        self._export = ExportedDetector(subject.deployment, subject.model.module, subject.original)
         self._pipelines = Pipelines()
         self._digests: dict[Path, str] = {}
 
@@ -66,6 +70,24 @@ class DetectionTask(DeployedTask[Detections]):
                 subject.run.notice(f'{cause.id}: {warning}.')
         if crash := foretell_crash(self._export):
             subject.run.notice(crash.message)
+        if subject.export_image and (mended := mended_crash(self._export)):
+            subject.run.notice(mended)
+        if self._refuses_other_proportions:
+            subject.run.notice(
+                f"{FixedInputShape.id}: with no dynamic axes the file takes only the export image's input shape, and "
+                'the pipeline gives images of other proportions another.'
+            )
+
+    @cached_property
+    def _refuses_other_proportions(self) -> bool:
+        deployment = self.subject.deployment
+        if deployment.has_dynamic_shape:
+            return False
+        try:
+            return shape_follows_the_image(deployed_steps(deployment), self._pipelines, Path(self._scratch.name))
+        except UnusableSampleError as error:  # A loader of the user's may need more than an image.
+            log_error(error)
+            return False
 
     @cached_property
     def output_names(self) -> Sequence[str] | None:  # type: ignore[override]
@@ -98,6 +120,12 @@ class DetectionTask(DeployedTask[Detections]):
 
     def predict(self, sample: ImageSample, engine: Engine) -> Detections:
         return self._deployed.run(sample, engine)
+
+    def sample_as_traced(self, rung: Rung[Detections]) -> ImageSample | None:
+        shape = declared_shape(rung.engine) if self._refuses_other_proportions else None
+        if self.export_sample or shape is None:
+            return self.export_sample
+        return write_image(Path(self._scratch.name, 'as_traced.png'), np.zeros((*shape, 3), np.uint8))
 
     def identify(self, sample: ImageSample) -> StoredSample:
         if sample.path not in self._digests:
@@ -144,9 +172,20 @@ class DetectionTask(DeployedTask[Detections]):
         scores = f'Scores below {evidence.comparator.criteria.score_threshold:g}'
         wrapper = ["Your own program's pre- and post-processing: mmdeploy's Python wrapper did both."]
         return [
+            *self._outside_the_comparison(),
             *([] if evidence.converted.model.processes_images else wrapper),
             f'{scores}, except in mAP.' if self.has_labels else f'{scores}, and mAP, which needs annotations.',
         ]
+
+    def _outside_the_comparison(self) -> Iterator[str]:
+        model_cfg = self.subject.original.model_cfg
+        test_cfg = model_cfg.model.get('test_cfg') or {}
+        if self._refuses_other_proportions:
+            yield "Images of other proportions than the export image's, which the file refuses."
+        if ((model_cfg.get('test_dataloader') or {}).get('dataset') or {}).get('batch_shapes_cfg'):
+            yield "The shapes that batch_shapes_cfg gives in mmyolo's tests: PyTorch ran the pipeline alone."
+        if test_cfg.get('panoptic_on') and test_cfg.get('instance_on'):
+            yield 'Instances: only the panoptic map was compared.'
 
     def _reference_with(self, imitations: Sequence[Imitation]) -> Rung[Detections]:
         key = self._keys.reference(imitations)
