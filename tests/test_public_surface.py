@@ -25,7 +25,7 @@ NAMES = [
 COMMON = '--report-dir --accept --no-explain --no-cache --fix --fix-builds --fix-seconds --rknn-python'
 WITH_CONFIGS = (
     f'{COMMON} --test-img --quant-image-dir --device --test-dataloader --image-root --subset --seed --max-map-drop '
-    '--launcher'
+    '--launcher --cfg-options'
 )
 FLAGS = {
     'deploy': f'{WITH_CONFIGS} --work-dir --dump-info --show --log-level --calib-dataset-cfg --quant --uri',

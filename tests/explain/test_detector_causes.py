@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.advice import follow_advice
 from tests.zoo import FEW_IMAGES, Case, scaled_pipeline
 
 TEST = 'model.test_cfg'
@@ -36,6 +37,13 @@ CASES = {
     ),
     'cascade_mask_logit_mean': ('cascade_mask_rcnn', 'ort_masks', {}, LOW_THRESHOLD, RPN),
     'head_override_ignored': ('atss', 'ort_dynamic', {'model.bbox_head.type': 'PAAHead'}, {}, {'clip_to_padded'}),
+    'custom_activation_ignored': (
+        'ssd',
+        'ort_dynamic',
+        {'model.bbox_head.type': 'TemperedSSDHead', 'custom_imports': dict(imports=['tests.explain.tempered_head'])},
+        {},
+        set(),
+    ),
     'rpn_dummy_proposal': (
         'faster_rcnn_hrnet',
         'ort_dynamic',
@@ -59,12 +67,21 @@ CASES = {
     ),
 }
 
+# A repair costs an export. These have one that no other test makes; for the rest the advice's other half is followed.
+REPAIRED = {'custom_activation_ignored', 'per_class_cap', 'pre_top_k', 'test_pipeline_differs'}
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize('cause', CASES)
-def test_cause_is_proven_and_closes_the_gap(cause, tmp_path):
+def test_cause_is_proven_and_its_advice_ends_in_a_pass(cause, tmp_path, capfd):
     model, deploy, model_changes, deploy_changes, others = CASES[cause]
     case = Case.of(model, deploy).changed(tmp_path, model=model_changes, deploy=deploy_changes)
     outcome = case.deploy(tmp_path / 'work', images=FEW_IMAGES)
     assert outcome.causes() - others == {cause}
     assert not outcome.stage['unexplained']
+
+    def run_again(number, *flags):
+        return case.check([tmp_path / 'work' / 'end2end.onnx'], tmp_path / f'again_{number}', *flags, images=FEW_IMAGES)
+
+    followed = follow_advice(outcome, run_again, capfd, rather_accept=cause not in REPAIRED)
+    assert followed.outcome.exit_code == 0, followed.advice

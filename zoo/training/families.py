@@ -7,9 +7,11 @@ pipeline stay stock, since they are what a conversion gets wrong.
 from __future__ import annotations
 
 import copy
+import math
 from typing import Callable, NamedTuple
 
 from mmengine import ConfigDict
+from scenes import CLASSES
 
 GROUP_NORM = dict(type='GN', num_groups=2)
 
@@ -152,6 +154,8 @@ def htc(model: ConfigDict) -> None:
     cascade_mask_rcnn(model)
     model.roi_head.semantic_roi_extractor.out_channels = 16
     model.roi_head.semantic_head.update(in_channels=16, conv_out_channels=16, num_convs=1)
+    # This head knows only the shapes, so the background and the padding are ignored.
+    model.roi_head.semantic_head.loss_seg.ignore_index = model.data_preprocessor.seg_pad_value = len(CLASSES)
 
 
 def swin(model: ConfigDict) -> None:
@@ -211,12 +215,12 @@ def transformer(model: ConfigDict, width: int) -> None:
 
 
 def detr(model: ConfigDict, width: int = 32) -> None:
+    kept_share = model.test_cfg.max_per_img / model.num_queries
     transformer(model, width)
     model.neck.update(in_channels=[8 * 2**stage for stage in model.backbone.out_indices], out_channels=width)
     model.decoder.num_layers = 2
     model.bbox_head.embed_dims = width
-    # It may not exceed the number of queries.
-    model.test_cfg.max_per_img = 10
+    model.test_cfg.max_per_img = math.ceil(kept_share * model.num_queries)
     set_everywhere(model, num_groups=2)
 
 

@@ -1,0 +1,179 @@
+default_scope = 'mmdet'
+model = dict(
+    backbone=dict(
+        base_channels=8,
+        depth=18,
+        frozen_stages=-1,
+        init_cfg=None,
+        norm_cfg=dict(type='BN'),
+        norm_eval=False,
+        num_stages=4,
+        out_indices=(
+            0,
+            1,
+            2,
+            3,
+        ),
+        style='pytorch',
+        type='ResNet',
+    ),
+    data_preprocessor=dict(
+        bgr_to_rgb=True,
+        mean=[
+            123.675,
+            116.28,
+            103.53,
+        ],
+        pad_mask=True,
+        pad_size_divisor=32,
+        std=[
+            58.395,
+            57.12,
+            57.375,
+        ],
+        type='DetDataPreprocessor',
+    ),
+    mask_head=dict(
+        cls_down_index=0,
+        feat_channels=16,
+        in_channels=16,
+        loss_cls=dict(alpha=0.25, gamma=2.0, loss_weight=1.0, type='FocalLoss', use_sigmoid=True),
+        loss_mask=dict(loss_weight=3.0, type='DiceLoss', use_sigmoid=True),
+        mask_feature_head=dict(
+            end_level=3,
+            feat_channels=16,
+            mask_stride=4,
+            norm_cfg=dict(num_groups=2, requires_grad=True, type='GN'),
+            out_channels=16,
+            start_level=0,
+        ),
+        norm_cfg=dict(num_groups=2, type='GN'),
+        num_classes=3,
+        num_grids=[
+            12,
+            10,
+            8,
+            6,
+            4,
+        ],
+        pos_scale=0.2,
+        scale_ranges=(
+            (
+                1,
+                32,
+            ),
+            (
+                24,
+                56,
+            ),
+            (
+                48,
+                96,
+            ),
+            (
+                96,
+                192,
+            ),
+            (
+                192,
+                512,
+            ),
+        ),
+        stacked_convs=2,
+        strides=[
+            8,
+            8,
+            16,
+            32,
+            32,
+        ],
+        type='SOLOV2Head',
+    ),
+    neck=dict(
+        in_channels=[
+            8,
+            16,
+            32,
+            64,
+        ],
+        num_outs=5,
+        out_channels=16,
+        start_level=0,
+        type='FPN',
+    ),
+    test_cfg=dict(
+        filter_thr=0.05, kernel='gaussian', mask_thr=0.5, max_per_img=100, nms_pre=500, score_thr=0.1, sigma=2.0
+    ),
+    type='SOLOv2',
+)
+test_cfg = dict(type='TestLoop')
+test_dataloader = dict(
+    batch_size=1,
+    dataset=dict(
+        ann_file='annotations.json',
+        data_prefix=dict(img='images/'),
+        metainfo=dict(
+            classes=(
+                'box',
+                'disc',
+                'wedge',
+            )
+        ),
+        pipeline=[
+            dict(backend_args=None, type='LoadImageFromFile'),
+            dict(
+                keep_ratio=True,
+                scale=(
+                    224,
+                    160,
+                ),
+                type='Resize',
+            ),
+            dict(type='LoadAnnotations', with_bbox=True, with_mask=True),
+            dict(
+                meta_keys=(
+                    'img_id',
+                    'img_path',
+                    'ori_shape',
+                    'img_shape',
+                    'scale_factor',
+                ),
+                type='PackDetInputs',
+            ),
+        ],
+        test_mode=True,
+        type='CocoDataset',
+    ),
+    num_workers=0,
+    sampler=dict(shuffle=False, type='DefaultSampler'),
+)
+test_evaluator = dict(ann_file='annotations.json', metric='segm', type='CocoMetric')
+test_pipeline = [
+    dict(backend_args=None, type='LoadImageFromFile'),
+    dict(
+        keep_ratio=True,
+        scale=(
+            224,
+            160,
+        ),
+        type='Resize',
+    ),
+    dict(type='LoadAnnotations', with_bbox=True, with_mask=True),
+    dict(
+        meta_keys=(
+            'img_id',
+            'img_path',
+            'ori_shape',
+            'img_shape',
+            'scale_factor',
+        ),
+        type='PackDetInputs',
+    ),
+]
+visualizer = dict(
+    name='visualizer',
+    type='DetLocalVisualizer',
+    vis_backends=[
+        dict(type='LocalVisBackend'),
+    ],
+)

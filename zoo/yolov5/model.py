@@ -1,0 +1,226 @@
+default_scope = 'mmyolo'
+model = dict(
+    backbone=dict(
+        act_cfg=dict(inplace=True, type='SiLU'),
+        deepen_factor=0.1,
+        norm_cfg=dict(eps=0.001, momentum=0.03, type='BN'),
+        type='YOLOv5CSPDarknet',
+        widen_factor=0.0625,
+    ),
+    bbox_head=dict(
+        head_module=dict(
+            featmap_strides=[
+                8,
+                16,
+                32,
+            ],
+            in_channels=[
+                256,
+                512,
+                1024,
+            ],
+            num_base_priors=3,
+            num_classes=3,
+            type='YOLOv5HeadModule',
+            widen_factor=0.0625,
+        ),
+        loss_bbox=dict(
+            bbox_format='xywh',
+            eps=1e-07,
+            iou_mode='ciou',
+            loss_weight=0.2,
+            reduction='mean',
+            return_iou=True,
+            type='IoULoss',
+        ),
+        loss_cls=dict(loss_weight=0.5, reduction='mean', type='mmdet.CrossEntropyLoss', use_sigmoid=True),
+        loss_obj=dict(loss_weight=1.0, reduction='mean', type='mmdet.CrossEntropyLoss', use_sigmoid=True),
+        obj_level_weights=[
+            4.0,
+            1.0,
+            0.4,
+        ],
+        prior_generator=dict(
+            base_sizes=[
+                [
+                    (
+                        24,
+                        24,
+                    ),
+                    (
+                        36,
+                        22,
+                    ),
+                    (
+                        22,
+                        36,
+                    ),
+                ],
+                [
+                    (
+                        44,
+                        44,
+                    ),
+                    (
+                        56,
+                        32,
+                    ),
+                    (
+                        32,
+                        56,
+                    ),
+                ],
+                [
+                    (
+                        64,
+                        64,
+                    ),
+                    (
+                        80,
+                        56,
+                    ),
+                    (
+                        56,
+                        80,
+                    ),
+                ],
+            ],
+            strides=[
+                8,
+                16,
+                32,
+            ],
+            type='mmdet.YOLOAnchorGenerator',
+        ),
+        prior_match_thr=4.0,
+        type='YOLOv5Head',
+    ),
+    data_preprocessor=dict(
+        bgr_to_rgb=True,
+        mean=[
+            0.0,
+            0.0,
+            0.0,
+        ],
+        std=[
+            255.0,
+            255.0,
+            255.0,
+        ],
+        type='mmdet.DetDataPreprocessor',
+    ),
+    neck=dict(
+        act_cfg=dict(inplace=True, type='SiLU'),
+        deepen_factor=0.1,
+        in_channels=[
+            256,
+            512,
+            1024,
+        ],
+        norm_cfg=dict(eps=0.001, momentum=0.03, type='BN'),
+        num_csp_blocks=3,
+        out_channels=[
+            256,
+            512,
+            1024,
+        ],
+        type='YOLOv5PAFPN',
+        widen_factor=0.0625,
+    ),
+    test_cfg=dict(
+        max_per_img=300, multi_label=True, nms=dict(iou_threshold=0.65, type='nms'), nms_pre=30000, score_thr=0.001
+    ),
+    type='YOLODetector',
+)
+test_cfg = dict(type='TestLoop')
+test_dataloader = dict(
+    batch_size=1,
+    dataset=dict(
+        ann_file='annotations.json',
+        batch_shapes_cfg=dict(
+            batch_size=1, extra_pad_ratio=0.5, img_size=192, size_divisor=32, type='BatchShapePolicy'
+        ),
+        data_prefix=dict(img='images/'),
+        metainfo=dict(
+            classes=(
+                'box',
+                'disc',
+                'wedge',
+            )
+        ),
+        pipeline=[
+            dict(backend_args=None, type='LoadImageFromFile'),
+            dict(
+                scale=(
+                    192,
+                    192,
+                ),
+                type='YOLOv5KeepRatioResize',
+            ),
+            dict(
+                allow_scale_up=False,
+                pad_val=dict(img=114),
+                scale=(
+                    192,
+                    192,
+                ),
+                type='LetterResize',
+            ),
+            dict(_scope_='mmdet', type='LoadAnnotations', with_bbox=True),
+            dict(
+                meta_keys=(
+                    'img_id',
+                    'img_path',
+                    'ori_shape',
+                    'img_shape',
+                    'scale_factor',
+                    'pad_param',
+                ),
+                type='mmdet.PackDetInputs',
+            ),
+        ],
+        test_mode=True,
+        type='YOLOv5CocoDataset',
+    ),
+    num_workers=0,
+    sampler=dict(shuffle=False, type='DefaultSampler'),
+)
+test_evaluator = dict(ann_file='annotations.json', metric='bbox', type='mmdet.CocoMetric')
+test_pipeline = [
+    dict(backend_args=None, type='LoadImageFromFile'),
+    dict(
+        scale=(
+            192,
+            192,
+        ),
+        type='YOLOv5KeepRatioResize',
+    ),
+    dict(
+        allow_scale_up=False,
+        pad_val=dict(img=114),
+        scale=(
+            192,
+            192,
+        ),
+        type='LetterResize',
+    ),
+    dict(_scope_='mmdet', type='LoadAnnotations', with_bbox=True),
+    dict(
+        meta_keys=(
+            'img_id',
+            'img_path',
+            'ori_shape',
+            'img_shape',
+            'scale_factor',
+            'pad_param',
+        ),
+        type='mmdet.PackDetInputs',
+    ),
+]
+visualizer = dict(
+    name='visualizer',
+    type='mmdet.DetLocalVisualizer',
+    vis_backends=[
+        dict(type='LocalVisBackend'),
+    ],
+)
