@@ -46,6 +46,7 @@ def test_it_agrees_in_onnx_runtime_and_is_repaired_for_the_sdk(stock):
     assert findings(report['stages']) == [('pass', set()), ('fail', {'sdk_resize_edge', 'sdk_center_crop'})]
     assert report['stages'][0]['summary']['figures']['largest change of a score'] < 1e-5
     assert list(metric(report['stages'][1], 'accuracy/top5').values()) == [100, 100, 100]
+    assert all(cause['can_fix'] for cause in report['stages'][1]['causes'])
     assert (report['repair']['verdict'], report['notices']) == ('pass', [])
 
 

@@ -35,6 +35,7 @@ def test_a_plain_model_agrees_in_the_wrapper_and_is_cropped_otherwise_by_the_sdk
     assert (wrapper['summary']['samples'], wrapper['summary']['results']) == (36, 144)
     assert sdk['summary']['figures']['largest distance in px'] == pytest.approx(7.43, abs=0.01)
     assert list(metric(sdk, 'coco/AP').values()) == pytest.approx([0.129, 0.129, 0.123], abs=0.001)
+    assert not any(cause['can_fix'] for cause in sdk['causes'])
     assert len(sdk['worst_samples'][0]['points']) == 4
     assert (
         HEATMAP.check([heatmap_file], tmp_path / 'whole', '--sdk', '--accept', *CROP, images=FEW_IMAGES).exit_code == 0

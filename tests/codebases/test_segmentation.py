@@ -23,6 +23,7 @@ def test_the_stock_export_is_explained_scored_drawn_and_repaired(tmp_path):
     assert metric(wrapper, 'mIoU') == pytest.approx({'PyTorch': 93.39, 'ONNX': 92.77}, abs=0.02)
     assert [step['step'] for step in wrapper['ladder'] if step['differs']] == ['host post-processing']
     assert wrapper['worst_samples'][0]['overlay'] in (outcome.report_dir / 'report.html').read_text(encoding='utf-8')
+    assert all(cause['can_fix'] for stage in stages for cause in stage['causes'])
     repair = outcome.report['repair']
     assert (outcome.exit_code, repair['applied']) == (0, [ARGMAX])
     assert 'score for each class' in repair['price']['notes'][0]

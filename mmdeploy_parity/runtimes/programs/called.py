@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Side, Task
+from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.samples.images import ImageSample
 
@@ -33,6 +34,9 @@ class CalledModel(ConvertedModel):
 
     def explain(self, evidence: Evidence, source: Side, search: Search) -> None:
         evidence.task.explain(evidence, search)
+
+    def why_no_repair(self, cause: Cause, task: Task) -> str | None:
+        return task.why_no_repair(cause)
 
     def inherited(self, explanation: Explanation) -> Explanation:
         """Its own explanation starts from PyTorch, and so has the causes that it shares with the wrapper."""

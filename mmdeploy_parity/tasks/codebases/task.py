@@ -14,7 +14,7 @@ from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.final.base import FinalComparator
 from mmdeploy_parity.compare.kinds import FINAL_COMPARATORS
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.explain.causes.base import NoRepair, Repair
+from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
 from mmdeploy_parity.explain.causes.codebases.base import CodebaseCause, ExportedModel, Host, Suspect
 from mmdeploy_parity.explain.causes.codebases.classification import CLASSIFICATION_CAUSES, foretell_sdk_crash, mend_head
 from mmdeploy_parity.explain.causes.codebases.pose import POSE_CAUSES
@@ -171,6 +171,13 @@ class CodebaseTask(DeployedTask[Arrays]):
     def repairs(self, pipeline: Any = None) -> dict[str, Repair | NoRepair]:
         tasks = [self, self.hosted_by('sdk', pipeline)] if pipeline else [self]
         return {cause.id: cause.remedy(task.export) for task in tasks for cause in task._applicable()}
+
+    def why_no_repair(self, cause: Cause) -> str | None:
+        own = next((one for one in self._applicable() if one.id == cause.id), None)
+        if own is None:
+            return cause.advice if self.export.host == 'application' else super().why_no_repair(cause)
+        remedy = own.remedy(self.export)
+        return remedy.reason if isinstance(remedy, NoRepair) else None
 
     def mend_pipeline(self, pipeline: dict[str, Any]) -> list[str]:
         """Edit the SDK's pipeline so that it is rid of the causes that it can be, and return the changes in words."""
