@@ -1,4 +1,4 @@
-"""Write an image-similarity model, and an application that has three faults, for docs/tensors.md.
+"""Write an image-similarity model, and an application that has three faults, for docs/start.md.
 
 Usage: python examples/similarity.py FOLDER
 

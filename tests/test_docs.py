@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
-from tests.zoo import ROOT
+from tests.tensor_cases import without_packages
+from tests.zoo import ROOT, run
 
+START = 'docs/start.md'
 PAGES = [*ROOT.glob('*.md'), *ROOT.glob('docs/*.md'), ROOT / 'zoo' / 'README.md']
 
 
@@ -21,15 +23,40 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in lines]
 
 
+def assert_shown(text, printed):
+    """Each row of the manual's output is printed. Figures in int8 vary with the CPU, so no decimal is compared."""
+
+    def plain(words):
+        return re.sub(r'\d+\.\d+', '#', ' '.join(words.split()))
+
+    for row in re.split(r'\n(?=(?:  )?\w)', text):
+        assert plain(row) in plain(printed)
+
+
 @pytest.mark.slow
-def test_the_readmes_commands_run(tmp_path):
-    for name in ('configs', 'tools', 'zoo'):
+@pytest.mark.parametrize(('step', 'exit_code'), enumerate([1, 0, 0]))
+def test_the_walk_throughs_with_a_detector(step, exit_code, tmp_path, monkeypatch, capfd):
+    for name in ('configs', 'zoo'):
         (tmp_path / name).symlink_to(ROOT / name)
-    (tmp_path / '.venv').symlink_to(sys.prefix)
-    ours = [command for command in commands('README.md') if command[0].startswith('.venv/')]
-    assert [subprocess.run(command, cwd=tmp_path).returncode for command in ours] == [0, 1, 0]
-    assert (tmp_path / 'out/retinanet/fixed/end2end.onnx').is_file()
-    assert (tmp_path / 'out/retinanet_parity/report.html').is_file()
+    monkeypatch.chdir(tmp_path)
+    assert run(*commands(START)[step][1:]) == exit_code
+    assert_shown(blocks(START, 'text')[step], capfd.readouterr().out)
+
+
+@pytest.mark.slow
+def test_the_walk_through_without_openmmlab(tmp_path):
+    (_, script, folder), (_, *arguments) = commands(START)[3:]
+    subprocess.run([sys.executable, ROOT / script, folder], cwd=tmp_path, check=True)
+    program = without_packages('torch') + 'from mmdeploy_parity.cli.main import run_program; run_program()'
+    done = subprocess.run([sys.executable, '-c', program, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0
+    assert_shown(blocks(START, 'text')[3], done.stdout)
+
+
+def test_the_causes_command(capsys):
+    assert (run('causes', 'sdk_clip'), run('causes', 'sdk_clips')) == (0, 2)
+    printed = capsys.readouterr()
+    assert 'Accept it.' in ' '.join(printed.out.split()) and "'sdk_clip'" in printed.err
 
 
 def test_the_readmes_make_targets_are_what_ci_runs():

@@ -32,6 +32,7 @@ FLAGS = {
     'check': f'{WITH_CONFIGS} --model',
     'tensors': f'{COMMON} --inputs --rknn --fed --bundle --recorded',
     'judge': '--tolerance --score-threshold --max-map-drop --after --report-dir',
+    'causes': '--help',
     'doctor': '--rknn-python',
 }
 

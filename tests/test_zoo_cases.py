@@ -9,7 +9,6 @@ import pytest
 from tests.zoo import ZOO, Case
 
 EXPECTED = json.loads((ZOO / 'expected.json').read_text())
-TWO_STAGE = ('faster_rcnn_hrnet', 'mask_rcnn', 'cascade_mask_rcnn')
 
 pytestmark = pytest.mark.slow
 
@@ -26,8 +25,7 @@ def test_verdict_and_figures(converted):
     summary = outcome.stage['summary']
     assert outcome.report['verdict'] == expected['verdict']
     assert summary['reference_count'] == expected['reference_count']
-    if expected['model'] not in TWO_STAGE:
-        assert summary['max_shift_px'] == pytest.approx(expected['max_shift_px'], rel=0.05, abs=0.01)
+    assert summary['max_shift_px'] == pytest.approx(expected['max_shift_px'], rel=0.05, abs=0.01)
 
 
 def test_exactly_the_known_causes_are_proven(converted):

@@ -1,9 +1,6 @@
 """The tensors command: its settings, its samples, its refusals, and the example of the manual."""
 
 import json
-import os
-import re
-import shlex
 import subprocess
 import sys
 
@@ -14,8 +11,7 @@ import pytest
 
 from examples.similarity import pictures
 from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
-from tests.tensor_cases import IMAGENET, TensorCase, each, nhwc, plain, two_way, without_packages
-from tests.zoo import ROOT, Outcome
+from tests.tensor_cases import IMAGENET, TensorCase, each, nhwc, plain, two_way
 
 CHIP = dict(target_platform='rk3588')
 
@@ -154,27 +150,3 @@ def test_the_calling_code_makes_the_right_feed(tmp_path):
     exec(code.rpartition('\n')[0], scope)
     assert scope['inputs'][0].dtype == np.uint8
     assert np.array_equal(scope['inputs'][0], np.rint(nhwc(raw)))
-
-
-@pytest.mark.slow
-def test_the_manuals_example_runs_without_openmmlab(tmp_path):
-    page = (ROOT / 'docs/tensors.md').read_text(encoding='utf-8')
-    walk = page.partition('## Example')[2].partition('\n## ')[0]
-    commands = [
-        line for block in re.findall(r'```sh\n(.*?)```', walk, re.S) for line in block.replace('\\\n', '').splitlines()
-    ]
-    environment = dict(os.environ, PYTHONPATH=str(ROOT))
-    assert commands[0].startswith('python examples/')
-    script, *arguments = shlex.split(commands[0])[1:]
-    subprocess.run([sys.executable, ROOT / script, *arguments], cwd=tmp_path, check=True)
-    program = without_packages('torch') + 'from mmdeploy_parity.cli.main import run_program; run_program()'
-    codes, stages = [], []
-    for command in commands[1:]:
-        arguments = [sys.executable, '-c', program, *shlex.split(command)[1:]]
-        codes.append(subprocess.run(arguments, cwd=tmp_path, env=environment).returncode)
-        stages.append(Outcome(codes[-1], tmp_path / 'similarity_parity').stage)
-    assert codes == [1, 0]
-    assert not stages[0]['unexplained']
-    causes = {cause['id']: cause for cause in stages[0]['causes'] if cause['status'] == 'proven'}
-    assert list(causes) == ['input_normalized_twice', 'input_channel_order', 'fp16_overflow']
-    assert all(f'{cause["id"]} at {cause["where"]}' in walk for cause in causes.values())

@@ -41,7 +41,7 @@ def test_a_healthy_export_with_the_sdks_files(tmp_path, monkeypatch, capfd):
 
 def test_masks_are_compared(tmp_path):
     outcome = shipped('mask_rcnn', 'onnxruntime_masks').deploy(tmp_path / 'out', '--no-explain', images=FEW_IMAGES[:2])
-    assert 0 < outcome.stage['summary']['min_mask_iou'] <= 1
+    assert outcome.stage['summary']['min_mask_iou'] == pytest.approx(0.76, abs=0.01)
 
 
 def test_fp16_is_compared_with_pytorch_and_with_the_fp32_file(tmp_path):
