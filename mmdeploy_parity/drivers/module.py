@@ -74,7 +74,9 @@ class ModuleCheck:
         built = load_build(run, file, self.rknn) if self.rknn else None
         engine, names = OnnxEngine(file), self.samples.input_names
         inputs = [meta.name for meta in engine.inputs]
-        task = ModuleTask(self.module, self.meaning, _positions(inputs, names), names=names)
+        task = ModuleTask(
+            self.module, self.meaning, _positions(inputs, names), names=names, is_fresh=not self.onnx_file
+        )
         for sample in self.samples.samples:
             require_shapes(sample, task, engine)
         checker, exported = Checker(task, self.samples.samples, run, self.settings), OnnxModel([file])

@@ -75,12 +75,14 @@ def summary_notes(stage: StageResult) -> list[str]:
         groups = [f'{group.lost} of the {group.objects} {group.name}' for group in harm.groups]
         notes += [f'Lost far more often than the others: {"; ".join(groups)}.'] if groups else []
         notes += [f'Images that lose all their objects: {len(harm.emptied)}.'] if harm.emptied else []
-        if harm.overlap_error and harm.overlap_error.value > _COARSE and 2 * harm.kept > harm.objects:
-            notes.append(
-                f'The boxes are coarse: those that are kept have a mean IoU of {1 - harm.overlap_error.value:.2f} '
-                "with the reference's. That lowers mAP at high IoU. If the graph decodes its own boxes, doing that on "
-                'the host keeps them out of int8.'
-            )
+    # A gap that the export brings, such as a stretch, is not the work of rounding.
+    own = cast(DetectionSummary, stage.versus_onnx or summary).harm
+    if own and own.overlap_error and own.overlap_error.value > _COARSE and 2 * own.kept > own.objects:
+        advice = ' If the graph decodes its own boxes, doing that on the host keeps them out of int8.'
+        notes.append(
+            f'The boxes are coarse: those that are kept have a mean IoU of {1 - own.overlap_error.value:.2f}. '
+            f'That lowers mAP at high IoU.{advice * (stage.precision == "int8")}'
+        )
     if summary.too_close_to_call:
         notes.append('The share is too close to call: its 95% interval includes the limit. Test on more images.')
     if summary.differences_below_threshold:

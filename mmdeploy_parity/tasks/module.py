@@ -105,6 +105,7 @@ class ModuleTask(TorchTask):
         inputs: The positions, among those arguments, of the ONNX model's inputs. The exporter drops unused ones.
         outputs: The positions, among the module's outputs, of the ONNX model's. By default it has them all.
         names: The names of all the arguments, with which the module can be exported again.
+        is_fresh: Whether this run made the export itself, so that another would be the same.
     """
 
     def __init__(
@@ -114,12 +115,18 @@ class ModuleTask(TorchTask):
         inputs: Sequence[int] = (),
         outputs: Sequence[int] | None = None,
         names: Sequence[str] = (),
+        *,
+        is_fresh: bool = False,
     ):
         self.meaning = meaning
+        self._is_fresh = is_fresh
         self._module = module
         self._inputs = inputs
         self._outputs = outputs
         self._names = names
+
+    def why_no_repair(self, cause: Cause) -> str | None:
+        return cause.advice if self._is_fresh else super().why_no_repair(cause)
 
     @property
     def module(self) -> torch.nn.Module:

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mmdeploy_parity.check.conclude import conclude
+from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.detections import DetectionComparator
 from mmdeploy_parity.settings import Tolerance
@@ -45,3 +47,10 @@ def test_a_lost_class_shows_through_real_int8_noise():
     chair = 56
     judgement = judge('int8', lambda found: found.take(np.flatnonzero(found.labels != chair)))
     assert (judgement.verdict, str(chair) in judgement.reason) == ('fail', True)
+
+
+@pytest.mark.parametrize(('against_onnx', 'is_noted'), [('int8', True), ('fp16', False)])
+def test_coarse_boxes_are_noted_only_where_the_build_makes_them_so(against_onnx, is_noted):
+    stage = ConvertedModel('any', 'int8', []).blank_result('Any', 'onnx2rknn')
+    stage.versus_onnx = judge(against_onnx).summary
+    assert any('coarse' in note for note in conclude(stage, judge('int8')).notes) == is_noted

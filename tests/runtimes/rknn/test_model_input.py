@@ -115,7 +115,7 @@ def test_without_a_statement_the_report_says_what_was_assumed_and_prescribes_no_
     outcome = case.check(inputs='test')
     assert (outcome.exit_code, outcome.stage['causes']) == (3, [])
     assert 'model_input.channel_order' in outcome.stage['reason']
-    assert case.change(model_input=dict(channel_order='bgr')).check(inputs='test').exit_code == 0
+    assert case.change(model_input=dict(channel_order='BGR')).check(inputs='test').exit_code == 0
     assert case.change(model_input=dict(channel_order='rgb')).check(inputs='test').causes() == {'input_channel_order'}
 
 

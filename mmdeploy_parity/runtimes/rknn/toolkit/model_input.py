@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat
 from mmdeploy_parity.settings import Settings
 
 _AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, (int, float)) else value)
+_ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Means = Annotated[list[FiniteFloat], Field(min_length=1), _AS_LIST]
 _Deviations = Annotated[list[Annotated[FiniteFloat, Field(gt=0)]], Field(min_length=1), _AS_LIST]
 
@@ -20,10 +21,10 @@ class ModelInput(Settings):
         mean: With ``std``, on a scale of 0 to 255 and in the model's channel order. One number serves all channels.
     """
 
-    channel_order: Optional[Literal['rgb', 'bgr']] = None
+    channel_order: Annotated[Optional[Literal['rgb', 'bgr']], _ANY_CASE] = None
     mean: Optional[_Means] = None
     std: Optional[_Deviations] = None
-    resize: Literal['stretch', 'letterbox'] = 'stretch'
+    resize: Annotated[Literal['stretch', 'letterbox'], _ANY_CASE] = 'stretch'
 
     @property
     def states_normalisation(self) -> bool:
