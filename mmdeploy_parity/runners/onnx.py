@@ -50,6 +50,19 @@ def graph_precision(model: onnx.ModelProto) -> Precision:
     return 'fp16' if onnx.TensorProto.FLOAT16 in weights else 'fp32'
 
 
+def operator_library() -> str | None:
+    """Return the path of mmdeploy's operators for ONNX Runtime, if mmdeploy is in use and they have been built."""
+    if not sys.modules.get('mmdeploy'):
+        return None
+    from mmdeploy.backend.onnxruntime.init_plugins import get_ops_path
+
+    return get_ops_path() if os.path.exists(get_ops_path()) else None
+
+
+def mmdeploy_operators(model: onnx.ModelProto) -> list[str]:
+    return sorted({node.op_type for node in model.graph.node if node.domain == 'mmdeploy'})
+
+
 def open_session(model: Path | onnx.ModelProto, *, optimise: bool = True) -> onnxruntime.InferenceSession:
     """Load a model into ONNX Runtime, with mmdeploy's custom operators where they have been built.
 
@@ -68,20 +81,16 @@ def open_session(model: Path | onnx.ModelProto, *, optimise: bool = True) -> onn
         # Such sessions run a few times each, which does not repay packing weights or pooling memory.
         options.add_session_config_entry('session.disable_prepacking', '1')
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    has_custom_operators = False
-    if sys.modules.get('mmdeploy'):
-        from mmdeploy.backend.onnxruntime.init_plugins import get_ops_path
-
-        has_custom_operators = os.path.exists(get_ops_path())
-        if has_custom_operators:
-            options.register_custom_ops_library(get_ops_path())
+    library = operator_library()
+    if library:
+        options.register_custom_ops_library(library)
     source = str(model) if isinstance(model, Path) else model.SerializeToString()
     try:
         return onnxruntime.InferenceSession(source, options, providers=['CPUExecutionProvider'])
     except Exception as error:  # ONNX Runtime's errors share no base class.
         message = f'ONNX Runtime cannot load the model: {describe(error)}'
         # In another domain, or without mmdeploy's library, the user's own program may bring the operator.
-        missing = _UNIMPLEMENTED.search(str(error)) or (has_custom_operators and _UNREGISTERED.search(str(error)))
+        missing = _UNIMPLEMENTED.search(str(error)) or (library and _UNREGISTERED.search(str(error)))
         raise (MissingOperatorError(message, missing[1]) if missing else RunnerError(message)) from error
 
 

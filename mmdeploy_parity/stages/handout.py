@@ -17,7 +17,7 @@ from mmdeploy_parity.errors import InputError, RunnerError, log_error
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment
-from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph, mmdeploy_operators, operator_library
 from mmdeploy_parity.runners.preprocessing import deployed_steps
 from mmdeploy_parity.runners.program.process import Entry, ProgramProcess, ProgramStoppedError
 from mmdeploy_parity.runners.program.program import Program, UnwritableError, pytorch_clips, read_program
@@ -74,6 +74,7 @@ def _output_names(job: Job, model: ConvertedModel) -> list[str]:
 def _interface(job: Job, model: ConvertedModel, program: Program) -> Interface:
     deployment = job.deployment
     port = model.built.ports[0] if isinstance(model, HostedModel) else None
+    operators = mmdeploy_operators(load_graph(model.files[0], weights=False)) if isinstance(model, OnnxModel) else []
     return Interface(
         input=port.name if port else (deployment.ir_config.get('input_names') or ['input'])[0],
         outputs=_output_names(job, model),
@@ -81,6 +82,8 @@ def _interface(job: Job, model: ConvertedModel, program: Program) -> Interface:
         is_rknn=port is not None,
         chip_normalises=bool(port and port.normalises and program.feed.normalises),
         clips=program.head.clips if program.head else pytorch_clips(deployment, job.model.module, job.settings.accept),
+        operators=operators,
+        operator_library=operator_library() if operators else None,
     )
 
 

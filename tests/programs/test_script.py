@@ -67,6 +67,16 @@ def test_it_runs_alone_wherever_it_is_moved_and_spares_the_users_edits(tmp_path)
     assert (tmp_path / 'out/infer.py').read_text() == 'mine'
 
 
+def test_it_loads_mmdeploys_own_operators(tmp_path):
+    pasting = {'codebase_config.post_processing.export_postprocess_mask': True}
+    case = Case.of('mask_rcnn', 'ort_masks').changed(tmp_path, deploy=pasting)
+    stage = case.deploy(tmp_path / 'out', '--no-explain', images=SOME_IMAGES).stage
+    assert 'Operators: for grid_sampler, register ' in attachment(stage, 'Input and output contract')
+    done = subprocess.run([sys.executable, script_of(stage), SOME_IMAGES[0]], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(str(SOME_IMAGES[0]))
+
+
 def test_a_step_that_cannot_be_written_is_named(exported, tmp_path):
     steps = scaled_pipeline('ssd', (160, 160))
     steps.insert(1, dict(type='CenterCrop', crop_size=(150, 150), auto_pad=True))

@@ -27,6 +27,8 @@ class Interface:
         is_rknn: Whether it takes NHWC through the board's runtime.
         chip_normalises: Whether it applies mean and std itself.
         clips: Whether a program has to clip the boxes to give PyTorch's.
+        operators: Those of mmdeploy's own that the graph holds.
+        operator_library: The file in which ONNX Runtime finds them.
     """
 
     input: str
@@ -35,6 +37,8 @@ class Interface:
     is_rknn: bool = False
     chip_normalises: bool = False
     clips: bool = False
+    operators: Sequence[str] = ()
+    operator_library: str | None = None
 
     def dtype(self, feed: Feed) -> str:
         are_pixels = self.chip_normalises or not feed.normalises
@@ -71,7 +75,10 @@ def contract(program: Program, interface: Interface) -> str:
     way_back += [] if feed.anchor == 'top left' else ['subtract the padding at the left and the top']
     way_back += [] if feed.fit == 'none' else ['divide by resized size / image size, in x and in y']
     lines.append(f'  Boxes: {", then ".join(way_back) or "in the pixels of the image as they are"}')
-    return '\n'.join([*lines, '  Labels: from 0'])
+    lines.append('  Labels: from 0')
+    if interface.operator_library:
+        lines.append(f'Operators: for {", ".join(interface.operators)}, register {interface.operator_library}')
+    return '\n'.join(lines)
 
 
 def script(
@@ -97,6 +104,7 @@ def script(
         chip_normalises=interface.chip_normalises,
         fed_type=interface.dtype(feed),
         clips=interface.clips,
+        operator_library=interface.operator_library,
         model=models[0],
         onnx_model=models[-1],
         classes=list(map(str, classes)),
