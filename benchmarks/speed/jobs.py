@@ -76,10 +76,12 @@ def yolox(folder: Path) -> Iterator[str]:
 def hrnet(folder: Path) -> Iterator[str]:
     images, work_dir = _images(folder, 'hrnet', 8), folder / 'hrnet'
     model = Model(DEPLOY_CFG, images.with_name('model.py'), images.with_name('model.pth'), work_dir / 'end2end.onnx')
-    floor = baseline('export_and_run', *model, images)
-    flags = ['--work-dir', folder / 'hrnet_checked', '--test-img', images, '--no-cache']
-    seconds = until_verdict('deploy', *model[:3], images / '00.jpg', *flags)
-    yield row('Full-size Faster R-CNN HRNet-w18, 8 photographs: the verdict on screen', seconds, floor.seconds)
+    deploy = ['deploy', *model[:3], images / '00.jpg', '--work-dir', folder / 'hrnet_checked', '--test-img', images]
+    rounds = [
+        (until_verdict(*deploy, '--no-cache'), baseline('export_and_run', *model, images).seconds)
+        for _ in range(ROUNDS)
+    ]
+    yield row('Full-size Faster R-CNN HRNet-w18, 8 photographs: the verdict on screen', *map(min, zip(*rounds)))
     command = [*model.check(images, folder / 'hrnet_report'), '--no-cache']
     alone, explained = parity(*command, '--no-explain'), parity(*command, '--explain-seconds', 3600)
     yield row('The same, check and explanation against the check', explained.seconds, alone.seconds)
@@ -87,20 +89,14 @@ def hrnet(folder: Path) -> Iterator[str]:
 
 def int8(folder: Path) -> Iterator[str]:
     case = _images(folder, 'ocr', 30).parent
-    floor = baseline('build_and_run', case)
-    command = [
-        'tensors',
-        case / 'model.onnx',
-        '--rknn',
-        case / 'rknn.json',
-        '--inputs',
-        case / 'test',
-        '--task',
-        'text',
-    ]
-    for title, flags in (('explained', ['--explain-seconds', 3600]), ('with `--fix`', ['--fix'])):
-        cost = parity(*command, *flags, '--report-dir', folder / 'int8_report', codes=(0, 1, 3))
-        yield row(f'PP-OCRv4 in int8, 30 lines, {title}', cost.seconds, floor.seconds)
+    command = ['tensors', case / 'model.onnx', '--rknn', case / 'rknn.json', '--inputs', case / 'test']
+    command += ['--task', 'text', '--report-dir', folder / 'int8_report', '--explain-seconds', 3600]
+    for title, flags in (('explained', []), ('with `--fix`', ['--fix'])):
+        rounds = [
+            (parity(*command, *flags, codes=(0, 1, 3)).seconds, baseline('build_and_run', case).seconds)
+            for _ in range(ROUNDS)
+        ]
+        yield row(f'PP-OCRv4 in int8, 30 lines, {title}', *map(min, zip(*rounds)))
 
 
 def trace(folder: Path) -> Iterator[str]:

@@ -17,6 +17,7 @@ from mmdeploy_parity.explain.causes.codebases.classification import HEAD_CRASH
 from mmdeploy_parity.explain.causes.crashes import foretell_crash
 from mmdeploy_parity.explain.causes.detector import faithful_repair
 from mmdeploy_parity.explain.programs.slips import POST_PROCESSING, PREPROCESSING
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.repair.price import latency_ms
 from mmdeploy_parity.repair.recipe import CONFIG_NAMES, Recipe
@@ -170,7 +171,15 @@ class ConfigConversion(Conversion):
         with repair.run.terminal.step('Repairing the RKNN build'):
             # mmdeploy's post-processing reads the outputs as they are, so they cannot be split.
             python = self._job.settings.rknn_python
-            found = fit_repair(evidence, proven, repair.scratch, repair.budget, may_split=False, python=python)
+            found = fit_repair(
+                evidence,
+                proven,
+                repair.scratch,
+                repair.budget,
+                may_split=False,
+                python=python,
+                progress=Progress(repair.run.terminal),
+            )
         if not (found and found[0].passes and found[0].edited_build.changes):
             self.reasons.update(dict.fromkeys(of_build, 'No build that was tried passes.'))
             return False

@@ -16,6 +16,7 @@ from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
 from mmdeploy_parity.drivers.simulate import Board, Simulation, simulate
 from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.repair.price import latency_ms
 from mmdeploy_parity.repair.split import SplitOutputs
 from mmdeploy_parity.results.explanation import Attachment
@@ -151,7 +152,15 @@ class SettingsConversion(Conversion):
         self._has_fitted = True
         python = self._first.checker.settings.rknn_python
         with repair.run.terminal.step('Repairing the RKNN model'):
-            fit = fit_repair(evidence, found, repair.scratch, repair.budget, may_split=True, python=python)
+            fit = fit_repair(
+                evidence,
+                found,
+                repair.scratch,
+                repair.budget,
+                may_split=True,
+                python=python,
+                progress=Progress(repair.run.terminal),
+            )
         if fit and fit[0].edited_build.changes:
             mended, fitted = fit
             self._has_edited_graph = mended.edited_build.build.onnx_file != self._latest.built.build.onnx_file

@@ -71,6 +71,7 @@ def test_mixed_precision_repairs_a_sensitive_layer(loud, worker):
     assert result.best.fp16_layers == 4
     assert budget.builds_spent == len(result.trials)
     assert not result.cut_short
+    assert not any('mmse' in change for trial in result.trials for change in trial.changes)
     assert judge_of(model, UNSEEN)(Simulator(worker, result.build))[0]
 
 
@@ -126,6 +127,7 @@ def test_a_chip_without_fp16_stays_in_int8(loud):
     result = search_quantisation(build, judge_of(model), Budget(), layers=layers)
     assert not result.cut_short
     assert not any('fp16' in change for trial in result.trials for change in trial.changes)
+    assert result.trials[-1].changes == ["quantized_algorithm='mmse'"]
 
 
 def test_unusable_arguments_are_refused(tmp_path):

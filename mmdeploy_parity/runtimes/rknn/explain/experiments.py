@@ -69,6 +69,7 @@ class BuildExperiments:
         self._worker = SpareWorker(python)
         self._live: tuple[object, Engine] | None = None
         self._judgements: dict[frozenset[Remedy], Judgement] = {}
+        self._outputs: dict[tuple[Remedy, ...], Sequence[Arrays]] = {}
         self._rows: dict[object, list[list[Path]]] = {}
 
     def close(self) -> None:
@@ -117,6 +118,14 @@ class BuildExperiments:
         return self._judgements[key]
 
     def outputs(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
+        """Return each sample's outputs. Those of the latest run, and of the one with no remedy, stay on disk."""
+        key = tuple(remedies)
+        if key not in self._outputs:
+            self._outputs = {earlier: kept for earlier, kept in self._outputs.items() if not earlier}
+            self._outputs[key] = self._run(remedies)
+        return self._outputs[key]
+
+    def _run(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
         fed, order = self.fed(remedies), _output_order(remedies)
         outputs, run_order = Spool(), []
         for held_out in self._folds(remedies):

@@ -63,7 +63,9 @@ def search_int8(
     likely = [remedy for remedy in suspects if remedy in chosen or (remedy.cause and remedy.cause.sign == 'strong')]
     experiments.progress.plan('the layers that int8 harms most')
     with experiments.attempt('The search for sensitive layers'):
-        traced = [remedy for remedy in (*base, *likely) if not remedy.adds_calibration]
+        # Tensors whose fp16 did not help stay in int8: that build is quicker, and its trace serves the report too.
+        idle = [remedy for remedy in likely if remedy.fp16_tensors and remedy not in chosen]
+        traced = [remedy for remedy in (*base, *likely) if not (remedy.adds_calibration or remedy in idle)]
         growing = list(sensitive_layer_remedies(experiments, trace_layers(experiments, traced)))
         before = experiments.judge([*base, *likely])
 

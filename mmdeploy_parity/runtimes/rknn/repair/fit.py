@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.runtimes.rknn.repair.edits import BuildEditor, EditedBuild
@@ -22,7 +23,14 @@ _MAX_FITTED = 128
 
 
 def fit_repair(
-    evidence: Evidence, proven: Collection[str], scratch: Path, budget: Budget, *, may_split: bool, python: Path | None
+    evidence: Evidence,
+    proven: Collection[str],
+    scratch: Path,
+    budget: Budget,
+    *,
+    may_split: bool,
+    python: Path | None,
+    progress: Progress,
 ) -> tuple[Mended, set[str]] | None:
     """Return the best build that was found, and the names of the samples that it has seen.
 
@@ -37,7 +45,7 @@ def fit_repair(
 
     fitted = seeded_subset(hold_out(model.at_one_shape(evidence, source).samples, fails)[0], _MAX_FITTED)
     case = model.case(replace(evidence, samples=fitted), source)
-    mended = mend(case, proven, scratch, budget, may_split=may_split, python=python)
+    mended = mend(case, proven, scratch, budget, may_split=may_split, python=python, progress=progress)
     return mended, {sample.name for sample in fitted}
 
 

@@ -11,6 +11,7 @@ from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.errors import RunnerError, log_error
 from mmdeploy_parity.explain.causes.catalogue import GENERAL_CAUSES, find_cause
 from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase
 from mmdeploy_parity.runtimes.rknn.explain.experiments import NOT_RUN, BuildExperiments
@@ -54,6 +55,7 @@ def mend(
     *,
     may_split: bool,
     python: Path | None = None,
+    progress: Progress | None = None,
 ) -> Mended:
     """Repair the proven causes of a build, and those that surface once they are gone.
 
@@ -61,13 +63,23 @@ def mend(
         scratch: Holds the result's files. It must outlive the result.
         may_split: Whether the repaired model may have other outputs.
     """
-    with closing(_Mender(case, scratch, budget, BuildEditor(case, scratch, may_split=may_split), python)) as mender:
+    editor = BuildEditor(case, scratch, may_split=may_split)
+    with closing(_Mender(case, scratch, budget, editor, python, progress or Progress())) as mender:
         return mender.run(list(proven))
 
 
 class _Mender:
-    def __init__(self, case: BuildCase, scratch: Path, budget: Budget, editor: BuildEditor, python: Path | None):
+    def __init__(
+        self,
+        case: BuildCase,
+        scratch: Path,
+        budget: Budget,
+        editor: BuildEditor,
+        python: Path | None,
+        progress: Progress,
+    ):
         self._case, self._scratch, self._budget, self._editor, self._python = case, scratch, budget, editor, python
+        self._progress = progress
         self._worker = SpareWorker(python)
         self._judged: list[tuple[EditedBuild, Judgement]] = []
 
@@ -137,7 +149,7 @@ class _Mender:
         """Return the conversion with the toolkit's settings and the mixed precision at which it passes."""
         self.close()
         case = edited_build.as_case(self._case)
-        with closing(BuildExperiments(case, self._scratch, self._python)) as experiments:
+        with closing(BuildExperiments(case, self._scratch, self._python, self._progress)) as experiments:
             layers = [] if experiments.refuses_fp16 else rank_layers(experiments, self._budget)
 
         passing_gaps = set()
@@ -149,7 +161,9 @@ class _Mender:
             # The search goes on after a narrow pass, and falls back on it.
             return judgement.passes and not judgement.is_narrow, judgement.gap
 
-        found = search_quantisation(edited_build.build, judge, self._budget, layers=layers, python=self._python)
+        found = search_quantisation(
+            edited_build.build, judge, self._budget, layers=layers, python=self._python, progress=self._progress
+        )
         if not (found and found.best.loss in passing_gaps and found.best.changes):
             return None
         changes = [f'The search chose {change}.' for change in found.best.changes]

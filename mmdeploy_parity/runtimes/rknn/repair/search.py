@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,15 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.runtimes.rknn.repair.trials import Judge, Trial, Trials, Variant
 from mmdeploy_parity.runtimes.rknn.toolkit.build import INT8_ONLY_PLATFORMS, RknnBuild
 
-# The toolkit's default comes first, and the slowest choice last.
-_OPTIONS = {'quantized_method': ('channel', 'layer'), 'quantized_algorithm': ('normal', 'kl_divergence', 'mmse')}
+# The toolkit's default comes first. One scale for a whole layer's weights is never finer, so it is not tried.
+_QUICK_OPTIONS = {'quantized_method': ('channel',), 'quantized_algorithm': ('normal', 'kl_divergence')}
 # A change that lowers the loss of a failing build by less than this share is idle.
 _WORTHWHILE = 0.05
 _MIXED_PRECISION_STEPS = 5
+# All layers, halves and quarters. Finer cuts fit the samples at hand, and the result then fails on others.
+_GROUPS = (1, 2, 4)
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,8 @@ class _Search:
     def best(self) -> Trial:
         return self._trials.done[self.variant]
 
-    def offer(self, variant: Variant, *, share: float = 1.0) -> None:
-        trial = None if self.best.passed else self._trials.run(variant, share=share)
+    def offer(self, variant: Variant) -> None:
+        trial = None if self.best.passed else self._trials.run(variant)
         if trial and _better(trial, self.best):
             self.variant = variant
 
@@ -65,10 +69,9 @@ class _Search:
             if trial and not (trial.error or _better(found, trial) or self.best.passed > trial.passed):
                 self.variant = variant
 
-        size = 2 * len(self.variant.layers)
-        while size > 1:
-            size = (size + 1) // 2
-            layers = self.variant.layers
+        count = len(self.variant.layers)
+        for groups in _GROUPS:
+            size, layers = max(math.ceil(count / groups), 1), self.variant.layers
             for start in reversed(range(0, len(layers), size)):
                 kept = tuple(layer for layer in self.variant.layers if layer not in layers[start : start + size])
                 settle_for(self.variant._replace(layers=kept))
@@ -77,7 +80,13 @@ class _Search:
 
 
 def search_quantisation(
-    build: RknnBuild, judge: Judge, budget: Budget, *, layers: Sequence[Sequence[str]] = (), python: Path | None = None
+    build: RknnBuild,
+    judge: Judge,
+    budget: Budget,
+    *,
+    layers: Sequence[Sequence[str]] = (),
+    python: Path | None = None,
+    progress: Progress | None = None,
 ) -> SearchResult | None:
     """Look for a change of ``quantized_method``, ``quantized_algorithm`` or precision that makes a build pass.
 
@@ -99,17 +108,19 @@ def search_quantisation(
     suspects = tuple(dict.fromkeys(tuple(layer) for layer in layers if not set(layer) <= set(build.fp16_tensors)))
     if str(build.config.get('target_platform')).lower() in INT8_ONLY_PLATFORMS:
         suspects = ()
-    with closing(Trials(build, judge, budget, python)) as trials:
+    with closing(Trials(build, judge, budget, python, progress or Progress())) as trials:
         if trials.run(Variant()) is None:
             return None
         search = _Search(trials)
-        for key, choices in _OPTIONS.items():
+        for key, choices in _QUICK_OPTIONS.items():
             for choice in choices:
                 if choice != build.config.get(key, choices[0]):
-                    # mmse can take hours, which would leave nothing for mixed precision.
-                    search.offer(search.variant.with_option(key, choice), share=0.5 if suspects else 1.0)
+                    search.offer(search.variant.with_option(key, choice))
         if suspects:
             for count in np.unique(np.geomspace(1, len(suspects), _MIXED_PRECISION_STEPS).round().astype(int)):
                 search.offer(search.variant._replace(layers=suspects[:count]))
+        # On a real model mmse takes as long as a hundred other builds, so it comes last.
+        if build.config.get('quantized_algorithm') != 'mmse':
+            search.offer(search.variant.with_option('quantized_algorithm', 'mmse'))
         search.drop_idle()
         return SearchResult(search.variant.apply(build), search.best, list(trials.done.values()), trials.cut_short)

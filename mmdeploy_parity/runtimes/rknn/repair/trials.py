@@ -10,13 +10,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmdeploy_parity.errors import ToolkitError, describe
+from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.repair.budget import Budget
+from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.client import SpareWorker
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 
 # Whether a build passes, and a loss of 0 or more that is measured on detections or outputs.
 Judge = Callable[[Simulator], tuple[bool, float]]
+
+# The repaired settings list them all.
+_TENSORS_NAMED = 6
 
 
 class Variant(NamedTuple):
@@ -40,7 +45,15 @@ class Variant(NamedTuple):
 
     def describe(self) -> list[str]:
         changes = [f'{key}={value!r}' for key, value in self.options]
-        return [*changes, f'fp16 for {", ".join(self.tensors)}'] if self.tensors else changes
+        named = ', '.join(self.tensors[:_TENSORS_NAMED])
+        if more := self.tensors[_TENSORS_NAMED:]:
+            named += f' and {len(more)} more'
+        return [*changes, f'fp16 for {named}'] if named else changes
+
+    def in_brief(self) -> str:
+        changes = self._replace(layers=()).describe()
+        changes += [f'{plural(len(self.tensors), "tensor")} in fp16'] if self.tensors else []
+        return ', '.join(changes) or 'no change'
 
 
 @dataclass(frozen=True)
@@ -64,20 +77,22 @@ class Trial:
 class Trials:
     """Tries each variant once, in a worker of its own, so that a crash or a timeout costs only that trial."""
 
-    def __init__(self, build: RknnBuild, judge: Judge, budget: Budget, python: Path | None):
-        self._build, self._judge, self._budget = build, judge, budget
+    def __init__(self, build: RknnBuild, judge: Judge, budget: Budget, python: Path | None, progress: Progress):
+        self._build, self._judge, self._budget, self._progress = build, judge, budget, progress
         self._worker = SpareWorker(python)
         self.done: dict[Variant, Trial] = {}
         self.cut_short = False
 
-    def run(self, variant: Variant, *, share: float = 1.0) -> Trial | None:
-        """Return the variant's trial, or None if the budget is spent. It may take ``share`` of the seconds left."""
+    def run(self, variant: Variant) -> Trial | None:
+        """Return the variant's trial, or None if the budget is spent."""
         if variant not in self.done:
             if self._budget.exhausted:
                 self.cut_short = True
                 return None
-            with self._budget.spending():
-                self.done[variant] = self._try(variant, time.monotonic() + share * self._budget.seconds_left)
+            seconds = self._budget.seconds_left
+            title = f'Trial {len(self.done) + 1}, with {seconds:.0f} s left: {variant.in_brief()}'
+            with self._budget.spending(), self._progress.step(title):
+                self.done[variant] = self._try(variant, time.monotonic() + seconds)
         return self.done[variant]
 
     def _try(self, variant: Variant, deadline: float) -> Trial:
