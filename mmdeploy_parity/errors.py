@@ -57,6 +57,10 @@ def log_error(error: BaseException) -> None:
     traceback.print_exception(type(error), error, error.__traceback__, file=sys.stderr)
 
 
+class UnwritableError(ParityError):
+    """A deployment has a step that the NumPy program lacks. The message names it."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence naming the choices nearest to ``word``, or all of them if none is near."""
     choices = sorted(choices)

@@ -137,7 +137,7 @@ def require_host_head(deployment: Deployment) -> None:
             f'There is no RKNN post-processing for this {deployment.model_cfg.model.type}. There is for the box '
             'heads of RTMDet, YOLOX, YOLOv3, YOLOv5 to YOLOv8, RetinaNet, FSAF and SSD.'
         )
-    is_mmyolo = 'YOLOv5Head' in mmdet_fixes.head_bases(deployment.model_cfg)
+    is_mmyolo = mmdet_fixes.has_mmyolo_head(deployment.model_cfg)
     if kind in _PARTITION_CONFIGS and not (deployment.is_partitioned or is_mmyolo):
         raise InputError(
             "The export of this head ends in NMS, which RKNN cannot run, so the model must be cut at the head's raw "
@@ -147,7 +147,7 @@ def require_host_head(deployment: Deployment) -> None:
 
 def _is_unknown_to_mmdeploy(deployment: Deployment) -> bool:
     """mmyolo's RKNN configs name YOLOv5's three outputs. Its other heads have more, and are read by position."""
-    is_mmyolo = 'YOLOv5Head' in mmdet_fixes.head_bases(deployment.model_cfg)
+    is_mmyolo = mmdet_fixes.has_mmyolo_head(deployment.model_cfg)
     return is_mmyolo and mmdet_fixes.host_head_type(deployment.model_cfg) != 'YOLOv5Head'
 
 

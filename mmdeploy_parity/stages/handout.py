@@ -13,14 +13,14 @@ from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.detections import summarise
 from mmdeploy_parity.compare.matching import compare_image
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import InputError, RunnerError, log_error
+from mmdeploy_parity.errors import InputError, RunnerError, UnwritableError, log_error
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph, mmdeploy_operators, operator_library
 from mmdeploy_parity.runners.preprocessing import deployed_steps
 from mmdeploy_parity.runners.program.process import Entry, ProgramProcess, ProgramStoppedError
-from mmdeploy_parity.runners.program.program import Program, UnwritableError, pytorch_clips, read_program
+from mmdeploy_parity.runners.program.program import Program, last_clip, read_program
 from mmdeploy_parity.runners.program.reading import clipped
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.runtimes.rknn.simulated import HostedModel
@@ -75,13 +75,14 @@ def _interface(job: Job, model: ConvertedModel, program: Program) -> Interface:
     deployment = job.deployment
     port = model.built.ports[0] if isinstance(model, HostedModel) else None
     operators = mmdeploy_operators(load_graph(model.files[0], weights=False)) if isinstance(model, OnnxModel) else []
+    clips_candidates = program.head is not None and program.head.clips
     return Interface(
         input=port.name if port else (deployment.ir_config.get('input_names') or ['input'])[0],
         outputs=_output_names(job, model),
         shape=(port.shape[3], port.shape[2]) if port else _fixed_shape(job, program),
         is_rknn=port is not None,
         chip_normalises=bool(port and port.normalises and program.feed.normalises),
-        clips=program.head.clips if program.head else pytorch_clips(deployment, job.model.module, job.settings.accept),
+        clip='canvas' if clips_candidates else last_clip(deployment, job.model.module, job.settings.accept),
         operators=operators,
         operator_library=operator_library() if operators else None,
     )

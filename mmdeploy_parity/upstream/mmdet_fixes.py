@@ -72,6 +72,11 @@ def host_head_type(model_cfg: Config) -> str | None:
     return next((_HOST_HEADS[name] for name in bases if name in _HOST_HEADS), None)
 
 
+def has_mmyolo_head(model_cfg: Config) -> bool:
+    """All of mmyolo's heads derive from YOLOv5's."""
+    return 'YOLOv5Head' in head_bases(model_cfg)
+
+
 def head_bases(model_cfg: Config) -> list[str]:
     """Return the names of the head's class and of its bases. mmdet and mmyolo share some, so the scope decides."""
     from mmdet.registry import MODELS

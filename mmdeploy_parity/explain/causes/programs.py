@@ -76,8 +76,8 @@ class AppNms(ProgramCause):
 @CAUSES.register_module('app_clip')
 class AppClip(ProgramCause):
     id = 'app_clip'
-    description = 'The program clips boxes where PyTorch does not.'
-    advice = 'This seldom costs accuracy. Accept it, or leave the boxes unclipped.'
+    description = 'The program clips boxes otherwise than PyTorch does.'
+    advice = 'This seldom costs accuracy. Accept it, or treat the boxes as the contract says.'
 
 
 @CAUSES.register_module('app_rounding')
@@ -154,6 +154,16 @@ class SdkResizeRounding(SdkCause):
     id = 'sdk_resize_rounding'
     description = 'The SDK holds the ratio of a resize in float32, so a few image sizes round to another edge.'
     advice = 'Accept it: the edge differs by one pixel, and at few sizes.'
+
+
+@CAUSES.register_module('sdk_letterbox')
+class SdkLetterbox(SdkCause):
+    id = 'sdk_letterbox'
+    description = (
+        "The SDK leaves out mmyolo's YOLOv5KeepRatioResize, and letterboxes in one bilinear step with one ratio. Under "
+        'allow_scale_up=False it does not enlarge a small image.'
+    )
+    advice = "Accept it if your images are no smaller than the model's input. Otherwise enlarge them first."
 
 
 @CAUSES.register_module('sdk_mask_paste')

@@ -11,7 +11,7 @@ import numpy as np
 
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.programs.case import ProgramCase, Samples
-from mmdeploy_parity.runners.program.feed import Feed
+from mmdeploy_parity.runners.program.feed import ROUNDINGS, Feed
 from mmdeploy_parity.runners.program.program import Program
 
 Change = dict[str, Any]
@@ -80,7 +80,8 @@ def _changes(right: Feed, *, fine: bool) -> list[Change]:
     changes += [dict(anchor=anchor) for anchor in ('centre', 'top left', 'bottom right')]
     if fine:
         changes += [dict(colour=(level,) * 3, pad_value=None) for level in (0.0, 114.0, 128.0, 127.0, 255.0)]
-        changes += [dict(colour=None, pad_value=0.0), dict(rounding='down'), dict(resizes_floats=True)]
+        changes += [dict(colour=None, pad_value=0.0), dict(resizes_floats=True)]
+        changes += [dict(rounding=name) for name in ROUNDINGS]
         changes += [dict(interpolation=name) for name in ('bilinear', *_FILTERS)]
         changes += [dict(canvas='square'), dict(canvas=None, divisor=32), dict(canvas=None, divisor=1)] * pads
     distinct = {replace(right, **change): change for change in reversed(changes)}
@@ -111,7 +112,7 @@ def _size_changes(right: Feed) -> list[Change]:
     if right.fit == 'stretch':
         changes.append(dict(fit='inside', canvas=right.size))
     else:
-        changes.append(dict(fit='inside'))
+        changes += [dict(fit='inside'), dict(fit='shrink inside')]
     near = range(longest - 96, longest + 97, 32)
     for edge in sorted({*near, *_USUAL_EDGES}, key=lambda edge: abs(edge - longest)):
         if longest / 2 <= edge <= 2 * longest:

@@ -57,6 +57,7 @@ _CLIPS = [
     _slip('app_clip', 'It clips to the width and the height of the image.', clip='image'),
     _slip('app_clip', 'It clips to width - 1 and height - 1.', clip='last pixel'),
     _slip('app_clip', 'It sets negative coordinates to 0.', clip='zero'),
+    _slip('app_clip', 'It does not clip to the image, as PyTorch does.', clip=None),
 ]
 _ROUNDINGS = [
     _slip('app_rounding', 'It cuts the fractions off.', whole=np.trunc),

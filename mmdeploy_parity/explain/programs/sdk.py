@@ -16,7 +16,9 @@ from mmdeploy_parity.explain.programs.application import Account
 from mmdeploy_parity.explain.programs.case import Predictions, ProgramCase
 from mmdeploy_parity.explain.programs.slips import Slip
 from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.runners.preprocessing import deployed_steps, step_kind
 from mmdeploy_parity.runners.program import wording
+from mmdeploy_parity.runners.program.feed import AREA_OR_BILINEAR
 from mmdeploy_parity.runners.program.program import Program
 from mmdeploy_parity.samples.images import ImageSample
 
@@ -37,7 +39,12 @@ def sdk_slips(right: Program, deployment: Deployment, *, pastes_masks: bool) -> 
         slips.append(Slip('sdk_channel_order', '', feed=dict(rgb=False)))
     if ' ' in feed.interpolation:
         slips.append(Slip('sdk_resize_backend', '', feed=dict(interpolation=feed.interpolation.split()[1])))
-    if feed.fit == 'edges':
+    letterbox = next((step for step in deployed_steps(deployment) if step_kind(step) == 'LetterResize'), None)
+    if letterbox and feed.interpolation in (AREA_OR_BILINEAR, 'bilinear'):
+        fit = 'inside' if letterbox.get('allow_scale_up', True) else 'shrink inside'
+        one_step = dict(fit=fit, size=feed.canvas, rounding='float32', interpolation='bilinear', refit='none')
+        slips.append(Slip('sdk_letterbox', '', feed=one_step, reading=dict(factor='ratio')))
+    elif feed.fit == 'edges':
         slips.append(Slip('sdk_resize_rounding', '', feed=dict(rounding='float32')))
     if size := ((model.get('test_cfg') or {}).get('rpn') or {}).get('min_bbox_size'):
         slips.append(Slip('sdk_min_bbox_size', f'It drops boxes under {size:g} px.', reading=dict(min_edge=size)))

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmdeploy_parity.explain.causes.letterbox import MARK
 from mmdeploy_parity.explain.progress import Progress
-from mmdeploy_parity.runners.program.feed import INTERPOLATIONS, Feed, Size
+from mmdeploy_parity.runners.program.feed import INTERPOLATIONS, ROUNDINGS, Feed, Size
 
 _ANCHORS = ('top left', 'centre', 'centre on centre', 'bottom right')
 # In levels of an 8-bit pixel: far more than float32 rounding, and far less than another filter.
@@ -52,6 +53,9 @@ def fit_feed(right: Feed, images: Sequence[np.ndarray], tensors: Sequence[np.nda
 def _is_same(feed: Feed, ours: np.ndarray, theirs: np.ndarray) -> bool:
     if ours.shape != theirs.shape or not np.allclose(ours, theirs, 1e-5, _SAME_PIXEL / max(feed.std)):
         return False
+    if feed.colour and feed.colour[0] % 1 == MARK:  # A repaired graph knows a letterbox's bars by that fraction.
+        is_bar = ours == feed.normalise(feed.colour)[:, None, None]
+        return bool((np.abs(theirs - ours)[is_bar] <= MARK / 4 / min(feed.std)).all())
     # A repaired graph knows its padding by the very value, which can be as near to 0 as -1e-12.
     marker = np.float32(feed.pad_value or 0)
     return not marker or bool((theirs[ours == marker] == marker).all())
@@ -91,12 +95,14 @@ class _Fitter:
         contents = list(map(_content_size, self._seen))
         edges = _largest([(max(size), min(size)) for size in contents])
         resizings = [(right.fit, right.size), ('stretch', tensor), ('inside', tensor), ('edges', tensor)]
-        resizings += [(fit, right.size) for fit in ('stretch', 'inside', 'none') if right.fit != 'none']
+        resizings += [
+            (fit, right.size) for fit in ('stretch', 'inside', 'shrink inside', 'none') if right.fit != 'none'
+        ]
         resizings += [('edges', edges), ('inside', _largest(contents)), ('stretch', contents[0])]
         extents: list[tuple[Any, int]] = [(right.canvas, right.divisor), (tensor, 1), ('square', right.divisor)]
         extents += [(None, divisor) for divisor in (1, 32, 64, 16, 128)]
         for (fit, size), rounding, (canvas, divisor), anchor in itertools.product(
-            resizings, ('nearest', 'down'), extents, (right.anchor, *_ANCHORS)
+            resizings, dict.fromkeys((right.rounding, *ROUNDINGS)), extents, (right.anchor, *_ANCHORS)
         ):
             changes: dict[str, Any] = dict(fit=fit, size=size, rounding=rounding, anchor=anchor)
             yield replace(right, canvas=canvas, divisor=divisor, **changes)

@@ -13,7 +13,10 @@ from PIL import Image
 Size = tuple[int, int]
 Colour = tuple[float, ...]
 Canvas = Union[Size, Literal['square', 'next multiple'], None]
+Fit = Literal['none', 'stretch', 'edges', 'inside', 'shrink inside']
+Rounding = Literal['nearest', 'half to even', 'down', 'float32']
 
+ROUNDINGS = ('nearest', 'half to even', 'down')
 OPENCV_INTERPOLATIONS = {
     'bilinear': 'INTER_LINEAR',
     'nearest': 'INTER_NEAREST',
@@ -21,7 +24,10 @@ OPENCV_INTERPOLATIONS = {
     'bicubic': 'INTER_CUBIC',
     'lanczos': 'INTER_LANCZOS4',
 }
-INTERPOLATIONS = (*OPENCV_INTERPOLATIONS, 'pillow bilinear', 'pillow bicubic', 'pillow nearest', 'pillow lanczos')
+# YOLOv5's way: area to shrink an image, and bilinear to enlarge it.
+AREA_OR_BILINEAR = 'area/bilinear'
+_PILLOW_INTERPOLATIONS = ('pillow bilinear', 'pillow bicubic', 'pillow nearest', 'pillow lanczos')
+INTERPOLATIONS = (*OPENCV_INTERPOLATIONS, AREA_OR_BILINEAR, *_PILLOW_INTERPOLATIONS)
 
 
 class Placement(NamedTuple):
@@ -40,8 +46,10 @@ class Feed:
 
     Attributes:
         fit: How the image is brought to ``size``. With ``edges``, as in mmdet, the longer edge of ``size`` limits the
-            image's longer edge, whichever way that lies. With ``inside``, the width limits the width.
+            image's longer edge, whichever way that lies. With ``inside``, the width limits the width, and
+            ``shrink inside`` also leaves a smaller image as it is.
         rounding: Of the resized image's edges.
+        refit: How a second, bilinear resize brings the image into a canvas of a fixed size, as mmyolo's letterbox does.
         canvas: What the image is padded to with ``colour``.
         divisor: The canvas is then padded to a multiple of this, with ``pad_value``.
         colour: In BGR pixels. With None, ``pad_value`` fills the canvas too.
@@ -51,11 +59,12 @@ class Feed:
         reshapes: Whether the HWC array is only reshaped to CHW, and not transposed.
     """
 
-    fit: Literal['none', 'stretch', 'edges', 'inside'] = 'none'
+    fit: Fit = 'none'
     size: Size = (0, 0)
-    rounding: Literal['nearest', 'down', 'float32'] = 'nearest'
+    rounding: Rounding = 'nearest'
     interpolation: str = 'bilinear'
     resizes_floats: bool = False
+    refit: Fit = 'none'
     canvas: Canvas = None
     divisor: int = 1
     colour: Colour | None = None
@@ -72,18 +81,20 @@ class Feed:
 
     def place(self, image: np.ndarray) -> Placement:
         original = image.shape[1], image.shape[0]
-        resized = self._resized(*original)
+        resized = _fitted(original, self.fit, self.size, self.rounding)
+        if isinstance(self.canvas, tuple):
+            resized = _fitted(resized, self.refit, self.canvas, 'half to even')
         canvas = self._canvas(*resized)
         width, height = (math.ceil(edge / self.divisor) * self.divisor for edge in canvas)
         offset = self._offset(resized[0], width), self._offset(resized[1], height)
         return Placement(original, resized, canvas, (width, height), offset)
 
     def resize(self, image: np.ndarray, size: Size) -> np.ndarray:
-        library, _, method = self.interpolation.rpartition(' ')
-        if library:
-            return np.asarray(Image.fromarray(image).resize(size, Image.Resampling[method.upper()]))
-        pixels = image.astype(np.float32) if self.resizes_floats else image
-        return cv2.resize(pixels, size, interpolation=getattr(cv2, OPENCV_INTERPOLATIONS[method]))
+        """Return an image at the size that `place` gives it."""
+        if self.refit == 'none':
+            return self._filtered(image, size)
+        first = _fitted((image.shape[1], image.shape[0]), self.fit, self.size, self.rounding)
+        return cv2.resize(self._filtered(image, first), size, interpolation=cv2.INTER_LINEAR)
 
     def normalise(self, bgr: np.ndarray | Colour) -> np.ndarray:
         pixels = np.asarray(bgr, np.float32)
@@ -103,18 +114,14 @@ class Feed:
             return padded.reshape(1, 3, *padded.shape[:2])
         return np.ascontiguousarray(padded.transpose(2, 0, 1)[None])
 
-    def _resized(self, width: int, height: int) -> Size:
-        if self.fit in ('none', 'stretch'):
-            return self.size if self.fit == 'stretch' else (width, height)
-        if self.fit == 'edges':
-            ratio = min(max(self.size) / max(width, height), min(self.size) / min(width, height))
-        else:
-            ratio = min(self.size[0] / width, self.size[1] / height)
-        scaled = [width * ratio, height * ratio]
-        if self.rounding == 'float32':
-            scaled = [float(np.float32(edge) * np.float32(ratio)) for edge in (width, height)]
-        half = 0 if self.rounding == 'down' else 0.5
-        return max(int(scaled[0] + half), 1), max(int(scaled[1] + half), 1)
+    def _filtered(self, image: np.ndarray, size: Size) -> np.ndarray:
+        library, _, method = self.interpolation.rpartition(' ')
+        if library:
+            return np.asarray(Image.fromarray(image).resize(size, Image.Resampling[method.upper()]))
+        if method == AREA_OR_BILINEAR:
+            method = 'area' if size[0] < image.shape[1] else 'bilinear'
+        pixels = image.astype(np.float32) if self.resizes_floats else image
+        return cv2.resize(pixels, size, interpolation=getattr(cv2, OPENCV_INTERPOLATIONS[method]))
 
     def _canvas(self, width: int, height: int) -> Size:
         if self.canvas is None:
@@ -133,3 +140,22 @@ class Feed:
             'bottom right': padded - edge,
         }
         return offsets[self.anchor]
+
+
+def _fitted(image: Size, fit: Fit, size: Size, rounding: Rounding) -> Size:
+    if fit in ('none', 'stretch'):
+        return size if fit == 'stretch' else image
+    if fit == 'edges':
+        ratio = min(max(size) / max(image), min(size) / min(image))
+    else:
+        ratio = min(size[0] / image[0], size[1] / image[1], 1 if fit == 'shrink inside' else math.inf)
+    width, height = (max(_scaled(edge, ratio, rounding), 1) for edge in image)
+    return width, height
+
+
+def _scaled(edge: int, ratio: float, rounding: Rounding) -> int:
+    if rounding == 'half to even':
+        return round(edge * ratio)
+    if rounding == 'float32':
+        return int(float(np.float32(edge) * np.float32(ratio)) + 0.5)
+    return int(edge * ratio + (0 if rounding == 'down' else 0.5))

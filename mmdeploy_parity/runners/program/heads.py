@@ -92,6 +92,37 @@ def decode_yolov3(outputs: list, head: dict) -> tuple:
     return table[found, :4], table[found, 5 + labels] * table[found, 4], labels
 
 
+def select(boxes: list, scores: list, head: dict) -> tuple:
+    """Return the candidates of all levels together. Without multi_label, a box stands for its best class alone."""
+    all_boxes, table = np.concatenate(boxes), np.concatenate(scores)
+    if not head['multi_label']:
+        table = np.where(np.arange(head['classes']) == table.argmax(axis=1)[:, None], table, -np.inf)
+    found, labels = strongest(table, head)
+    return all_boxes[found], table[found, labels], labels
+
+
+def decode_yolov5(outputs: list, head: dict) -> tuple:
+    boxes, scores = [], []
+    for stride, base, level in zip(head['strides'], head['anchors'], outputs):
+        values = sigmoid(rows(level, head['classes'] + 5))
+        centres, sizes = anchors(level, stride, base)
+        centres = centres + (values[:, :2] * 2 - 1) * stride
+        sizes = sizes * (values[:, 2:4] * 2) ** 2
+        boxes.append(np.hstack([centres - sizes / 2, centres + sizes / 2]))
+        scores.append(values[:, 5:] * values[:, 4:5])
+    return select(boxes, scores, head)
+
+
+def decode_yolov8(outputs: list, head: dict) -> tuple:
+    """Also for mmyolo's YOLOv6, PP-YOLOE and RTMDet."""
+    boxes, scores = [], []
+    for stride, classes, distances in zip(head['strides'], outputs, outputs[len(head['strides']) :]):
+        points = cells(classes, stride) + np.multiply(stride, head['offset'])
+        boxes.append(np.tile(points, 2) + rows(distances, 4) * [-1, -1, 1, 1] * np.tile(stride, 2))
+        scores.append(sigmoid(rows(classes, head['classes'])))
+    return select(boxes, scores, head)
+
+
 def suppress(boxes: np.ndarray, scores: np.ndarray, groups: np.ndarray, iou: float, most: int | None) -> np.ndarray:
     """Return the indices that NMS keeps, best first. Only boxes of one group compete."""
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import MalformedOutputError, ParityError
+from mmdeploy_parity.errors import MalformedOutputError, UnwritableError
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.preprocessing import Steps, deployed_steps
+from mmdeploy_parity.runners.preprocessing import deployed_steps
 from mmdeploy_parity.runners.program import heads
-from mmdeploy_parity.runners.program.feed import INTERPOLATIONS, Colour, Feed, Placement, Size
+from mmdeploy_parity.runners.program.feed import Feed, Placement
+from mmdeploy_parity.runners.program.pipeline import read_feed
 from mmdeploy_parity.runners.program.reading import Reading
-from mmdeploy_parity.upstream.mmdet_fixes import host_head_type
+from mmdeploy_parity.upstream.mmdet_fixes import has_mmyolo_head, host_head_type
 
-
-class UnwritableError(ParityError):
-    """A deployment has a step that the NumPy program lacks. The message names it."""
+_ANCHOR_MAPS = "a map for each level, with each anchor's box, objectness and classes"
+_MMYOLO_NMS_PRE = 100_000
 
 
 @dataclass(frozen=True)
@@ -80,85 +80,17 @@ def read_program(deployment: Deployment, model: Any) -> Program:
     return Program(feed, Reading())
 
 
-def pytorch_clips(deployment: Deployment, model: Any, accepted: Collection[str] = ()) -> bool:
-    """Whether PyTorch clips its last boxes to the canvas, which an export cannot do, unless that is accepted."""
+def last_clip(deployment: Deployment, model: Any, accepted: Collection[str] = ()) -> str | None:
+    """Return what PyTorch clips the boxes of NMS to, as a key of `CLIPS`, when it imitates the accepted causes."""
+    if has_mmyolo_head(deployment.model_cfg):
+        if deployment.decodes_on_host or 'boxes_not_clipped' not in accepted:
+            return 'image'
+        # mmdeploy's wrapper does this much, after a letterbox.
+        return 'zero' if 'pad_param' in deployed_steps(deployment)[-1].get('meta_keys', ()) else None
     if deployment.decodes_on_host or {'clip_to_padded', 'boxes_not_clipped'} & set(accepted):
-        return False
+        return None
     coders = [module.bbox_coder for module in model.modules() if hasattr(module, 'bbox_coder')]
-    return bool(coders and getattr(coders[-1], 'clip_border', False))
-
-
-def read_feed(steps: Steps, deployment: Deployment) -> Feed:
-    """Return a test pipeline, with the model's data preprocessor, as a feed."""
-    feed = Feed()
-    for step in steps:
-        kind = str(step['type']).rpartition('.')[2]
-        is_padded = feed.colour is not None
-        if kind == 'LoadImageFromFile' and step.get('color_type', 'color') == 'color':
-            feed = replace(feed, resizes_floats=bool(step.get('to_float32')))
-        elif kind == 'Resize' and step.get('scale') and feed.fit == 'none' and not is_padded:
-            feed = _resizing(feed, step)
-        elif kind == 'Pad' and step.get('padding_mode', 'constant') == 'constant' and not is_padded:
-            feed = _padding(feed, step)
-        elif kind == 'RandomCenterCropPad' and feed.fit == 'none' and not is_padded:
-            feed = _centring(feed, step)
-        elif kind != 'PackDetInputs':
-            raise UnwritableError(f"the pipeline's step {kind}")
-    return _preprocessing(feed, deployment.model_cfg.model.get('data_preprocessor') or {})
-
-
-def _pair(value: Any) -> Size:
-    first, second = np.broadcast_to(value, 2).tolist()
-    return first, second
-
-
-def _colour(value: Any) -> Colour:
-    return tuple(np.broadcast_to(value, 3).astype(float).tolist())
-
-
-def _resizing(feed: Feed, step: Mapping[str, Any]) -> Feed:
-    library = 'pillow ' if step.get('backend') == 'pillow' else ''
-    interpolation = library + step.get('interpolation', 'bilinear')
-    if interpolation not in INTERPOLATIONS:
-        raise UnwritableError(f'the interpolation {interpolation}')
-    size = _pair(step['scale'])
-    return replace(feed, fit='edges' if step.get('keep_ratio') else 'stretch', size=size, interpolation=interpolation)
-
-
-def _padding(feed: Feed, step: Mapping[str, Any]) -> Feed:
-    value = step.get('pad_val', 0)
-    feed = replace(feed, colour=_colour(value.get('img', 0) if isinstance(value, Mapping) else value))
-    if step.get('size_divisor'):
-        feed = replace(feed, divisor=step['size_divisor'], pad_value=None)
-    if step.get('pad_to_square'):
-        return replace(feed, canvas='square')
-    return replace(feed, canvas=_pair(step['size'])) if step.get('size') else feed
-
-
-def _centring(feed: Feed, step: Mapping[str, Any]) -> Feed:
-    mode, number = step.get('test_pad_mode') or ('logical_or', 127)
-    mean = _colour(step['mean'])
-    feed = replace(feed, anchor='centre on centre', colour=mean[::-1] if step.get('to_rgb') else mean, pad_value=None)
-    if mode == 'size_divisor':
-        return replace(feed, divisor=number)
-    if step.get('test_pad_add_pix') != 1 or number & (number + 1):
-        raise UnwritableError('this test_pad_mode of RandomCenterCropPad')
-    return replace(feed, canvas='next multiple', divisor=number + 1)
-
-
-def _preprocessing(feed: Feed, preprocessor: Mapping[str, Any]) -> Feed:
-    kind = str(preprocessor.get('type', 'DetDataPreprocessor')).rpartition('.')[2]
-    if kind != 'DetDataPreprocessor':
-        raise UnwritableError(f'the data preprocessor {kind}')
-    feed = replace(feed, rgb=bool(preprocessor.get('bgr_to_rgb') or preprocessor.get('rgb_to_bgr')))
-    if preprocessor.get('mean') is not None:
-        feed = replace(feed, mean=_colour(preprocessor['mean']), std=_colour(preprocessor['std']))
-    divisor = preprocessor.get('pad_size_divisor', 1)
-    if feed.divisor % divisor == 0:
-        return feed
-    if feed.divisor != 1:
-        raise UnwritableError('padding to two divisors in turn')
-    return replace(feed, divisor=divisor, pad_value=float(preprocessor.get('pad_value', 0)))
+    return 'canvas' if coders and getattr(coders[-1], 'clip_border', False) else None
 
 
 def _with_raw_head(feed: Feed, deployment: Deployment, head: Any) -> Program:
@@ -171,19 +103,24 @@ def _with_raw_head(feed: Feed, deployment: Deployment, head: Any) -> Program:
         classes=head.num_classes, strides=list(map(list, priors.strides)), score_thr=cfg.get('score_thr', 0)
     )
     reading = Reading(nms_iou=nms['iou_threshold'], class_agnostic=bool(nms.get('class_agnostic')))
+    if hasattr(priors, 'base_anchors'):
+        settings['anchors'] = [np.round(base.double().numpy(), 4).tolist() for base in priors.base_anchors]
+    min_size = cfg['min_bbox_size'] if cfg.get('min_bbox_size', -1) >= 0 else None
+    if has_mmyolo_head(deployment.model_cfg):
+        most = None if cfg.get('yolox_style') else cfg.get('max_per_img')
+        settings.update(nms_pre=cfg.get('nms_pre', _MMYOLO_NMS_PRE), multi_label=bool(cfg.multi_label))
+        return Program(feed, replace(reading, clip='image', max_count=most), _mmyolo_head(head, settings, min_size))
     if kind == 'YOLOXHead':
         layout = 'class logits for each level, then boxes, then objectness logits'
         return Program(feed, reading, RawHead(heads.decode_yolox, settings, False, None, layout))
 
     settings['nms_pre'] = cfg.get('nms_pre', -1)
-    if hasattr(priors, 'base_anchors'):
-        settings['anchors'] = [np.round(base.double().numpy(), 4).tolist() for base in priors.base_anchors]
     is_plain_delta = type(coder).__name__ == 'DeltaXYWHBBoxCoder' and not getattr(coder, 'add_ctr_clamp', False)
     if kind == 'RTMDetSepBNHead':
         decode, layout = heads.decode_rtmdet, 'class logits for each level, then distances to the four edges'
         settings['offset'] = priors.offset
     elif kind == 'YOLOV3Head':
-        decode, layout = heads.decode_yolov3, "a map for each level, with each anchor's box, objectness and classes"
+        decode, layout = heads.decode_yolov3, _ANCHOR_MAPS
         settings['conf_thr'] = cfg.get('conf_thr', -1)
     elif kind in ('RetinaHead', 'SSDHead') and is_plain_delta and deployment.is_partitioned:
         decode, layout = heads.decode_anchors, "class logits for each level, then the anchors' deltas"
@@ -191,6 +128,16 @@ def _with_raw_head(feed: Feed, deployment: Deployment, head: Any) -> Program:
         settings.update(softmax=not head.use_sigmoid_cls, delta_mean=means, delta_std=stds)
     else:
         raise UnwritableError(f'the decoding of this {type(head).__name__}')
-    min_size = cfg.get('min_bbox_size', -1)
-    raw = RawHead(decode, settings, getattr(coder, 'clip_border', False), min_size if min_size >= 0 else None, layout)
+    raw = RawHead(decode, settings, getattr(coder, 'clip_border', False), min_size, layout)
     return Program(feed, replace(reading, max_count=cfg.get('max_per_img')), raw)
+
+
+def _mmyolo_head(head: Any, settings: dict[str, Any], min_size: float | None) -> RawHead:
+    """mmyolo's heads select alike, and differ in how they encode a box."""
+    coder = type(head.bbox_coder).__name__
+    if coder == 'YOLOv5BBoxCoder':
+        return RawHead(heads.decode_yolov5, settings, False, min_size, _ANCHOR_MAPS)
+    if coder != 'DistancePointBBoxCoder':
+        raise UnwritableError(f"the decoding of mmyolo's {type(head).__name__}")
+    layout = 'class logits for each level, then distances to the four edges, in strides'
+    return RawHead(heads.decode_yolov8, {**settings, 'offset': head.prior_generator.offset}, False, min_size, layout)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mmdeploy_parity.runners.program.feed import Feed
+from mmdeploy_parity.runners.program.feed import AREA_OR_BILINEAR, Feed, Fit
+
+_ROUNDINGS = {'down': 'down', 'half to even': 'to the nearest, and halves to even'}
 
 
 def numbers(values: Sequence[float]) -> str:
@@ -24,13 +26,23 @@ def resizing(feed: Feed) -> str:
     limit = f'to fit {width}x{height}'
     if feed.fit == 'edges' and width != height:
         limit = f'to a long edge of at most {max(feed.size)} and a short one of at most {min(feed.size)}'
-    return f'scale in proportion {limit}, with edges rounded {"down" if feed.rounding == "down" else "to the nearest"}'
+    return f'{_scaling(feed.fit)} {limit}, with edges rounded {_ROUNDINGS.get(feed.rounding, "to the nearest")}'
+
+
+def refitting(feed: Feed) -> str:
+    rounding = _ROUNDINGS['half to even']
+    return f"{_scaling(feed.refit)} to fit the padded size, with edges rounded {rounding}, by OpenCV's bilinear"
+
+
+def _scaling(fit: Fit) -> str:
+    return 'shrink a larger image in proportion' if fit == 'shrink inside' else 'scale in proportion'
 
 
 def filtering(feed: Feed) -> str:
     if ' ' in feed.interpolation:
         return f"Pillow's {feed.interpolation.split()[1]}"
-    return f"OpenCV's {feed.interpolation} on {'floats' if feed.resizes_floats else '8-bit pixels'}"
+    method = 'area to shrink and bilinear to enlarge,' if feed.interpolation == AREA_OR_BILINEAR else feed.interpolation
+    return f"OpenCV's {method} on {'floats' if feed.resizes_floats else '8-bit pixels'}"
 
 
 def padding(feed: Feed) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Side
+from mmdeploy_parity.errors import UnwritableError
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.programs.application import Account, ApplicationSearch, Sighting, place_without_imitation
@@ -18,7 +19,8 @@ from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.preprocessing import reference_steps
-from mmdeploy_parity.runners.program.program import Program, UnwritableError, pytorch_clips, read_feed, read_program
+from mmdeploy_parity.runners.program.pipeline import read_feed
+from mmdeploy_parity.runners.program.program import Program, last_clip, read_program
 from mmdeploy_parity.runners.program.reading import clipped
 from mmdeploy_parity.samples.images import ImageSample
 
@@ -76,10 +78,10 @@ class ProgramModel(ConvertedModel):
 
     def with_clipping(self, rights: Sequence[Program]) -> list[Program]:
         """Add the programs that clip as PyTorch does. Where that makes no difference, the export's clip is no cause."""
-        if not pytorch_clips(self.deployment, self.module):
-            return list(rights)
-        clips = ['image' if right.feed.colour is None else 'canvas' for right in rights]
-        return [*(replace(one, reading=replace(one.reading, clip=clip)) for one, clip in zip(rights, clips)), *rights]
+        clips = [last_clip(self.deployment, self.module, accepted) for accepted in ((), ['boxes_not_clipped'])]
+        clipping = [_with_clip(right, clip) for clip in clips if clip for right in rights]
+        programs = {(one.feed, one.reading): one for one in (*clipping, *rights)}
+        return list(programs.values())
 
     def settle(self, case: ProgramCase, account: Account, evidence: Evidence, source: Side, search: Search) -> None:
         """Let the verdict rest on the imitation without the accepted slips, which is known to be exact with them."""
@@ -96,8 +98,9 @@ class ProgramModel(ConvertedModel):
             finding.status = 'accepted'
         remaining = [slip for slip in account.slips if slip.id not in {finding.id for finding in accepted}]
         right = account.right
-        if evidence.task.imitated() and not pytorch_clips(self.deployment, self.module, search.accept):
-            right = replace(right, reading=replace(right.reading, clip=None))
+        clip = last_clip(self.deployment, self.module, search.accept)
+        if evidence.task.imitated() and clip != last_clip(self.deployment, self.module):
+            right = _with_clip(right, clip)
         if accepted or right != account.right:
             explanation.accepted_converted = case.predictions(with_slips(right, remaining), case.samples)
 
@@ -147,6 +150,12 @@ class UsersProgram(ProgramModel):
             if own.feed != deployed.feed and all(case.run(own, sample).finite for sample in case.samples[:2]):
                 rights.append(own)
         return self.with_clipping(rights)
+
+
+def _with_clip(program: Program, clip: str | None) -> Program:
+    if clip == 'canvas' and program.feed.colour is None:
+        clip = 'image'
+    return replace(program, reading=replace(program.reading, clip=clip))
 
 
 def _differs(case: ProgramCase, source: Side, sample: ImageSample) -> bool:

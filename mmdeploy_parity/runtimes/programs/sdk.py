@@ -13,7 +13,7 @@ import numpy as np
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Side, Task
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import RunnerError
+from mmdeploy_parity.errors import RunnerError, UnwritableError
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.programs import SdkMaskRace
 from mmdeploy_parity.explain.explanation import Explanation, Search
@@ -24,7 +24,6 @@ from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Experiment, Finding
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.program import process
-from mmdeploy_parity.runners.program.program import UnwritableError
 from mmdeploy_parity.runtimes.programs import sdk_files
 from mmdeploy_parity.runtimes.programs.base import ProgramModel
 from mmdeploy_parity.samples.images import ImageSample

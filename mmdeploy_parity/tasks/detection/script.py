@@ -26,7 +26,7 @@ class Interface:
         outputs: Their names.
         is_rknn: Whether it takes NHWC through the board's runtime.
         chip_normalises: Whether it applies mean and std itself.
-        clips: Whether a program has to clip the boxes to give PyTorch's.
+        clip: What a program has to clip the boxes to, to give PyTorch's: the canvas, the image or zero.
         operators: Those of mmdeploy's own that the graph holds.
         operator_library: The file in which ONNX Runtime finds them.
     """
@@ -36,7 +36,7 @@ class Interface:
     shape: tuple[int, int] | None
     is_rknn: bool = False
     chip_normalises: bool = False
-    clips: bool = False
+    clip: str | None = None
     operators: Sequence[str] = ()
     operator_library: str | None = None
 
@@ -55,6 +55,7 @@ def contract(program: Program, interface: Interface) -> str:
     lines = [
         f'Input: {interface.input}, {layout}, {interface.dtype(feed)}, {wording.colours(feed)}',
         f'  Size: {wording.resizing(feed)}' + ('' if feed.fit == 'none' else f', by {wording.filtering(feed)}'),
+        *([] if feed.refit == 'none' else [f'  Then: {wording.refitting(feed)}']),
         f'  Padding: {wording.padding(feed)}',
         f'  Values: {normalising}',
         f'Outputs: {", ".join(interface.outputs)}',
@@ -69,11 +70,12 @@ def contract(program: Program, interface: Interface) -> str:
     else:
         lines.append("  dets holds x1, y1, x2, y2 in the input's pixels, and the score. Drop the rows that score 0")
         lines.append('  Selection: NMS is done')
-    way_back = ['clip to the input without its padding to a multiple'] if interface.clips else []
+    way_back = ['clip to the input without its padding to a multiple'] if interface.clip == 'canvas' else []
     if way_back and feed.canvas is None:
         way_back = ['clip to the resized image']
     way_back += [] if feed.anchor == 'top left' else ['subtract the padding at the left and the top']
     way_back += [] if feed.fit == 'none' else ['divide by resized size / image size, in x and in y']
+    way_back += dict(image=['clip to the image'], zero=['set negative coordinates to 0']).get(interface.clip or '', [])
     lines.append(f'  Boxes: {", then ".join(way_back) or "in the pixels of the image as they are"}')
     lines.append('  Labels: from 0')
     if interface.operator_library:
@@ -103,7 +105,7 @@ def script(
         rknn=interface.is_rknn,
         chip_normalises=interface.chip_normalises,
         fed_type=interface.dtype(feed),
-        clips=interface.clips,
+        clip=interface.clip,
         operator_library=interface.operator_library,
         model=models[0],
         onnx_model=models[-1],
