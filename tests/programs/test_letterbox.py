@@ -109,7 +109,7 @@ def test_the_script_decodes_a_raw_head(model, shape, changes, with_a_small_image
         (['black', 'offset'], {'app_padding', 'app_rescale'}),
         (['unclipped'], {'boxes_not_clipped'}),
     ],
-    ids=str,
+    ids=['right', 'bilinear', 'black and offset', 'unclipped'],
 )
 def test_a_users_letterbox_is_explained(habits, causes, converted, tmp_path):
     model = converted[0] / 'end2end.onnx'
