@@ -103,6 +103,29 @@ class Price(Result):
     notes: list[str] = []
 
 
+class BuildOption(Result):
+    """An RKNN build that the user could ship, with what it loses and what it costs. None stands for not measured.
+
+    Attributes:
+        loss: The share of results that it loses, changes or invents, by the task's measure.
+        fp16_share: The share of its multiply-accumulates that are not in int8.
+        traffic_bytes: The compiler's estimate of the memory that one inference reads and writes.
+        same_outputs: Whether it has the outputs of the original model, so that the board's program stays as it is.
+        folder: Where its files are, if they were saved.
+    """
+
+    name: str
+    verdict: Verdict
+    loss: Optional[float] = None
+    fp16_layers: Optional[int] = None
+    fp16_share: Optional[float] = None
+    traffic_bytes: Optional[int] = None
+    size_bytes: Optional[int] = None
+    same_outputs: bool = True
+    chosen: bool = False
+    folder: Optional[str] = None
+
+
 class RepairResult(Result):
     """What ``--fix`` came to.
 
@@ -113,6 +136,8 @@ class RepairResult(Result):
         unacceptable: Those among them that ``--accept`` would not turn into a pass.
         stages: The check of the repaired model.
         not_checked: What that check says nothing about.
+        builds: The RKNN builds that are worth choosing among. ``choice`` says why one was chosen, in a sentence.
+        convert_script: The script that rebuilds the chosen model with the toolkit alone.
     """
 
     verdict: Verdict = 'inconclusive'
@@ -128,6 +153,9 @@ class RepairResult(Result):
     rknn_settings: Optional[str] = None
     changes: list[ConfigChange] = []
     price: Price = Price()
+    builds: list[BuildOption] = []
+    choice: str = ''
+    convert_script: Optional[str] = None
     attachments: list[Attachment] = []
     stages: list[StageResult] = []
 
