@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Task
 from mmdeploy_parity.compare.comparator import Judgement, P
+from mmdeploy_parity.compare.raw import are_finite
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.explanation import Explanation
 from mmdeploy_parity.files import read_text
@@ -54,6 +56,8 @@ class Recording:
     ):
         require_folder(folder)
         self._folder = folder / 'outputs' if (folder / 'outputs').is_dir() else folder
+        if self._folder != folder and _holds_outputs(folder):
+            raise InputError(f'{folder} holds outputs, and so may {self._folder}. Move the old ones away.')
         self._build = build
         self._output_names = output_names
         self._attributes = read_attributes(self._folder, len(output_names))
@@ -61,6 +65,12 @@ class Recording:
         self.outputs = SpoolByName()
         for number, sample in enumerate(samples):
             archive = self._folder / f'{number}.npz'
+            dump = self._folder / f'{number}_0.bin'
+            if archive.is_file() and dump.is_file():
+                raise InputError(
+                    f'{self._folder} has both {archive.name} and {dump.name}, which are two recordings of one sample. '
+                    'Move away the files of the one that is not to be judged.'
+                )
             if archive.is_file():
                 self.outputs[sample.name] = self._read_archive(archive, fed(sample), like(sample))
             else:
@@ -118,6 +128,19 @@ class RecordedModel(ConvertedModel):
         untied = [] if self._recording.is_tied else ['That these outputs are from this very build: they do not say.']
         return [*untied, "Your program's own pre- and post-processing on the board."]
 
+    def inherited(self, explanation: Explanation) -> Explanation:
+        """No experiment has run on the board, so what is proven of the simulator is only suspected of other outputs."""
+        broken = sum(not are_finite(*outputs) for outputs in self._recording.outputs.values())
+        findings = []
+        for finding in explanation.findings:
+            # NaN equals nothing, not even the simulator's NaN on the same samples.
+            gap = finding.experiment and finding.experiment.gap_with
+            is_shared = broken > 0 and gap is not None and gap.non_finite_samples == broken
+            if finding.status == 'proven' and not is_shared:
+                finding = finding.model_copy(update={'status': 'suspected'})
+            findings.append(finding)
+        return replace(explanation, findings=findings)
+
     def remarks(self, evidence: Evidence, judgement: Judgement, findings: Sequence[Finding]) -> Explanation:
         remarks, simulated = Explanation(unexplained=False), evidence.source
         if simulated is None or simulated.model.is_onnx_export:
@@ -129,6 +152,10 @@ class RecordedModel(ConvertedModel):
         elif findings:
             remarks.notes = ["The recorded outputs agree with the simulator's, so they have its causes."]
         return remarks
+
+
+def _holds_outputs(folder: Path) -> bool:
+    return (folder / '0.npz').is_file() or (folder / '0_0.bin').is_file()
 
 
 def require_folder(folder: Path) -> None:

@@ -83,13 +83,25 @@ class ProgramCase:
         comparison = compare_image(first, second, self.comparator.criteria)
         return sum(match.disagrees for match in comparison.matches) + (not comparison.finite)
 
+    def beside_target(self, program: Program, sample: ImageSample) -> tuple[Detections, Detections]:
+        """Return an imitation's detections and the target's, at a scale at which a limit in pixels means pixels.
+
+        Among fractions of the image, half a pixel would be half of the image, and any two boxes would agree.
+        """
+        candidates, place = self.candidates(program, sample)
+        ours, theirs = program.reading.read(candidates, place), self.target[sample.name]
+        unit = program.reading.unit(place)
+        return replace(ours, boxes=ours.boxes * unit), replace(theirs, boxes=theirs.boxes * unit)
+
     def loss(self, program: Program, samples: Samples) -> int:
         """Count the boxes in which an imitation differs from the target."""
-        return sum(self.differences(self.run(program, sample), self.target[sample.name]) for sample in samples)
+        return sum(self.differences(*self.beside_target(program, sample)) for sample in samples)
 
     def judge(self, program: Program, samples: Samples) -> Judgement:
-        names = [sample.name for sample in samples]
-        return self.comparator.judge(names, self.predictions(program, samples), self.target)
+        ours, theirs = {}, {}
+        for sample in samples:
+            ours[sample.name], theirs[sample.name] = self.beside_target(program, sample)
+        return self.comparator.judge(list(ours), ours, theirs)
 
     def closes(self, program: Program, samples: Samples) -> bool:
         if self.is_exact:

@@ -99,7 +99,8 @@ def _geometry(case: ProgramCase, program: Program, samples: Samples) -> list[Sli
         reading, count = with_slips(program, slips).reading, 0
         for total, rows, theirs, ours, place in scenes:
             restored = reading.restore(ours, place)
-            agree = boxes_agree(box_iou(restored, theirs), corner_shift(restored, theirs), tolerance)
+            shift = corner_shift(restored, theirs) * reading.unit(place)
+            agree = boxes_agree(box_iou(restored, theirs), shift, tolerance)
             count += total - len(set(rows[agree].tolist()))
             if count >= limit:
                 break

@@ -107,6 +107,13 @@ class Reading:
             corners = corners / place.image
         return np.hstack(FORMATS[self.format](*corners)).astype(np.float32)
 
+    def unit(self, place: Placement) -> float:
+        """Return how many of the image's pixels a step of 1 in its boxes stands for, if that is more than one."""
+        pixels = np.max(FACTORS[self.factor](place) / _own(place))
+        if self.relative:
+            pixels *= max(place.image)
+        return max(float(pixels), 1.0)
+
     def read(self, candidates: Detections, place: Placement) -> Detections:
         found = candidates.take(np.flatnonzero(candidates.scores >= self.min_score))
         if self.nms_iou is not None:
