@@ -28,6 +28,7 @@ setup(
         'numpy',
         'packaging',
         'pillow>=9.2',
+        'psutil',
         'pydantic>=2',
         'pyyaml',
         'rich>=13',

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+# Scores run from 0 to 1, and int8 can overshoot by a few steps.
+HIGHEST_SCORE = 1.05
+
 
 @dataclass(frozen=True)
 class Mask:

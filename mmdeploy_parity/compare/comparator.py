@@ -30,6 +30,12 @@ class Criteria:
     rules: SelectionRules = field(default_factory=SelectionRules)
     class_names: Sequence[str] = ()
 
+    @property
+    def allowed_loss(self) -> float:
+        """The share of the results that may differ. It is rounded, since 1 - 0.9 is less than 0.1 in binary."""
+        tolerance = self.tolerance
+        return round(1 - tolerance.min_share, 12) if tolerance.max_loss is None else tolerance.max_loss
+
 
 @dataclass(frozen=True)
 class Judgement:

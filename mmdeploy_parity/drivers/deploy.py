@@ -15,6 +15,7 @@ from mmdeploy_parity.runtimes import onnxruntime
 from mmdeploy_parity.runtimes.backend import DeployOptions
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.runtimes.programs import sdk_files
+from mmdeploy_parity.stages.handout import withdraw_script
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.plan import Plan
 from mmdeploy_parity.store.work_dir import WorkDir
@@ -63,7 +64,7 @@ def _export(job: Job, image: Path, work_dir: WorkDir) -> list[Path]:
             export.dump_info(job.deployment, work_dir.path)
         if job.dumps_info and job.is_repair and (job.deployment.is_detector or job.codebase_task):
             _mend_pipeline(job, work_dir.path)
-        return export.export_ir(job.deployment, image, work_dir.path)
+        return export.export_ir(job.deployment, image, work_dir.path, lambda: withdraw_script(job))
     except ConversionError as error:
         crash = foretell_crash(job.export) if job.deployment.is_detector else None
         if crash is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mmdeploy_parity.check.conclude import conclude, without_outputs
@@ -11,33 +12,63 @@ from mmdeploy_parity.drivers.rejudge import Changes, judge_stored, take_over
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.accuracy import Accuracy
-from mmdeploy_parity.results.report import StageResult, StoredOutputs
+from mmdeploy_parity.results.report import Limit, StageResult, StoredOutputs
 from mmdeploy_parity.store.arrays import save_arrays
 from mmdeploy_parity.store.samples import StoredSample
 from mmdeploy_parity.store.stored_run import StoredRun
 
 _PRECISIONS = ('fp32', 'fp16', 'int8')
+# The runtimes of what ships around a model. They all follow the same step as the model itself.
+_SHIPPED = ('application', 'results', 'mmdeploy-sdk', 'recorded')
+# With fewer images in common, a run that was made on a part of another's images says too little.
+_FEW_IMAGES = 5
 
 
 def compare_runs(first: StoredRun, second: StoredRun, changes: Changes, run: Run) -> None:
-    """Judge each stage of ``second`` against the first run's stage after the same step, or else its last."""
+    """Judge each stage of ``second`` against the first run's stage that is most like it."""
     take_over(second, changes, run)
     run.depend_on('first stored run', first.folder / 'report.json')
     kind = _kind_of_results(second)
     if _kind_of_results(first) != kind:
         raise InputError(f'The run in {first.folder} holds no {kind}, as the other does. Give two runs of one task.')
+    if other_weights := _other_weights(first, second):
+        run.notice(other_weights)
     baselines = [stage for stage in first.report.stages if _may_hold(stage, kind)]
     stages = []
     for number, stage in enumerate(second.report.stages):
         if changes.after in (None, stage.after) and _may_hold(stage, kind):
-            baseline = next((other for other in baselines if other.after == stage.after), baselines[-1])
+            baseline = _counterpart(stage, baselines)
             stages.append(_compare(first, baseline, second, stage, changes, run, f'run/first_{number}.npz'))
     run.report.stages = stages
+
+
+def _counterpart(stage: StageResult, baselines: Sequence[StageResult]) -> StageResult:
+    """Return the stage of the same program. Failing that, a model's: after the same step, or else the last."""
+
+    def likeness(other: StageResult) -> tuple[bool, ...]:
+        is_same_runtime = other.runtime == stage.runtime
+        is_same_program = is_same_runtime and stage.runtime in _SHIPPED
+        return is_same_program, other.runtime not in _SHIPPED, other.after == stage.after
+
+    return max(reversed(baselines), key=likeness)
+
+
+def _other_weights(first: StoredRun, second: StoredRun) -> str:
+    """Say so if the two runs converted different checkpoints."""
+    ours, theirs = _digests(first, 'checkpoint'), _digests(second, 'checkpoint')
+    if not ours or not theirs or ours == theirs:
+        return ''
+    return 'The two runs have different checkpoints, so a gap may come from training and not from the conversion.'
 
 
 def _kind_of_results(stored: StoredRun) -> str:
     for stage in stored.report.stages:
         if stage.outputs and comparator_of(stage).packs_all:
+            if not _digests(stored, 'deploy config') and not (stored.folder / stage.outputs.samples).is_file():
+                raise InputError(
+                    f'The run in {stored.folder} does not record which images it saw, so it cannot be paired with '
+                    'another. Only runs of deploy and check do. Judge each run by itself.'
+                )
             return stage.summary.kind
     raise InputError(f'The run in {stored.folder} holds no detections or other results. Tensors cannot be compared.')
 
@@ -69,7 +100,7 @@ def _compare(
         'not_checked',
     }
     stage = StageResult(**old.model_dump(include=kept), verdict='inconclusive', tolerance=coarser.tolerance)
-    stage.baseline = str(first.folder)
+    stage.baseline, stage.scope = str(first.folder), _other_weights(first, second)
     if not baseline.outputs or not old.outputs:
         lacking, which = (baseline, 'first') if old.outputs else (old, 'second')
         reason = f'The {which} run has no outputs after {lacking.after}. {lacking.reason}'
@@ -100,7 +131,7 @@ def _compare(
     if not reference:
         raise InputError('The two runs have no image in common. Run both on the same images.')
     same_images = len(reference) == old.summary.samples == baseline.summary.samples
-    if same_images and _annotations(first) == _annotations(second):
+    if same_images and _digests(first, 'annotations') == _digests(second, 'annotations'):
         stage.accuracy = _accuracy(baseline, old)
     stage.outputs = StoredOutputs(reference=file, converted=file.replace('first', 'second'))
     shared = {name: converted[name] for name in reference}
@@ -118,11 +149,24 @@ def _compare(
         stage.notes.append(
             f'The runs have other images too. Only those in both are judged: {plural(len(shared), "image")}.'
         )
-    return conclude(stage, replace(judgement, reason=judgement.reason.replace('PyTorch', 'the first run')), old.limits)
+    return conclude(stage, judgement, [*old.limits, *_limit_by_overlap(len(shared), baseline, old)])
 
 
-def _annotations(stored: StoredRun) -> set[str]:
-    return {file.sha256 for file in stored.report.provenance.files if file.role == 'annotations'}
+def _limit_by_overlap(shared: int, first: StageResult, second: StageResult) -> list[Limit]:
+    """The images that two runs share must speak for one of them at least."""
+    smaller, larger = sorted([first.summary.samples, second.summary.samples])
+    is_few = shared < _FEW_IMAGES and 2 * shared <= larger
+    if 2 * shared >= smaller and not is_few:
+        return []
+    reason = (
+        f'The two runs share only {shared} of their {first.summary.samples} and {second.summary.samples} images. '
+        'Run both on the same images.'
+    )
+    return [Limit(verdict='inconclusive', reason=reason)]
+
+
+def _digests(stored: StoredRun, role: str) -> set[str]:
+    return {file.sha256 for file in stored.report.provenance.files if file.role == role}
 
 
 def _accuracy(baseline: StageResult, stage: StageResult) -> list[Accuracy]:

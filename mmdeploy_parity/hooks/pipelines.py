@@ -34,6 +34,7 @@ from mmdeploy_parity.runtimes.backend import returned_files
 from mmdeploy_parity.runtimes.backends import backend_type
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.settings import Step
+from mmdeploy_parity.stages.handout import withdraw_script
 from mmdeploy_parity.stages.job import read_settings
 from mmdeploy_parity.store.work_dir import WorkDir
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, reset_marks, wrap_pipeline
@@ -64,6 +65,7 @@ class ExportHooks:
             job.run.expect(plan.steps)
             plan.backend.refuse_settings()
             plan.prepare()
+            withdraw_script(job)
         self._call = deploy_cfg, work_dir, handover, call['save_file']
         reset_marks()
         # The export edits the model config's pipeline, which would change the reference of the caller's next export.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -47,8 +47,14 @@ def dump_info(deployment: Deployment, work_dir: Path) -> None:
         export2SDK(deploy_cfg, model_cfg, str(work_dir), pth=deployment.checkpoint, device=deployment.device)
 
 
-def export_ir(deployment: Deployment, image: Path, work_dir: Path) -> list[Path]:
-    """Export to ONNX or TorchScript, and return the files that the backend converts."""
+def export_ir(
+    deployment: Deployment, image: Path, work_dir: Path, before_replacing: Callable[[], None] = lambda: None
+) -> list[Path]:
+    """Export to ONNX or TorchScript, and return the files that the backend converts.
+
+    Args:
+        before_replacing: Called once the export has succeeded, while an earlier model is still in its place.
+    """
     is_onnx = deployment.ir_config.get('type', 'onnx') == 'onnx'
     export = apis.torch2onnx if is_onnx else apis.torch2torchscript
     save_file = deployment.ir_config['save_file']
@@ -57,6 +63,7 @@ def export_ir(deployment: Deployment, image: Path, work_dir: Path) -> list[Path]
     with staging(work_dir) as folder, converting(export.__name__):
         deploy_cfg, model_cfg = without_hooks(deployment.deploy_cfg), private_copy(deployment.model_cfg)
         export(str(image), str(folder), save_file, deploy_cfg, model_cfg, deployment.checkpoint, deployment.device)
+        before_replacing()
     return partition(deployment, exported_file(work_dir, save_file, '.onnx' if is_onnx else '.pt'), work_dir)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.detections import HIGHEST_SCORE, Detections
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import read_text, readable_name
 from mmdeploy_parity.samples.images import ImageSample
@@ -35,9 +35,11 @@ class Results:
     label_of: Callable[[int], int]
 
     @property
-    def lowest_score(self) -> float:
+    def cut_off(self) -> float:
+        """The lowest score. It is 0 for scores on another scale, such as percent, which are judged as they are."""
         scores = np.concatenate([found.scores for found in self.detections.values()])
-        return float(scores[np.isfinite(scores)].min(initial=1))
+        scores = scores[np.isfinite(scores)]
+        return 0.0 if scores.max(initial=0) > HIGHEST_SCORE else float(scores.min(initial=1))
 
 
 def read_results(
@@ -54,6 +56,7 @@ def read_results(
         rows[_key(entry.get('image_id'))].append(_numbers(entry, number, file))
     names = _by_file_name(samples) if image_ids is None else {_key(key): name for name, key in image_ids.items()}
     tables: dict[str, list] = defaultdict(list)
+    ids: dict[str, list[str]] = defaultdict(list)
     foreign = []
     for image_id, table in rows.items():
         name = names.get(image_id)
@@ -63,6 +66,8 @@ def read_results(
             foreign.append(image_id)
         else:
             tables[name] += table
+            ids[name].append(image_id)
+    _require_one_folder_each(ids, file)
     if not tables:
         rule = "Without a COCO file as --test-img, it is the file's name" if image_ids is None else 'The ids look like'
         raise InputError(
@@ -115,19 +120,37 @@ def _key(image_id: Any) -> str:
 
 def _by_file_name(samples: Sequence[ImageSample]) -> dict[str, str]:
     """Return the samples' names by each spelling that only one of them has."""
-    spellings = [
-        (spelling, sample.name)
-        for sample in samples
-        for spelling in dict.fromkeys([sample.name, readable_name(sample.path.name), readable_name(sample.path.stem)])
-    ]
+    spellings = [(spelling, sample.name) for sample in samples for spelling in _spellings(sample)]
     counts = Counter(spelling for spelling, _ in spellings)
     unique = {spelling: name for spelling, name in spellings if counts[spelling] == 1}
     return {**unique, **{sample.name: sample.name for sample in samples}}
 
 
+def _spellings(sample: ImageSample) -> set[str]:
+    stem = readable_name(sample.path.stem)
+    # A number in JSON has no leading zeros: COCO's 000000000139.jpg has the id 139.
+    number = str(int(stem)) if stem.isdecimal() else stem
+    return {sample.name, readable_name(sample.path.name), stem, number}
+
+
+def _require_one_folder_each(ids: Mapping[str, Sequence[str]], file: Path) -> None:
+    """Refuse paths that end alike, since they name different images and the run has only one of them."""
+    for name, spellings in ids.items():
+        paths = [spelling for spelling in spellings if _as_path(spelling).parent.name]
+        if len(set(map(_as_path, paths))) > 1:
+            raise InputError(
+                f'{file} has the image ids {paths[0]} and {paths[-1]}, and either could be the test image {name}. '
+                'Give --test-img the folder that holds both, or keep the entries of one.'
+            )
+
+
+def _as_path(image_id: str) -> PurePosixPath:
+    return PurePosixPath(image_id.replace('\\', '/'))
+
+
 def _named_by_path(image_id: str, names: Mapping[str, str]) -> str | None:
     """Take a path on another machine for the image whose name it ends in."""
-    parts = PurePosixPath(image_id.replace('\\', '/')).parts
+    parts = _as_path(image_id).parts
     endings = ('/'.join(parts[start:]) for start in range(len(parts)))
     return next((names[ending] for ending in endings if ending in names), None)
 

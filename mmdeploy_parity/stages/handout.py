@@ -45,20 +45,19 @@ class _WithheldError(Exception):
 
 def hand_out(job: Job, evidence: Evidence[Detections]) -> list[Attachment]:
     model, deployment = evidence.converted.model, job.deployment
-    beside = _folder_beside(job)
     try:
         program = read_program(deployment, job.model.module)
     except UnwritableError as error:
-        _withdraw(beside)
+        withdraw_script(job)
         steps = [f'  {dict(step)}' for step in (*deployed_steps(deployment), _preprocessor(job))]
         text = '\n'.join(['Input, as mmdeploy makes it:', *steps, f'Outputs: {", ".join(_output_names(job, model))}'])
         withheld = f'Not written: there is no NumPy code here for {error}.'
         return [Attachment(title=CONTRACT_TITLE, text=text), Attachment(title=SCRIPT, text=withheld)]
     interface = _interface(job, model, program)
     try:
-        text = _Script(job, evidence, program, interface).hand_over(beside)
+        text = _Script(job, evidence, program, interface).hand_over(_folder_beside(job))
     except _WithheldError as error:
-        _withdraw(beside)
+        withdraw_script(job)
         text = f'Not written: {error}'
     return [Attachment(title=CONTRACT_TITLE, text=contract(program, interface)), Attachment(title=SCRIPT, text=text)]
 
@@ -98,8 +97,9 @@ def _folder_beside(job: Job) -> OwnedFolder | None:
     return OwnedFolder(job.work_dir.path, job.work_dir.private / 'script_written', job.run.files.inputs)
 
 
-def _withdraw(folder: OwnedFolder | None) -> None:
-    """An earlier conversion's script must not be taken for this one's."""
+def withdraw_script(job: Job) -> None:
+    """Take an earlier conversion's script away, which would load the new model and feed it as it fed the old."""
+    folder = _folder_beside(job)
     if folder and folder.path / SCRIPT not in folder.inputs:
         folder.clear()
 

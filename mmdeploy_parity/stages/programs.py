@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmdeploy_parity.check.interfaces import ConvertedModel
-from mmdeploy_parity.errors import MalformedOutputError, RunnerError, log_error
+from mmdeploy_parity.errors import MalformedOutputError
 from mmdeploy_parity.runners.codebases.base import Codebase
 from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.program.process import ProgramProcess
+from mmdeploy_parity.runners.program.process import EarlyCall, ProgramProcess
 from mmdeploy_parity.runtimes.programs import application, sdk
 from mmdeploy_parity.runtimes.programs.called import CalledModel
 from mmdeploy_parity.samples.images import ImageSample
@@ -20,27 +22,31 @@ def application_model(
     process: ProgramProcess, codebase: Codebase, first: ImageSample, shipped: ConvertedModel
 ) -> CalledModel:
     """Its first call shows which model it loads, and so which precision it is held to."""
-    file = None
-    try:
-        files = process.call_for_arrays(first.path, *_box_of(codebase, first))[1]
-        file = next(filter(None, files), None)
-    except RunnerError as error:  # It is reported with the other images.
-        log_error(error)
+    ask = EarlyCall(lambda sample: process.call_for_arrays(sample.path, *_box_of(codebase, sample)), first)
+    files = ask.answer[1] if ask.answer else []
+    file = next(filter(None, files), None)
     loaded = application.model_with_file(shipped, file) if file else None
     gaps = application.not_checked(process.entry, file, is_known=loaded is not None)
-    return CalledModel(application.RUNTIME, loaded or shipped, lambda sample: _call(process, codebase, sample), gaps)
+
+    def call(sample: ImageSample) -> Arrays:
+        return _read(ask(sample)[0], process, codebase, sample)
+
+    return CalledModel(application.RUNTIME, loaded or shipped, call, gaps)
 
 
 def sdk_model(process: ProgramProcess, codebase: Codebase, folder: Path, shipped: ConvertedModel) -> CalledModel:
-    return CalledModel(sdk.RUNTIME, shipped, lambda one: _call(process, codebase, one, str(folder)), [sdk.OTHER_BUILDS])
+    def call(sample: ImageSample) -> Arrays:
+        result = process.call_for_arrays(sample.path, str(folder), *_box_of(codebase, sample))[0]
+        return _read(result, process, codebase, sample)
+
+    return CalledModel(sdk.RUNTIME, shipped, call, [sdk.OTHER_BUILDS])
 
 
 def _box_of(codebase: Codebase, sample: ImageSample) -> Sequence[Any]:
     return [codebase.boxes[sample.name]] if sample.name in codebase.boxes else []
 
 
-def _call(process: ProgramProcess, codebase: Codebase, sample: ImageSample, *more: str) -> Arrays:
-    result = process.call_for_arrays(sample.path, *more, *_box_of(codebase, sample))[0]
+def _read(result: Mapping[str, np.ndarray], process: ProgramProcess, codebase: Codebase, sample: ImageSample) -> Arrays:
     try:
         return codebase.read_program(result, sample)
     except ValueError as error:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
+from mmdeploy_parity.check.checker import REFERENCE
 from mmdeploy_parity.check.interfaces import ConvertedModel, Task
 from mmdeploy_parity.check.pipeline import check_model
 from mmdeploy_parity.errors import InputError
@@ -131,8 +132,7 @@ class ResultsStage(ShippedStage):
         return [sample for sample in job.samples if sample.name in self._results.detections]
 
     def score_threshold(self, job: Job, usual: float | None) -> float:
-        usual = job.settings.score_threshold if usual is None else usual
-        lowest = self._results.lowest_score
+        usual, lowest = self._usual_threshold(job, usual), self._results.cut_off
         if lowest <= usual or lowest > 1:
             return usual
         name = self._results.file.name
@@ -144,7 +144,19 @@ class ResultsStage(ShippedStage):
     def open(self, job: Job, model: ConvertedModel, stack: ExitStack) -> ConvertedModel:
         absent = self._absent(job)
         gaps = [f'{absent}, for which the file has no entry: your program skipped them, or found nothing.']
-        return results.ResultsModel(self._results, gaps if absent else [], model, job.deployment, job.model.module)
+        rules = self._rules_for(model)
+        comparator = job.task(rules.task).comparator(model, rules.tolerance)
+        coverage = results.Coverage(
+            [sample.name for sample in job.samples if sample.name not in self._results.detections],
+            job.checker(rules.task, type(rules).__name__).predictions(REFERENCE, comparator),
+            self._usual_threshold(job, rules.score_threshold),
+        )
+        return results.ResultsModel(
+            self._results, gaps if absent else [], coverage, model, job.deployment, job.model.module
+        )
+
+    def _usual_threshold(self, job: Job, of_stage: float | None) -> float:
+        return job.settings.score_threshold if of_stage is None else of_stage
 
     def _absent(self, job: Job) -> str:
         names = [sample.name for sample in job.samples if sample.name not in self._results.detections]

@@ -87,7 +87,7 @@ class FinalComparator(TaskComparator):
         gap = summary.drift.value if summary.drift else 0.0
         extent = f', {self.describe_extent(summary.figures)}' if summary.changed else ''
         sentence = f'{self.describe_agreement(summary)}{extent}.'
-        if summary.changed > (1 - self.criteria.tolerance.min_share) * summary.results:
+        if summary.changed / max(summary.results, 1) > self.criteria.allowed_loss:
             return Judgement('fail', sentence, summary, gap)
         if summary.unmeasurable:
             return Judgement('inconclusive', summary.unmeasurable, summary, gap)

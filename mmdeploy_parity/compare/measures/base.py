@@ -152,7 +152,7 @@ class TaskComparator(ArrayComparator):
             reason = f'The outputs hold NaN or infinity on {summary.non_finite_samples} of {summary.samples} samples.'
             return Judgement('fail', reason, summary, math.inf)
         tolerance, weighing = self.criteria.tolerance, Weighing(self.sample_noun, summary.samples, leans=leans)
-        limit = 1 - tolerance.min_share if tolerance.max_loss is None else tolerance.max_loss
+        limit = self.criteria.allowed_loss
         is_close = summary.raw_error is not None and summary.raw_error <= _CLOSE_RAW_ERROR
         is_vouched_for = is_close and (limit < TENTH or not summary.changed)
         for fault in summary.faults:

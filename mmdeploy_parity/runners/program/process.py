@@ -10,20 +10,25 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+import psutil
 
 from mmdeploy_parity.detections import Detections, Mask
 from mmdeploy_parity.errors import InputError, ParityError, RunnerError
 from mmdeploy_parity.files import absolute, read_text, require_file
+from mmdeploy_parity.runners.program.worker import kill_all
 from mmdeploy_parity.upstream import onnxruntime_watch
 
 _WORKER = Path(__file__).with_name('worker.py')
 _MAX_CRASHES = 3
+
+T = TypeVar('T')
 
 
 class ProgramStoppedError(ParityError):
@@ -163,10 +168,40 @@ class ProgramProcess:
         popen: Any = self._popen
         self._popen = None
         if popen:
+            started = psutil.Process(popen.pid).children(recursive=True) if popen.poll() is None else []
             popen.kill()
+            kill_all(started)
             popen.wait()
             with suppress(OSError):
                 popen.stdin.close()
+
+
+class EarlyCall(Generic[T]):
+    """Calls a program on the first sample at once, and hands that very outcome out when the sample's turn comes.
+
+    A program can go wrong on its first call alone, which for a command-line program is every call.
+
+    Attributes:
+        answer: That of the first call, unless it failed.
+    """
+
+    def __init__(self, call: Callable[[Any], T], first: Any):
+        self._call = call
+        self._waiting = first
+        self._error: RunnerError | None = None
+        self.answer: T | None = None
+        try:
+            self.answer = call(first)
+        except RunnerError as error:
+            self._error = error
+
+    def __call__(self, sample: Any) -> T:
+        if sample != self._waiting:
+            return self._call(sample)
+        self._waiting = None
+        if self.answer is None:
+            raise self._error or RunnerError('The program gave no answer.')
+        return self.answer
 
 
 def _named(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:

@@ -14,11 +14,15 @@ import threading
 import traceback
 import types
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
+import psutil
 
 FORM = 'dict(boxes=, scores=, labels=), with boxes as rows of x1, y1, x2, y2'
+
+_SAVEZ_ARGUMENTS = ('file', 'allow_pickle')
 
 
 class WrongResultError(Exception):
@@ -97,7 +101,7 @@ def read_arrays(result: Any) -> dict[str, Any]:
             array = np.asarray(value.detach().cpu() if hasattr(value, 'detach') else value)
         except (TypeError, ValueError):
             continue
-        if array.dtype.kind in 'fiub' and key in ('result', 'labels', 'scores', 'keypoints'):
+        if array.dtype.kind in 'fiub' and str(key).isidentifier() and key not in _SAVEZ_ARGUMENTS:
             arrays[key] = array
     return arrays
 
@@ -115,7 +119,16 @@ def read_numbers(result: Mapping, key: str) -> np.ndarray:
 def listen(requests: IO[str], waiting: queue.Queue) -> None:
     for line in requests:
         waiting.put(json.loads(line))
-    os._exit(0)  # The parent is gone, and the program may hang.
+    # The parent is gone, and the program may hang.
+    kill_all(psutil.Process().children(recursive=True))
+    os._exit(0)
+
+
+def kill_all(processes: list[psutil.Process]) -> None:
+    """End what a program has started, which would otherwise outlive the check."""
+    for process in processes:
+        with suppress(psutil.Error):  # It has just ended, or runs as another user.
+            process.kill()
 
 
 def main() -> None:

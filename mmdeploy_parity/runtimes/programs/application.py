@@ -10,7 +10,7 @@ import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Side, Task
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import RunnerError, log_error
+from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.programs.application import Sighting
 from mmdeploy_parity.explain.programs.case import ProgramCase
@@ -18,7 +18,7 @@ from mmdeploy_parity.explain.programs.slips import PREPROCESSING
 from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.program.process import Entry, ProgramProcess, SessionCall
+from mmdeploy_parity.runners.program.process import EarlyCall, Entry, ProgramProcess
 from mmdeploy_parity.runtimes.programs.base import UsersProgram
 from mmdeploy_parity.samples.images import ImageSample
 
@@ -36,18 +36,16 @@ class ApplicationModel(UsersProgram):
         self, process: ProgramProcess, first: ImageSample, shipped: ConvertedModel, deployment: Deployment, module: Any
     ):
         self._process = process
-        self._call: SessionCall | None = None
-        try:
-            self._call = next(iter(process.call(first.path).calls), None)
-        except RunnerError as error:  # It is reported with the other images.
-            log_error(error)
+        self._ask = EarlyCall(lambda sample: process.call(sample.path), first)
+        calls = self._ask.answer.calls if self._ask.answer else []
+        self._call = calls[0] if calls else None
         self._loaded = model_with_file(shipped, self._call.model) if self._call and self._call.model else None
         super().__init__(RUNTIME, self._loaded or shipped, deployment, module)
 
     def open(self, task: Task) -> Rung:
         def run(sample: ImageSample) -> Detections:
             try:
-                return self._process.call(sample.path).detections
+                return self._ask(sample).detections
             except RunnerError:
                 self.failed.add(sample.name)
                 raise
