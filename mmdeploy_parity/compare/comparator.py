@@ -9,7 +9,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from mmdeploy_parity.compare.control import FOLLOWS, mismatched, slopes, spread_over
 from mmdeploy_parity.results.base import Verdict
+from mmdeploy_parity.results.control import Control
 from mmdeploy_parity.results.detections import SampleResult, SelectionRules
 from mmdeploy_parity.results.explanation import Summary
 from mmdeploy_parity.settings import Tolerance
@@ -19,16 +21,28 @@ P = TypeVar('P')
 
 # As a share of the limit.
 _NARROW = 0.7
+_CONTROL_SAMPLES = 32
+
+BOX_LIMITS = frozenset({'max_shift_px', 'min_iou', 'max_box_bias', 'min_mean_iou'})
+SCORE_LIMITS = frozenset({'max_score_delta', 'max_score_bias'})
+SHARE_LIMITS = frozenset({'min_share', 'max_loss', 'max_borderline'})
+TENSOR_LIMITS = frozenset({'max_relative_l2', 'max_pooled_l2', 'max_signal_error', 'undecided_factor'})
+_OWN_LIMITS = BOX_LIMITS | SCORE_LIMITS | SHARE_LIMITS | TENSOR_LIMITS | {'min_mask_iou', 'max_drift'}
 
 
 @dataclass(frozen=True)
 class Criteria:
-    """All that decides a comparison."""
+    """All that decides a comparison.
+
+    Attributes:
+        samples_differ: Whether the inputs are unlike one another, so that the results must tell them apart.
+    """
 
     tolerance: Tolerance = field(default_factory=Tolerance)
     score_threshold: float = 0.3
     rules: SelectionRules = field(default_factory=SelectionRules)
     class_names: Sequence[str] = ()
+    samples_differ: bool = False
 
     @property
     def allowed_loss(self) -> float:
@@ -81,12 +95,14 @@ class Comparator(ABC, Generic[P]):
         file_prefix: Begins the names of its stored files.
         packs_all: Whether `unpack` gives back all that `pack` was given. Only then are predictions cached, shared
             among ranks, and compared again by `judge`.
+        limits: The fields of a tolerance that it goes by, among those that only some comparators do.
     """
 
     kind: str
     sample_noun = 'sample'
     file_prefix = ''
     packs_all = False
+    limits: frozenset[str] = frozenset()
 
     def __init__(self, criteria: Criteria):
         self.criteria = criteria
@@ -112,6 +128,18 @@ class Comparator(ABC, Generic[P]):
     def unpack(self, arrays: Mapping[str, np.ndarray]) -> dict[str, P]:
         raise NotImplementedError(f'Stored {self.kind} cannot be read back.')
 
+    def signals(self, prediction: P) -> Sequence[np.ndarray]:
+        """Return the numbers by which a prediction could tell one sample from another."""
+        return []
+
+    def unused_limits(self, overrides: Tolerance | None) -> list[str]:
+        """Return the limits that a user has set, and that would have no say."""
+        given = overrides.model_dump(exclude_unset=True, exclude_none=True) if overrides else {}
+        return sorted(given.keys() & (_OWN_LIMITS - self.limits))
+
+    def describe_unused(self, limits: Sequence[str]) -> str:
+        return f'No {" or ".join(limits)} applies to {self.kind}, whose limits are {", ".join(sorted(self.limits))}.'
+
     def new_predictions(self) -> MutableMapping[str, P]:
         """Return an empty holder for every sample's prediction."""
         return {}
@@ -129,9 +157,48 @@ class Comparator(ABC, Generic[P]):
 
     def judge(self, names: Sequence[str], reference: Mapping[str, P], converted: Mapping[str, P]) -> Judgement:
         summary, ranked = self.summarise(names, reference, converted)
+        if self.criteria.samples_differ and len(names) > 1:
+            summary.control = self._control(names, reference, converted, summary)
+        return replace(self.judge_figures(summary), ranked=ranked)
+
+    def judge_figures(self, summary: Summary) -> Judgement:
+        """Judge some figures, which cannot pass unless their negative control holds."""
         judgement = self.decide(summary)
-        leans_to_fail = judgement.lacks_only_samples and self.decide(summary, leans=True).fails
-        return replace(judgement, ranked=ranked, leans_to_fail=leans_to_fail)
+        if judgement.lacks_only_samples and self.decide(summary, leans=True).fails:
+            return replace(judgement, leans_to_fail=True)
+        if summary.control is None or summary.control.holds or not (judgement.passes or judgement.lacks_only_samples):
+            return judgement
+        noun = self.sample_noun
+        if summary.control.following is None:
+            reason = (
+                f'The reference gives one result on all {summary.control.samples} {noun}s, so a model that ignores its '
+                f'input would pass too. Check the model and its decoding, or add {noun}s with other results.'
+            )
+        else:
+            reason = (
+                f"The results do not follow the reference's from {noun} to {noun}, and another {noun}'s would pass "
+                f'too. Add {noun}s whose results differ more.'
+            )
+        return Judgement('inconclusive', reason, summary, judgement.gap)
+
+    def _control(
+        self, names: Sequence[str], reference: Mapping[str, P], converted: Mapping[str, P], summary: Summary
+    ) -> Control:
+        """Hold each sample's result against another's reference, unless the results plainly follow their own."""
+        some = spread_over(names, _CONTROL_SAMPLES)
+        found = slopes((self.signals(reference[name]), self.signals(converted[name])) for name in some)
+        control = Control(samples=len(names), following=max(found, default=None))
+        if max(found, default=0) >= FOLLOWS:
+            return control
+        if self.decide(summary, leans=True).fails:
+            # Wrong results fail under this tolerance too, but `judge` may apply a wider one to these figures.
+            control.holds = False
+            return control
+        swapped = self.new_predictions()
+        for name, other in mismatched(names).items():
+            swapped[name] = converted[other]
+        control.holds = self.decide(self.summarise(names, reference, swapped)[0], leans=True).fails
+        return control
 
     def judge_experiment(
         self, names: Sequence[str], reference: Mapping[str, P], converted: Mapping[str, P]

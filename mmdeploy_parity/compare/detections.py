@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.compare.comparator import Comparator, Criteria, Judgement
+from mmdeploy_parity.compare.comparator import BOX_LIMITS, SCORE_LIMITS, SHARE_LIMITS, Comparator, Criteria, Judgement
 from mmdeploy_parity.compare.estimates import binomial_interval
 from mmdeploy_parity.compare.harm import HarmTally
 from mmdeploy_parity.compare.harm_rules import weigh_harm
@@ -144,6 +144,7 @@ class DetectionComparator(Comparator[Detections]):
     kind = 'detections'
     sample_noun = 'image'
     packs_all = True
+    limits = BOX_LIMITS | SCORE_LIMITS | SHARE_LIMITS | {'min_mask_iou'}
 
     def summarise(
         self, names: Sequence[str], reference: Mapping[str, Detections], converted: Mapping[str, Detections]
@@ -161,6 +162,11 @@ class DetectionComparator(Comparator[Detections]):
 
     def decide(self, summary: DetectionSummary, *, leans: bool = False) -> Judgement:
         return decide(summary, self.criteria, leans=leans)
+
+    def signals(self, prediction: Detections) -> Sequence[np.ndarray]:
+        """Sums, since the order and the number of boxes are free."""
+        weights = np.where(prediction.scores >= self.criteria.score_threshold, prediction.scores, 0).astype(np.float64)
+        return [weights @ prediction.boxes, np.array(weights.sum())]
 
     def is_close_call(self, summary: DetectionSummary) -> bool:
         return summary.too_close_to_call

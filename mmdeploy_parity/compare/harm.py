@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ from mmdeploy_parity.settings import Tolerance
 # An object whose score moves by up to this many times ``max_score_delta`` is still the same result.
 _SCORE_NOISE = 3
 _CLOSE_IOU, _CLOSE_SCORE = 0.9, 0.05
+# No NMS takes boxes that overlap less for one object.
+_FAR_IOU = 0.2
+_SAME_SCORE = 0.02
 # COCO's sizes, by the side of a square of the same area.
 _SIZES, _SIZE_EDGES = ('small objects', 'medium objects', 'large objects'), (32, 96)
 _GEOMETRY = ('x', 'y', 'width', 'height')
@@ -91,6 +95,9 @@ class HarmTally:
         ties = Ties(reference, converted, self._criteria.tolerance, self._criteria.rules)
         lost = [row for row in gone if self._is_confident(reference.scores[row]) and not ties.explain_loss(row)]
         invented = [n for n in new if self._is_confident(converted.scores[n]) and not ties.explain_gain(n)]
+        for row, column in self._moved(reference, converted, np.setdiff1d(gone, lost), np.setdiff1d(new, invented)):
+            lost.append(row)
+            invented.append(column)
         self._count_groups(reference, np.flatnonzero(is_object), gone)
 
         measured = same_label & (is_object[rows] | is_detection[columns])
@@ -167,6 +174,22 @@ class HarmTally:
         iou = np.array([reference.masks[row].iou(converted.masks[column]) for row, column in zip(rows, columns)])
         overlaps = iou > MIN_PAIR_IOU
         return rows[overlaps], columns[overlaps], iou[overlaps]
+
+    def _moved(
+        self, reference: Detections, converted: Detections, dropped: np.ndarray, added: np.ndarray
+    ) -> Iterator[tuple[int, int]]:
+        """Pair boxes that a cut in score would excuse, though one has the other's class and score in a far place."""
+        criteria = self._criteria
+        if criteria.rules.max_count in (len(reference), len(converted)):  # At a cut in rank, equal scores are a tie.
+            return
+        width = min(criteria.tolerance.max_score_delta, _SAME_SCORE)
+        for row in dropped[reference.scores[dropped] > criteria.score_threshold + self._noise]:
+            is_twin = converted.labels[added] == reference.labels[row]
+            is_twin &= np.abs(converted.scores[added] - reference.scores[row]) <= width
+            is_twin &= box_iou(reference.boxes[row], converted.boxes[added]) < _FAR_IOU
+            if is_twin.any():
+                yield row, added[is_twin.argmax()]
+                added = np.delete(added, is_twin.argmax())
 
     def _is_confident(self, scores: np.ndarray) -> np.ndarray:
         return scores > max(self._criteria.score_threshold, self._criteria.rules.score_floor) + self._noise

@@ -45,4 +45,6 @@ def comparator_of(stage: StageResult, class_names: Sequence[str] = ()) -> Compar
     threshold = Criteria.score_threshold if stage.score_threshold is None else stage.score_threshold
     rules = stage.selection_rules or SelectionRules()
     kinds = FINAL_COMPARATORS if getattr(stage.summary, 'rules', None) else COMPARATORS
-    return kinds[stage.summary.kind](Criteria(stage.tolerance or Tolerance(), threshold, rules, class_names))
+    samples_differ = stage.summary.control is not None
+    criteria = Criteria(stage.tolerance or Tolerance(), threshold, rules, class_names, samples_differ)
+    return kinds[stage.summary.kind](criteria)

@@ -26,6 +26,9 @@ class ArrayComparator(Comparator[Arrays]):
     def nothing(self) -> Arrays:
         return []
 
+    def signals(self, prediction: Arrays) -> Arrays:
+        return [array for array in prediction if array.dtype.kind in 'fiub']
+
     def new_predictions(self) -> SpoolByName:
         return SpoolByName()
 

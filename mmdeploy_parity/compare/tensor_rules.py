@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.compare.control import FOLLOWS
 from mmdeploy_parity.compare.estimates import binomial_interval
 from mmdeploy_parity.compare.weighing import TENTH
 from mmdeploy_parity.results.base import Verdict
@@ -15,8 +16,6 @@ from mmdeploy_parity.settings import Tolerance
 
 # One label among this many may be a tie. Labels do not show their margins.
 _LABELS_FOR_A_TIE = 50
-# A model ignores its input if it varies by less than this share of what the reference does.
-_FOLLOWS = 0.25
 # The worst of many slices is worse than the whole by chance.
 _WORST_SLICE = 1.5
 # One sample must be this many times over the limit of the pool, so that more samples do not flip a pass.
@@ -127,7 +126,7 @@ def _on_signal(name: str, pooled: Pooled, limit: float, tolerance: Tolerance, sa
     allowed = tolerance.max_signal_error
     if allowed is None or pooled.variation is None or pooled.signal_error is None or pooled.following is None:
         return
-    if pooled.holds == 'values' and pooled.following < _FOLLOWS and pooled.variation > limit / 5 and samples > 2:
+    if pooled.holds == 'values' and pooled.following < FOLLOWS and pooled.variation > limit / 5 and samples > 2:
         reason = f"{name} barely follows the input: it varies {pooled.following:.2g} times as much as the reference's."
         yield _Ruling('fail', reason, 1 / allowed)
     elif pooled.signal_error > allowed and pooled.variation > limit / 2:

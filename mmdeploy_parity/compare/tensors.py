@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmdeploy_parity.compare.comparator import Criteria, Judgement
+from mmdeploy_parity.compare.comparator import TENSOR_LIMITS, Criteria, Judgement
 from mmdeploy_parity.compare.pooled import PooledTally
 from mmdeploy_parity.compare.raw import ArrayComparator, Arrays, are_finite
 from mmdeploy_parity.compare.slices import AxisErrors
@@ -147,6 +147,7 @@ class TensorComparator(ArrayComparator):
     """
 
     kind = 'tensors'
+    limits = TENSOR_LIMITS | {'max_score_delta'}
 
     def __init__(
         self, criteria: Criteria, output_names: Sequence[str] = (), squashed_by: Mapping[str, str] | None = None

@@ -45,7 +45,10 @@ def check_task(
     if not named:
         raise InputError('There are no samples to compare on.')
     own_task, model = OwnTask(task), OwnModel(runtime)
-    comparator = own_task.comparator(model, parse_settings(Tolerance, tolerance or {}, 'tolerance'))
+    overrides = parse_settings(Tolerance, tolerance or {}, 'tolerance')
+    comparator = own_task.comparator(model, overrides)
+    if unused := comparator.unused_limits(overrides):
+        raise InputError(f'tolerance: {comparator.describe_unused(unused)}')
     with open_run(Path(report_dir)) as run:
         run.expect([model.made_by])
         blank = model.blank_result(type(task).__name__, model.made_by)

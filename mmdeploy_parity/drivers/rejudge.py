@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Optional
@@ -54,6 +54,7 @@ def take_over(stored: StoredRun, changes: Changes, run: Run) -> None:
         raise InputError(f'The run in {stored.folder} has no stage after {changes.after}.')
     if changes.max_map_drop is not None and not any(stage.accuracy for stage in old.stages):
         raise InputError(f'--max-map-drop needs mAP, and the run in {stored.folder} has none. Run it with annotations.')
+    _refuse_unused_limits(old.stages, changes)
     report.pending, report.class_names = old.pending, old.class_names
     report.notices, report.skipped_samples = list(old.notices), old.skipped_samples
     report.provenance.files += old.provenance.files
@@ -64,6 +65,19 @@ def take_over(stored: StoredRun, changes: Changes, run: Run) -> None:
         report.error = old.error
     if old.repair:
         run.notice('This verdict is for the model as converted. To judge the repaired one, run check on it.')
+
+
+def _refuse_unused_limits(stages: Sequence[StageResult], changes: Changes) -> None:
+    """A limit that no stage goes by would look as if it had been met."""
+    changed = [
+        stage for stage in stages if stage.tolerance and not stage.error and changes.after in (None, stage.after)
+    ]
+    comparators = [comparator_of(stage) for stage in changed]
+    if not comparators:
+        return
+    unused = set.intersection(*(set(comparator.unused_limits(changes.tolerance)) for comparator in comparators))
+    if unused:
+        raise InputError(f'--tolerance: {comparators[-1].describe_unused(sorted(unused))}')
 
 
 def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: Run) -> StageResult:
@@ -86,8 +100,8 @@ def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: R
     elif stage.tolerance == old.tolerance:
         return stage
     else:
-        judgement = comparator.decide(stage.summary)
-        on_figures = comparator_of(old).decide(old.summary).verdict
+        judgement = comparator.judge_figures(stage.summary)
+        on_figures = comparator_of(old).judge_figures(old.summary).verdict
         if not limits and worst_verdict([on_figures, old.verdict]) != on_figures:  # The first release kept no limits.
             limits.append(Limit(verdict=old.verdict, reason=old.reason))
     stage.notes = [note for note in old.notes if note not in summary_notes(old)]

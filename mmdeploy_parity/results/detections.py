@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, Optional
 
 from mmdeploy_parity.results.base import Result
+from mmdeploy_parity.results.control import Control
 from mmdeploy_parity.results.estimate import Estimate
 
 Outcome = Literal['matched', 'shifted', 'rescored', 'relabelled', 'missing', 'extra', 'borderline']
@@ -103,6 +104,7 @@ class DetectionSummary(Result):
     min_mask_iou: Optional[float] = None
     differences_below_threshold: int = 0
     harm: Optional[Harm] = None
+    control: Optional[Control] = None
 
     @property
     def disagreeing(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, Optional
 
 from mmdeploy_parity.results.base import Result
+from mmdeploy_parity.results.control import Control
 from mmdeploy_parity.results.estimate import Estimate
 
 TaskName = Literal['classification', 'segmentation', 'keypoints', 'text', 'embedding']
@@ -23,6 +24,7 @@ class TaskSummary(Result):
         unmeasurable: Why these samples cannot show a loss, in a sentence.
         rules: Set for final results in the original image. The strict rules count samples or keypoints, not pixels.
         by_class: The IoU of each class, by its name.
+        score_error: The mean size of the error in a keypoint's score.
         raw_error: The error of the raw outputs, relative to their spread, that three samples in four stay within.
     """
 
@@ -40,6 +42,8 @@ class TaskSummary(Result):
     non_finite_samples: int = 0
     rules: Optional[Literal['strict', 'loss']] = None
     by_class: dict[str, float] = {}
+    score_error: Optional[Estimate] = None
+    control: Optional[Control] = None
 
     @property
     def disagreeing(self) -> int:

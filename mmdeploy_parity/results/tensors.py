@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, Optional
 
 from mmdeploy_parity.results.base import Result
+from mmdeploy_parity.results.control import Control
 
 
 class Pooled(Result):
@@ -80,3 +81,4 @@ class TensorSummary(Result):
     blank: bool = False
     outputs: list[OutputGap] = []
     suggested_task: Optional[str] = None
+    control: Optional[Control] = None

@@ -134,7 +134,7 @@ class RecordedModel(ConvertedModel):
         findings = []
         for finding in explanation.findings:
             # NaN equals nothing, not even the simulator's NaN on the same samples.
-            gap = finding.experiment and finding.experiment.gap_with
+            gap = finding.experiment.gap_with if finding.experiment else None
             is_shared = broken > 0 and gap is not None and gap.non_finite_samples == broken
             if finding.status == 'proven' and not is_shared:
                 finding = finding.model_copy(update={'status': 'suspected'})

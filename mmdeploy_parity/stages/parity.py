@@ -33,6 +33,8 @@ class ParityStage(Stage):
 
     def run(self, job: Job, model: ConvertedModel) -> StageResult:
         comparator = job.task(self.task).comparator(model, self.tolerance, self.score_threshold)
+        if unused := comparator.unused_limits(self.tolerance):
+            job.run.notice(f'The tolerance after {self.after}: {comparator.describe_unused(unused)}')
         checker = job.checker(self.task, type(self).__name__)
         try:
             result, job.evidence = check_model(checker, model, self.blank_result(job, model), comparator)

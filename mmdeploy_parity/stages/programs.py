@@ -27,6 +27,7 @@ def application_model(
     file = next(filter(None, files), None)
     loaded = application.model_with_file(shipped, file) if file else None
     gaps = application.not_checked(process.entry, file, is_known=loaded is not None)
+    gaps += codebase.not_compared(ask.answer[0]) if ask.answer else []
 
     def call(sample: ImageSample) -> Arrays:
         return _read(ask(sample)[0], process, codebase, sample)

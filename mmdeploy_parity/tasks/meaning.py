@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,20 @@ import numpy as np
 from mmdeploy_parity.compare.comparator import Comparator, Criteria
 from mmdeploy_parity.compare.detections import DetectionComparator
 from mmdeploy_parity.compare.kinds import TASK_COMPARATORS
-from mmdeploy_parity.compare.measures.base import View
+from mmdeploy_parity.compare.measures.base import AmbiguousError, View
+from mmdeploy_parity.compare.measures.keypoints import KEYS as KEYPOINT_KEYS
 from mmdeploy_parity.compare.raw import Arrays, are_finite
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError, MalformedOutputError, describe, suggest
 from mmdeploy_parity.settings import Precision, Tolerance
-from mmdeploy_parity.tasks.decoders import DETECTIONS, load_decoder, read_detections, require_corners
+from mmdeploy_parity.tasks.decoders import (
+    DETECTION_KEYS,
+    DETECTIONS,
+    DecoderControl,
+    load_decoder,
+    read_detections,
+    require_usual_form,
+)
 
 TASKS = ('detection', *TASK_COMPARATORS)
 
@@ -28,6 +36,7 @@ class Meaning:
     Attributes:
         file: That of the decoder, where it came from one.
         unread: The positions of the outputs that the task's own decoder has passed over.
+        control: Has seen some of the decoder's calls.
     """
 
     def __init__(self, task: str | None = None, decode: str | Callable | None = None):
@@ -43,6 +52,9 @@ class Meaning:
         self.task = task
         self.file: Path | None = None
         self.unread: list[int] = []
+        self.control = DecoderControl()
+        self._unread_keys: set[str] = set()
+        self._has_masks: bool | None = None
         if decode is not None and not callable(decode):
             self.file, decode = load_decoder(str(decode))
         self._decoder = decode
@@ -61,56 +73,91 @@ class Meaning:
             return DetectionComparator(replace(criteria, score_threshold=threshold))
         return TASK_COMPARATORS[str(self.task)](criteria)
 
-    def read(self, outputs: Arrays, view: View, *, is_reference: bool = False) -> Any:
-        """Return the prediction that some outputs stand for, or raise `MalformedOutputError`."""
+    def read(self, outputs: Arrays, view: View, *, is_reference: bool = False, decoder: Callable | None = None) -> Any:
+        """Return the prediction that some outputs stand for, or raise `MalformedOutputError`.
+
+        Args:
+            decoder: Takes the place of its own, for one that also depends on the sample.
+        """
         if self.task is None:
             return outputs
-        is_finite = are_finite(*outputs)
+        decoder, is_finite = decoder or self._decoder, are_finite(*outputs)
         try:
+            if decoder is None:
+                return self._read_usual(self.task, outputs, view)
             if self.task == 'detection':
-                return replace(self._detect(outputs, view, is_reference), finite=is_finite)
-            return self._result(self.task, outputs, view)
+                return replace(self._detect(decoder, outputs, view, is_reference), finite=is_finite)
+            result = self._decode(decoder, outputs, view)
         except MalformedOutputError:
             if is_finite:
                 raise
             # That the outputs are not finite says more than the decoder's stumbling over them.
             return Detections(finite=False) if self.task == 'detection' else outputs
+        if outputs:
+            self.control.watch(lambda others: self._decode(decoder, others, view), outputs)
+        return [*result, *outputs]
 
-    def _detect(self, outputs: Arrays, view: View, is_reference: bool) -> Detections:
-        decoded = self._call_decoder(outputs, view)
+    def not_checked(self) -> list[str]:
+        keys = ', '.join(sorted(self._unread_keys))
+        return [f'The keys of a result that {self.task} does not read: {keys}.'] if keys else []
+
+    def _detect(self, decoder: Callable, outputs: Arrays, view: View, is_reference: bool) -> Detections:
+        def arrays(others: Arrays) -> Arrays:
+            found = self._detections(decoder, others, view)
+            return [found.boxes, found.scores, found.labels]
+
+        detections = self._detections(decoder, outputs, view, is_reference=is_reference)
+        if not len(detections):
+            return detections
+        if self._has_masks is None:
+            self._has_masks = detections.masks is not None
+        if self._has_masks != (detections.masks is not None):
+            raise MalformedOutputError('Some results have masks and others have none. Return them from both models.')
+        if outputs:
+            self.control.watch(arrays, outputs)
+        return detections
+
+    def _detections(self, decoder: Callable, outputs: Arrays, view: View, *, is_reference: bool = False) -> Detections:
+        decoded = self._call(decoder, outputs, view)
         try:
             detections = read_detections(decoded)
             if is_reference:
-                require_corners(detections, view.image)
+                require_usual_form(detections, view.image)
         except (TypeError, ValueError) as error:
             raise MalformedOutputError(f'The decoder must return {DETECTIONS}, but {error}.') from error
         return detections
 
-    def _result(self, task: str, outputs: Arrays, view: View) -> Arrays:
+    def _decode(self, decoder: Callable, outputs: Arrays, view: View) -> Arrays:
+        comparator, decoded = TASK_COMPARATORS[str(self.task)], self._call(decoder, outputs, view)
+        try:
+            return comparator.read_decoded(decoded, view)
+        except (TypeError, ValueError) as error:
+            raise MalformedOutputError(f'The decoder must return {comparator.accepts}, but {error}.') from error
+
+    def _read_usual(self, task: str, outputs: Arrays, view: View) -> Arrays:
         comparator = TASK_COMPARATORS[task]
-        if self._decoder:
-            decoded = self._call_decoder(outputs, view)
-            try:
-                return [*comparator.read_decoded(decoded, view), *outputs]
-            except (TypeError, ValueError) as error:
-                raise MalformedOutputError(f'The decoder must return {comparator.accepts}, but {error}.') from error
+        advice = f'Add --decode FILE.py:FUNCTION, a function(outputs, image_shape) that returns {comparator.accepts}.'
         try:
             result, read = comparator.read_outputs(outputs, view)
+        except AmbiguousError as error:
+            raise MalformedOutputError(f'The outputs are ambiguous: {error}. {advice}') from error
         except ValueError as error:
             shapes = ', '.join(str(list(output.shape)) for output in outputs)
             raise MalformedOutputError(
-                f'Outputs of the shapes {shapes} are not the usual ones for {task}. '
-                f'Add --decode FILE.py:FUNCTION, a function(outputs, image_shape) that returns {comparator.accepts}.'
+                f'Outputs of the shapes {shapes} are not the usual ones for {task}. {advice}'
             ) from error
         self.unread = [position for position in range(len(outputs)) if position not in read]
         # A result that is made from the outputs, as a heatmap's peak is, can hide NaN in them.
         is_the_output = np.may_share_memory(result[0], outputs[read[0]])
         return result if is_the_output else [*result, *(outputs[position] for position in read)]
 
-    def _call_decoder(self, outputs: Arrays, view: View) -> Any:
-        assert self._decoder
+    def _call(self, decoder: Callable, outputs: Arrays, view: View) -> Any:
         try:
             with np.errstate(all='ignore'):
-                return self._decoder([output.copy() for output in outputs], view.image)
+                decoded = decoder([output.copy() for output in outputs], view.image)
         except (Exception, SystemExit) as error:  # A decoder is code, and can raise anything.
             raise MalformedOutputError(f'The decoder raised {describe(error)}') from error
+        if isinstance(decoded, Mapping):
+            known = DETECTION_KEYS if self.task == 'detection' else KEYPOINT_KEYS
+            self._unread_keys.update(str(key) for key in decoded if key not in known)
+        return decoded

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmdeploy_parity.check import interfaces
-from mmdeploy_parity.compare.comparator import Comparator
+from mmdeploy_parity.compare.comparator import Comparator, Judgement
 from mmdeploy_parity.compare.measures.base import View
 from mmdeploy_parity.errors import InputError, MalformedOutputError, describe
 from mmdeploy_parity.runners.engine import Arrays
@@ -62,7 +62,7 @@ class OwnTask(interfaces.Task):
         def run(sample: NamedSample) -> Any:
             result = self._task.reference(sample.value)
             try:
-                return Meaning(self._task.kind, lambda *_: result).read([], View(), is_reference=True)
+                return self._meaning.read([], View(), is_reference=True, decoder=lambda *_: result)
             except MalformedOutputError as error:
                 raise InputError(
                     f'The reference gave no {self._task.kind} result for {sample.name}. {error}'
@@ -80,7 +80,10 @@ class OwnTask(interfaces.Task):
         return inputs
 
     def decode(self, sample: NamedSample, outputs: Arrays) -> Any:
-        return Meaning(self._task.kind, lambda copies, _: self._task.decode(sample.value, copies)).read(outputs, View())
+        return self._meaning.read(outputs, View(), decoder=lambda copies, _: self._task.decode(sample.value, copies))
+
+    def probe(self, evidence: interfaces.Evidence, judgement: Judgement) -> interfaces.Probing:
+        return interfaces.Probing(limits=self._meaning.control.limits())
 
     def not_checked(self, evidence: interfaces.Evidence) -> list[str]:
-        return [f'Any pre- or post-processing but that of {type(self._task).__name__}.']
+        return [f'Any pre- or post-processing but that of {type(self._task).__name__}.', *self._meaning.not_checked()]

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Task
-from mmdeploy_parity.compare.comparator import Comparator, Criteria
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Rung, Task
+from mmdeploy_parity.compare.comparator import Comparator, Criteria, Judgement
 from mmdeploy_parity.compare.measures.base import View
 from mmdeploy_parity.compare.tensors import TensorComparator
 from mmdeploy_parity.errors import InputError, MalformedOutputError
@@ -66,6 +66,9 @@ class TensorTask(Task):
     def decode(self, sample: Any, outputs: Arrays) -> Any:
         return self.meaning.read(outputs, self._view(sample))
 
+    def probe(self, evidence: Evidence, judgement: Judgement) -> Probing:
+        return Probing(limits=self.meaning.control.limits())
+
     def picture(self, sample: Any) -> np.ndarray | None:
         return sample.image and sample.image.read()
 
@@ -78,7 +81,7 @@ class TensorTask(Task):
         names = evidence.converted.model.output_names()
         if unread := [names[n] if n < len(names) else f'output {n}' for n in self.meaning.unread]:
             sentences.append(f'The outputs that the task does not read: {", ".join(unread)}.')
-        return sentences
+        return sentences + self.meaning.not_checked()
 
     def _reference_prediction(self, sample: Any) -> Any:
         outputs = self.reference_outputs(sample)

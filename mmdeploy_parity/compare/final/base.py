@@ -73,6 +73,9 @@ class FinalComparator(TaskComparator):
         summary.rules = 'strict' if self.is_strict else 'loss'
         return summary, ranked
 
+    def signals(self, prediction: Arrays) -> Arrays:
+        return super().signals(self.expanded(prediction, prediction)[:1])
+
     def measure(self, pairs: Pairs, summary: TaskSummary) -> dict[str, Tally]:
         self.add_figures(pairs, summary)
         if self.is_strict:

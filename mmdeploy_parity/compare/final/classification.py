@@ -36,6 +36,7 @@ def all_scores(stored: Arrays, others: np.ndarray) -> np.ndarray:
 
 
 class FinalClassification(FinalComparator, ClassificationComparator):
+    limits = ClassificationComparator.limits | {'max_score_delta'}
     sample_noun = 'image'
     result_noun = 'classifications'
     strict_limits = 'every score within {max_score_delta:g}'

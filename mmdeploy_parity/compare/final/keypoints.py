@@ -8,11 +8,12 @@ import numpy as np
 
 from mmdeploy_parity.compare.final.base import FinalComparator
 from mmdeploy_parity.compare.measures.base import Pairs, Tally
-from mmdeploy_parity.compare.measures.keypoints import KeypointComparator
+from mmdeploy_parity.compare.measures.keypoints import VISIBLE, KeypointComparator
 from mmdeploy_parity.compare.raw import Arrays
 from mmdeploy_parity.results.tasks import TaskSummary
 
-# Rounding can move a peak to a cell of the same height. That befalls few of an object's points, and few of a set's.
+# Rounding can move a peak to a neighbouring cell of the same height, or anywhere on the flat map of an unseen point.
+# That befalls few of an object's points, and few of a set's.
 _SAME_HEIGHT = 1e-5
 _TIES_IN_AN_OBJECT, _TIES_IN_A_SET = 0.25, 0.01
 _LARGEST = 'largest distance in px'
@@ -32,6 +33,7 @@ def stored_keypoints(points: np.ndarray, scores: np.ndarray, size: tuple[int, in
 
 class FinalKeypoints(FinalComparator, KeypointComparator):
     parts = 5
+    limits = KeypointComparator.limits | {'max_shift_px', 'max_score_delta'}
     sample_noun = 'object'
     result_noun = 'keypoints'
     strict_limits = 'x and y within {max_shift_px} px, and the score within {max_score_delta:g}'
@@ -40,6 +42,10 @@ class FinalKeypoints(FinalComparator, KeypointComparator):
         points, scores, size, spreads = stored
         has_scores = np.array(scores.size > 0)
         return [points, scores if has_scores else np.ones(points.shape[:2]), size, spreads, has_scores]
+
+    def further_numbers(self, ours: Arrays, theirs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        count = int(ours[4] and theirs[4])  # A program need not return scores.
+        return ours[1][..., None][..., :count], theirs[1][..., None][..., :count]
 
     def tally(self, ours: Arrays, theirs: Arrays) -> Tally:
         offsets, allowed = theirs[0] - ours[0], self.criteria.tolerance.max_shift_px
@@ -50,7 +56,10 @@ class FinalKeypoints(FinalComparator, KeypointComparator):
             deltas, best = np.abs(theirs[1] - ours[1]), float(np.abs(ours[1]).max())
             rescored = deltas > self.score_limit(best)
             if moved.sum() <= max(1, _TIES_IN_AN_OBJECT * moved.size):
-                tied = moved & (deltas <= _SAME_HEIGHT * best)
+                # An equal score alone excuses no point: a program's own fault moves it and keeps its score too.
+                is_near = np.linalg.norm(offsets, axis=-1) <= ours[3]
+                is_unseen = ours[1] < VISIBLE * best
+                tied = moved & (deltas <= _SAME_HEIGHT * best) & (is_near | is_unseen)
         changed = (moved | rescored) & ~tied
         return Tally(moved.size, int(changed.sum()), int(tied.sum()), float(np.linalg.norm(offsets, axis=-1).sum()))
 

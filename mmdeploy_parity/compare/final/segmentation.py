@@ -31,6 +31,7 @@ def label_map(stored: Arrays) -> np.ndarray:
 
 
 class FinalSegmentation(FinalComparator, SegmentationComparator):
+    limits = SegmentationComparator.limits | {'min_mask_iou'}
     sample_noun = 'image'
     result_noun = 'label maps'
     strict_limits = 'an IoU of {min_mask_iou:g} outside the largest class'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmdeploy_parity.compare import estimates
-from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.compare.comparator import SHARE_LIMITS, Judgement
 from mmdeploy_parity.compare.raw import ArrayComparator, Arrays, are_finite
 from mmdeploy_parity.compare.weighing import TENTH, Weighing
 from mmdeploy_parity.results.detections import SampleResult
@@ -23,6 +24,16 @@ _CLOSE_RAW_ERROR = 0.02
 _UNDECIDED_DRIFT = 2
 # A tie is a margin of up to this share of ``max_score_delta``, times the scores' range: about two int8 steps.
 _TIE_WIDTH = 0.2
+# One masked or offset logit makes that range huge, so no more of it counts than this.
+_WIDEST_RANGE = 100
+# At a tie, the converted model may prefer its choice by up to this many such margins. More is no rounding.
+_TIE_REACH = 20
+# The mean error of scores may be this many times their limit on bias, as for a detector.
+_SCATTER = 2
+
+
+class AmbiguousError(ValueError):
+    """Some numbers can be read in two ways. The message is a clause that names both."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,7 @@ class TaskComparator(ArrayComparator):
 
     kind: TaskName
     parts = 1
+    limits = SHARE_LIMITS
     accepts: str
     loss_phrase: str
     agreement_phrase: str
@@ -106,18 +118,35 @@ class TaskComparator(ArrayComparator):
     def can_compare(self, ours: np.ndarray, theirs: np.ndarray) -> bool:
         return ours.shape == theirs.shape
 
+    def signals(self, prediction: Arrays) -> Arrays:
+        """Labels and texts can rightly be the same throughout. Then the raw outputs show whether the input counts."""
+        if not prediction:
+            return []
+        result = prediction[0]
+        if result.dtype.kind == 'f' and not is_whole(result):
+            return [result]
+        if result.dtype.kind == 'U':
+            result = np.array([zlib.crc32(text.encode('utf-8', 'replace')) for text in result.ravel().tolist()])
+        return [result, *super().signals(prediction[self.parts :])]
+
+    @property
+    def score_limit_on_average(self) -> float:
+        tolerance = self.criteria.tolerance
+        return tolerance.max_score_delta if tolerance.max_score_bias is None else _SCATTER * tolerance.max_score_bias
+
     def tie_width(self, scores: Iterable[np.ndarray]) -> float:
         """Return the margin that rounding can overturn among scores such as these."""
         ends = [end for array in scores if array.dtype.kind == 'f' and array.size for end in (array.min(), array.max())]
         low, high = float(min(ends, default=0)), float(max(ends, default=0))
-        return _TIE_WIDTH * self.criteria.tolerance.max_score_delta * (high - min(low, 0))
+        return _TIE_WIDTH * self.criteria.tolerance.max_score_delta * min(high - min(low, 0), _WIDEST_RANGE)
 
-    def is_tie(self, best: np.ndarray, chosen: np.ndarray, width: float, *, are_probabilities: bool) -> np.ndarray:
-        """Mark where the reference gives the converted model's choice all but the score of its own."""
-        margin = best - chosen
+    def is_tie(self, ours: np.ndarray, theirs: np.ndarray, width: float, *, are_probabilities: bool) -> np.ndarray:
+        """Mark where each model gives the other's choice all but the score of its own. The classes are axis 1."""
+        best, margin = _lead(ours, over=theirs)
+        is_near = _lead(theirs, over=ours)[1] <= _TIE_REACH * width
         if are_probabilities:  # Among many small ones, every margin is small.
-            return margin <= np.minimum(width, self.criteria.tolerance.max_score_delta * best)
-        return margin <= width
+            return is_near & (margin <= np.minimum(width, self.criteria.tolerance.max_score_delta * best))
+        return is_near & (margin <= width)
 
     def summarise(
         self, names: Sequence[str], reference: Mapping[str, Arrays], converted: Mapping[str, Arrays]
@@ -166,6 +195,10 @@ class TaskComparator(ArrayComparator):
             weighing.drift(summary.drift, slack * tolerance.max_drift, statement)
             if tolerance.max_drift < summary.drift.value <= slack * tolerance.max_drift:
                 weighing.doubt(f'{statement} Whether that does harm takes labelled data to say.')
+        if summary.score_error:
+            most = self.score_limit_on_average
+            statement = f'The scores are off by {summary.score_error.value:.2g} on average; {most:g} is allowed.'
+            weighing.drift(summary.score_error, most, statement)
         if summary.unmeasurable and not (is_close and summary.drift):
             weighing.doubt(summary.unmeasurable)
         most_ties = tolerance.max_borderline
@@ -210,6 +243,12 @@ class TaskComparator(ArrayComparator):
                 )
         phrases += [cls.describe_drift(summary)] if summary.drift else []
         return '; '.join(phrases) or 'nothing to compare'
+
+
+def _lead(scores: np.ndarray, *, over: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the best scores, and by how much they lead those of another model's choices."""
+    best = scores.max(axis=1).astype(np.float64)  # A difference of two bytes wraps around.
+    return best, best - np.take_along_axis(scores, over.argmax(axis=1)[:, None], axis=1)[:, 0]
 
 
 def _pool(tallies: Sequence[Tally], summary: TaskSummary) -> None:

@@ -7,19 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from mmdeploy_parity.compare.comparator import SHARE_LIMITS
 from mmdeploy_parity.compare.measures.base import Pairs, Tally, TaskComparator, View, first_fitting, numbers
 from mmdeploy_parity.compare.pairing import row_blocks
 from mmdeploy_parity.compare.raw import Arrays
 from mmdeploy_parity.results.detections import SampleResult
 from mmdeploy_parity.results.tasks import TaskSummary
 
+# One less the cosine. That is ten times what int8 may drift on average.
+_FAR = 0.5
+
 
 class EmbeddingComparator(TaskComparator):
     """A result is ``(batch, features)``."""
 
     kind = 'embedding'
+    limits = SHARE_LIMITS | {'max_drift'}
     accepts = 'a vector'
-    loss_phrase = '{changed} of {results} vectors have another nearest neighbour'
+    loss_phrase = '{changed} of {results} vectors have another nearest neighbour, or a cosine under 0.5'
     agreement_phrase = '{same} of {results} vectors have the same nearest neighbour'
     drift_phrase = "the mean cosine to the reference's vectors is {likeness:.6g}"
     limit_phrase = 'it must be {least:.7g}'
@@ -45,6 +50,9 @@ class EmbeddingComparator(TaskComparator):
         ours, theirs = (_unit(np.concatenate([pair[side][0] for pair in results.values()])) for side in (0, 1))
         changed, tied = self._neighbours(ours, theirs)
         drift = _distance(ours, theirs)
+        # A vector that points elsewhere has lost its neighbours, even if the nearest is by chance the same or a tie.
+        is_far = drift > _FAR
+        changed, tied = changed | is_far, tied & ~is_far
         if len(np.unique(ours, axis=0)) < 3:
             summary.unmeasurable = 'Fewer than three different vectors have no neighbours to choose among. Give more.'
         summary.figures['least cosine'] = float(1 - drift.max())

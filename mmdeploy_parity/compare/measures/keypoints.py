@@ -7,28 +7,41 @@ from typing import Any
 
 import numpy as np
 
+from mmdeploy_parity.compare import estimates
+from mmdeploy_parity.compare.comparator import SHARE_LIMITS
+from mmdeploy_parity.compare.control import FOLLOWS
+from mmdeploy_parity.compare.keys import holds, refuse_misnamed
 from mmdeploy_parity.compare.measures.base import Pairs, Tally, TaskComparator, View, first_fitting, numbers
+from mmdeploy_parity.compare.measures.layout import channels_first
 from mmdeploy_parity.compare.raw import Arrays
+from mmdeploy_parity.detections import HIGHEST_SCORE
 from mmdeploy_parity.results.detections import SampleResult
 from mmdeploy_parity.results.tasks import TaskSummary
+
+KEYS = ('keypoints', 'scores')
 
 # A point is in place within this share of the diagonal of the box around the reference's points.
 _IN_PLACE = 0.05
 # A point whose score is under this share of the usual best is not in the picture, and lands anywhere.
-_VISIBLE = 0.3
+VISIBLE = 0.3
 # Points that vary by a smaller share of the diagonal could all fall on one int8 step.
 _LEAST_VARIATION = 0.005
-_FOLLOWS = 0.25
+# One point has lost its score if that is off by this many times what the scores may be on average.
+_RESCORED = 5
 _MOST_DRAWN = 500
 
 
 class KeypointComparator(TaskComparator):
-    """A result is ``(batch, points, 2)`` places, their scores, and the picture's width and height in their units."""
+    """A result is ``(batch, points, 2)`` places, their scores, and the picture's width and height in their units.
+
+    Its last array has each point's further numbers: its score if it has one, and a third that may be a depth.
+    """
 
     kind = 'keypoints'
-    parts = 3
+    parts = 4
+    limits = SHARE_LIMITS | {'max_drift', 'max_score_bias'}
     accepts = 'x and y for each point, or dict(keypoints=, scores=)'
-    loss_phrase = '{changed} of {results} keypoints are off by over 5% of the object'
+    loss_phrase = '{changed} of {results} keypoints are off by over 5% of the object, or far off in their score'
     agreement_phrase = '{same} of {results} keypoints lie within 5% of the object'
     drift_phrase = 'the normalised mean error is {drift:.2g}'
 
@@ -38,39 +51,71 @@ class KeypointComparator(TaskComparator):
         if _are_simcc(outputs):
             (x, x_scores), (y, y_scores) = (_peaks(output) for output in outputs)
             frame = filled * [output.shape[-1] for output in outputs]
-            return [np.stack([x, y], axis=-1), np.minimum(x_scores, y_scores), frame], [0, 1]
+            scores = np.minimum(x_scores, y_scores)
+            return [np.stack([x, y], axis=-1), scores, frame, scores[..., None]], [0, 1]
         position = first_fitting(outputs, lambda output: _is_heatmap(output) or _as_points(output) is not None)
-        output = outputs[position]
-        if _is_heatmap(output):
-            (x, scores), (y, _) = _peaks(output.max(axis=2)), _peaks(output.max(axis=3))
-            return [np.stack([x, y], axis=-1), scores, filled * output.shape[:1:-1]], [position]
-        points = np.asarray(_as_points(output))
+        if _is_heatmap(outputs[position]):
+            maps = channels_first(outputs[position], view)
+            (x, scores), (y, _) = _peaks(maps.max(axis=2)), _peaks(maps.max(axis=3))
+            return [np.stack([x, y], axis=-1), scores, filled * maps.shape[:1:-1], scores[..., None]], [position]
+        points, further = np.split(np.asarray(_as_points(outputs[position])), [2], axis=-1)
         is_in_pixels = view.input and np.abs(points).max() > 2
         frame = filled * (view.input[::-1] if view.input and is_in_pixels else 1)
-        return [points, np.ones(points.shape[:2]), frame], [position]
+        return [points, np.ones(points.shape[:2]), frame, further], [position]
 
     @classmethod
     def read_decoded(cls, decoded: Any, view: View) -> Arrays:
         named = decoded if isinstance(decoded, Mapping) else dict(keypoints=decoded)
-        given = numbers(named.get('keypoints'))
+        if 'keypoints' not in named:
+            raise ValueError(f'it has the keys {list(named)}')
+        given = numbers(named['keypoints'])
         if given.ndim not in (2, 3) or given.shape[-1] not in (2, 3):
             raise ValueError(f'it has the shape {list(given.shape)}')
-        points = given.reshape(-1, *given.shape[-2:])[..., :2].astype(np.float64)
-        scores = numbers(named['scores']).reshape(points.shape[:2]) if 'scores' in named else np.ones(points.shape[:2])
-        return [points, scores, np.array((view.image or (1, 1))[::-1], np.float64)]
+        points, further = np.split(given.reshape(-1, *given.shape[-2:]).astype(np.float64), [2], axis=-1)
+        scores = np.ones(points.shape[:2])
+        refuse_misnamed(named, KEYS, 'scores', holds(scores.size))
+        if named.get('scores') is not None:
+            scores = numbers(named['scores']).reshape(scores.shape).astype(np.float64)
+            further = np.concatenate([further, scores[..., None]], axis=-1)
+        return [points, scores, np.array((view.image or (1, 1))[::-1], np.float64), further]
+
+    def further_numbers(self, ours: Arrays, theirs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """Return what each side says of a point beside its place, as ``(batch, points, numbers)``."""
+        return ours[3], theirs[3]
 
     def measure(self, pairs: Pairs, summary: TaskSummary) -> dict[str, Tally]:
         results = dict(pairs)
-        least = _VISIBLE * np.percentile(np.concatenate([ours[1].ravel() for ours, _ in results.values()]), 90)
+        least = VISIBLE * np.percentile(np.concatenate([ours[1].ravel() for ours, _ in results.values()]), 90)
         spread = _diagonal(np.concatenate([ours[0].reshape(-1, 2) for ours, _ in results.values()]))
+        score_errors = self._score_errors(results, summary)
         tallies = {}
         for name, (ours, theirs) in results.items():
             # A single point has no extent of its own.
             sizes = np.maximum(_diagonal(ours[0]), 0.1 * spread or np.linalg.norm(ours[2]))
-            errors = (np.linalg.norm(theirs[0] - ours[0], axis=-1) / sizes[:, None])[(ours[1] >= least) | (least <= 0)]
-            tallies[name] = Tally(len(errors), int((errors > _IN_PLACE).sum()), drift=errors.clip(max=1).sum())
+            is_visible = (ours[1] >= least) | (least <= 0)
+            errors = is_visible * np.linalg.norm(theirs[0] - ours[0], axis=-1) / sizes[:, None]
+            is_rescored = score_errors.get(name, 0) > _RESCORED * self.score_limit_on_average
+            judged, changed = is_visible | is_rescored, (errors > _IN_PLACE) | is_rescored
+            tallies[name] = Tally(int(judged.sum()), int(changed.sum()), drift=errors.clip(max=1).sum())
         summary.faults += _ignores_its_input(list(results.values()))
         return tallies
+
+    def _score_errors(
+        self, results: Mapping[str, tuple[Arrays, Arrays]], summary: TaskSummary
+    ) -> dict[str, np.ndarray]:
+        """Return the error of each point's score, by sample, and put their mean into the summary."""
+        sides = {name: self.further_numbers(ours, theirs) for name, (ours, theirs) in results.items()}
+        if any(ours.shape != theirs.shape for ours, theirs in sides.values()):
+            summary.faults.append('Only one of the two models gives its keypoints a score. Return it from both.')
+            return {}
+        sides = {name: pair for name, pair in sides.items() if pair[0].size}
+        if not sides:
+            return {}
+        unit = _unit(np.concatenate([ours.ravel() for ours, _ in sides.values()]))
+        errors = {name: np.abs(theirs - ours).max(axis=-1) / unit for name, (ours, theirs) in sides.items()}
+        totals, counts = np.array([(error.sum(), error.size) for error in errors.values()]).T
+        summary.score_error = estimates.mean(totals, counts)
+        return errors
 
     def illustrate(self, shown: SampleResult, ours: Arrays, theirs: Arrays) -> None:
         if not shown.width:
@@ -93,9 +138,9 @@ def _is_heatmap(output: np.ndarray) -> bool:
 
 
 def _as_points(output: np.ndarray) -> np.ndarray | None:
-    """Return x and y. A third number of each point is a depth or a score, which only a decoder can say."""
+    """Return x and y, and any third number of each point. Only a decoder can say if that is a depth or a score."""
     if output.ndim >= 3 and output.shape[-1] in (2, 3):
-        return output.reshape(len(output), -1, output.shape[-1])[..., :2].astype(np.float64)
+        return output.reshape(len(output), -1, output.shape[-1]).astype(np.float64)
     if output.ndim >= 2 and output.size == len(output) * max(output.shape[1:]) and not output[0].size % 2:
         return output.reshape(len(output), -1, 2).astype(np.float64)
     return None
@@ -112,6 +157,12 @@ def _peaks(profiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return best[..., 0] + 0.5 + np.divide(right - left, bend, out=np.zeros_like(top), where=bend > 0), top
 
 
+def _unit(scores: np.ndarray) -> float:
+    """Return what stands for a score of 1. Logits, percentages and tiny scores are measured by their usual best."""
+    usual_best = float(np.percentile(np.abs(scores), 90))
+    return 1.0 if not usual_best or VISIBLE <= usual_best <= HIGHEST_SCORE else usual_best
+
+
 def _diagonal(points: np.ndarray) -> np.ndarray:
     return np.linalg.norm(np.ptp(points, axis=-2), axis=-1)
 
@@ -123,7 +174,7 @@ def _ignores_its_input(pairs: Sequence[tuple[Arrays, Arrays]]) -> list[str]:
     scale = np.stack([ours[2] for ours, _ in pairs])[:, None, None]
     ours, theirs = (np.stack([pair[side][0] for pair in pairs]) / scale for side in (0, 1))
     expected, found = (float(np.sqrt(points.var(axis=0).mean())) for points in (ours, theirs))
-    if expected < _LEAST_VARIATION * _diagonal(ours).mean() or found >= _FOLLOWS * expected:
+    if expected < _LEAST_VARIATION * _diagonal(ours).mean() or found >= FOLLOWS * expected:
         return []
     return [
         f"The keypoints barely follow the input: they vary {found / expected:.2g} times as much as the reference's."

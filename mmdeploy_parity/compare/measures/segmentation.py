@@ -13,6 +13,7 @@ from PIL import Image
 
 from mmdeploy_parity.compare import estimates
 from mmdeploy_parity.compare.measures.base import (
+    AmbiguousError,
     Pairs,
     Tally,
     TaskComparator,
@@ -23,6 +24,7 @@ from mmdeploy_parity.compare.measures.base import (
     is_whole,
     numbers,
 )
+from mmdeploy_parity.compare.measures.layout import channels_first
 from mmdeploy_parity.compare.raw import Arrays
 from mmdeploy_parity.compare.weighing import TENTH
 from mmdeploy_parity.results.detections import SampleResult
@@ -44,21 +46,23 @@ class SegmentationComparator(TaskComparator):
     kind = 'segmentation'
     parts = 2
     result_noun = 'pixel'
-    accepts = 'a map of labels, or a map of scores for each class'
+    accepts = 'a map of labels, such as the argmax over the classes, or a map of float scores for each class'
     loss_phrase = 'The masks have a mean IoU of {agreement:.3f} and so lose a part'
     agreement_phrase = 'the masks have a mean IoU of {agreement:.3f}'
 
     @classmethod
     def read_outputs(cls, outputs: Arrays, view: View) -> tuple[Arrays, Sequence[int]]:
         position = first_fitting(outputs, lambda output: 2 <= output.ndim <= 4 and np.squeeze(output).ndim >= 2)
-        return [_channels_first(outputs[position], view), np.array(view.filled)], [position]
+        return [_as_batch(outputs[position], view), np.array(view.filled)], [position]
 
     @classmethod
     def read_decoded(cls, decoded: Any, view: View) -> Arrays:
         result = numbers(decoded)
         if not 2 <= result.ndim <= 4:
             raise ValueError(f'it has the shape {list(result.shape)}')
-        result = _channels_first(result[None] if result.ndim == 3 else result, view)
+        if result.ndim == 3 and _may_be_label_maps(result):
+            raise AmbiguousError(f'whole numbers in the shape {list(result.shape)} may be labels, colours or scores')
+        result = _as_batch(result[None] if result.ndim == 3 else result, view)
         return [result, np.array((1.0, 1.0) if result.shape[2:] == view.image else view.filled)]
 
     def measure(self, pairs: Pairs, summary: TaskSummary) -> dict[str, Tally]:
@@ -112,24 +116,25 @@ class SegmentationComparator(TaskComparator):
         if ours.shape[1] == 1:
             ours, theirs = (against_zero(scores, 1, of_probabilities=bounded) for scores in (ours, theirs))
         truth, found = ours.argmax(axis=1), theirs.argmax(axis=1)
-        chosen = np.take_along_axis(ours, found[:, None], axis=1)[:, 0]
-        is_tie = self.is_tie(ours.max(axis=1), chosen, self.tie_width([ours]), are_probabilities=bounded)
-        tied = (truth != found) & is_tie
+        tied = truth != found
+        expected, given = (np.moveaxis(scores, 1, -1)[tied] for scores in (ours, theirs))
+        tied[tied.copy()] = self.is_tie(expected, given, self.tie_width([ours]), are_probabilities=bounded)
         foreground = truth.size - count_labels(truth).most_common(1)[0][1]
         if tied.sum() > max(TENTH * foreground, 1):  # Ties lie along edges. A whole region of them is a loss.
             return truth, found, 0
         return truth, np.where(tied, truth, found), int(tied.sum())
 
 
-def _channels_first(output: np.ndarray, view: View) -> np.ndarray:
-    if output.ndim < 4:
-        return output.reshape(-1, 1, *output.shape[-2:])
-    height, width = view.input or (1, 1)
-    # A map has the proportions of the input, whatever its stride.
-    first, last = (
-        abs(np.log(rows * width / (columns * height))) for rows, columns in (output.shape[2:], output.shape[1:3])
-    )
-    return output.transpose(0, 3, 1, 2) if last < first else output
+def _as_batch(output: np.ndarray, view: View) -> np.ndarray:
+    return output.reshape(-1, 1, *output.shape[-2:]) if output.ndim < 4 else channels_first(output, view)
+
+
+def _may_be_label_maps(result: np.ndarray) -> bool:
+    """Whether taking the best of several channels could hide what each holds. It does not where they are one-hot."""
+    if result.dtype.kind == 'f' or 1 in (result.shape[0], result.shape[2]):
+        return False
+    is_binary = result.min() >= 0 and result.max() <= 1
+    return not (is_binary and any((result.sum(axis) == 1).all() for axis in (0, 2)))
 
 
 def _are_labels(result: np.ndarray) -> bool:

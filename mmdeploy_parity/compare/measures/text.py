@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmdeploy_parity.compare.measures.base import (
+    AmbiguousError,
     Pairs,
     Tally,
     TaskComparator,
@@ -21,6 +22,8 @@ from mmdeploy_parity.compare.measures.base import (
 from mmdeploy_parity.compare.raw import Arrays
 from mmdeploy_parity.results.detections import SampleResult
 from mmdeploy_parity.results.tasks import TaskSummary
+
+STEPS_LAST = 'The probabilities add up along the steps, not the symbols. Decode them, and return (steps, symbols).'
 
 
 class TextComparator(TaskComparator):
@@ -42,6 +45,8 @@ class TextComparator(TaskComparator):
 
         position = first_fitting(outputs, fits)
         steps = np.squeeze(outputs[position])  # A batch of one can be on either of the first two axes.
+        if steps.ndim == 2 and steps.dtype.kind != 'f' and steps.itemsize == 1:
+            raise AmbiguousError(f'bytes in the shape {list(steps.shape)} may be the symbols of a batch, or scores')
         per_text = 2 if steps.dtype.kind == 'f' else 1
         return [steps.reshape(-1, *steps.shape[-per_text:]), np.array(False)], [position]
 
@@ -60,6 +65,9 @@ class TextComparator(TaskComparator):
         return ours.shape == theirs.shape
 
     def measure(self, pairs: Pairs, summary: TaskSummary) -> dict[str, Tally]:
+        if all(_has_steps_last(ours[0]) for ours, _ in pairs.values()):
+            summary.unmeasurable = STEPS_LAST
+            return {}
         blank = _blank(ours[0] for ours, _ in pairs.values())
         width = self.tie_width(ours[0] for ours, _ in pairs.values())
         tallies, edits, characters = {}, 0, 0
@@ -89,8 +97,15 @@ class TextComparator(TaskComparator):
     def _differ_only_at_ties(self, ours: np.ndarray, theirs: np.ndarray, width: float) -> np.ndarray:
         if ours.ndim < 3:
             return np.zeros(len(ours), bool)
-        chosen = np.take_along_axis(ours, theirs.argmax(axis=2)[..., None], axis=2)[..., 0]
-        return self.is_tie(ours.max(axis=2), chosen, width, are_probabilities=are_probabilities(ours)).all(axis=1)
+        tied = self.is_tie(ours.swapaxes(1, 2), theirs.swapaxes(1, 2), width, are_probabilities=are_probabilities(ours))
+        return tied.all(axis=1)
+
+
+def _has_steps_last(result: np.ndarray) -> bool:
+    if result.ndim < 3 or not are_probabilities(result):
+        return False
+    over_steps, over_symbols = (np.allclose(result.sum(axis, np.float64), 1, atol=0.02) for axis in (1, 2))
+    return over_steps and not over_symbols
 
 
 def _blank(results: Any) -> int:

@@ -25,6 +25,7 @@ class Codebase(ABC):
         model_class: The name of the class that the models which it serves derive from.
         sdk_function: The function of ``sdk_call.py`` that runs such a model.
         result_form: What a program must return, for the error that says so.
+        result_keys: The keys that are read where it returns a dict.
         picks_peaks: Whether rounding can move a result far, as it can the place of a maximum.
     """
 
@@ -32,6 +33,7 @@ class Codebase(ABC):
     model_class: ClassVar[str]
     sdk_function: ClassVar[str]
     result_form: ClassVar[str]
+    result_keys: ClassVar[tuple[str, ...]]
     picks_peaks: ClassVar[bool] = False
 
     def __init__(self, deployment: Deployment, boxes: Mapping[str, Box]):
@@ -65,6 +67,11 @@ class Codebase(ABC):
     @abstractmethod
     def read_program(self, result: Mapping[str, np.ndarray], sample: ImageSample) -> Arrays:
         """Return the prediction that a program gave, or raise `ValueError`. A bare array is under "result"."""
+
+    def not_compared(self, result: Mapping[str, np.ndarray]) -> list[str]:
+        """Say what a program's result has or lacks that the comparison passes over."""
+        unread = ', '.join(key for key in result if key not in ('result', *self.result_keys))
+        return [f"The keys of your program's result that are not read: {unread}."] if unread else []
 
     @abstractmethod
     def write(self, prediction: Arrays, labelled: Any, model: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from mmdeploy_parity.compare.final.classification import all_scores, stored_scores
+from mmdeploy_parity.compare.keys import holds, refuse_misnamed
 from mmdeploy_parity.runners.codebases.base import Codebase, whole_numbers
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.engine import Arrays
@@ -20,6 +21,7 @@ class Classification(Codebase):
     model_class = 'ImageClassifier'
     sdk_function = 'classify'
     result_form = 'a score for each class, or dict(labels=, scores=) for the best few'
+    result_keys = ('labels', 'scores')
 
     @classmethod
     def serves(cls, deployment: Deployment, model: Any) -> bool:
@@ -34,6 +36,8 @@ class Classification(Codebase):
         if scores is None:
             raise ValueError('it returned no such numbers')
         if labels is None:
+            integers = {key: array for key, array in result.items() if array.dtype.kind in 'iu'}
+            refuse_misnamed(integers, ('result', 'scores'), 'labels', holds(scores.size))
             if not scores.ndim or scores.dtype.kind != 'f' or not 0 < scores.size == scores.shape[-1]:
                 raise ValueError(f'it is an array of {scores.dtype} with the shape {list(scores.shape)}')
             return stored_scores(scores)

@@ -11,6 +11,7 @@ from mmengine.registry import MODELS
 from mmengine.structures import InstanceData
 
 from mmdeploy_parity.compare.final.keypoints import stored_keypoints
+from mmdeploy_parity.compare.keys import holds, refuse_misnamed
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.runners.codebases.base import Codebase
 from mmdeploy_parity.runners.deployment import Deployment
@@ -28,6 +29,7 @@ class Pose(Codebase):
     model_class = 'TopdownPoseEstimator'
     sdk_function = 'estimate_pose'
     result_form = "x and y of each point in the image's pixels, or dict(keypoints=, scores=)"
+    result_keys = ('keypoints', 'scores')
     picks_peaks = True
 
     @cached_property
@@ -57,10 +59,16 @@ class Pose(Codebase):
             raise ValueError('it returned no such numbers')
         if found.ndim < 2 or found.shape[-1] not in (2, 3) or not 0 < found.size == np.prod(found.shape[-2:]):
             raise ValueError(f'it has the shape {list(found.shape)}')
+        refuse_misnamed(result, ('result', 'keypoints'), 'scores', holds(found.shape[-2]))
         scores = result.get('scores', found[..., 2:])
         if scores.size not in (0, found.shape[-2]):
             raise ValueError(f'it has {scores.size} scores for {found.shape[-2]} points')
         return self._stored(found[..., :2], scores, sample)
+
+    def not_compared(self, result: Mapping[str, np.ndarray]) -> list[str]:
+        has_scores = 'scores' in result or any(array.shape[-1:] == (3,) for array in result.values())
+        unscored = [] if has_scores else ["The keypoints' scores: your program returns none."]
+        return [*unscored, *super().not_compared(result)]
 
     def write(self, prediction: Arrays, labelled: Any, model: Any) -> None:
         points, scores = prediction[:2]

@@ -25,6 +25,7 @@ class Segmentation(Codebase):
     model_class = 'EncoderDecoder'
     sdk_function = 'segment'
     result_form = "a map of labels of the image's height and width, or one of scores for each class"
+    result_keys = ('labels',)
 
     @classmethod
     def serves(cls, deployment: Deployment, model: Any) -> bool:
