@@ -8,12 +8,12 @@ import numpy as np
 
 from mmdeploy_parity.compare.final.base import FinalComparator
 from mmdeploy_parity.compare.measures.base import Pairs, Tally
-from mmdeploy_parity.compare.measures.keypoints import VISIBLE, KeypointComparator
+from mmdeploy_parity.compare.measures.keypoints import KeypointComparator
 from mmdeploy_parity.compare.raw import Arrays
 from mmdeploy_parity.results.tasks import TaskSummary
 
-# Rounding can move a peak to a neighbouring cell of the same height, or anywhere on the flat map of an unseen point.
-# That befalls few of an object's points, and few of a set's.
+# Rounding can move a peak to a neighbouring cell of the same height. That befalls few of an object's points, and few
+# of a set's. A tie between far peaks shows only in the raw outputs, where the task settles it.
 _SAME_HEIGHT = 1e-5
 _TIES_IN_AN_OBJECT, _TIES_IN_A_SET = 0.25, 0.01
 _LARGEST = 'largest distance in px'
@@ -57,9 +57,8 @@ class FinalKeypoints(FinalComparator, KeypointComparator):
             rescored = deltas > self.score_limit(best)
             if moved.sum() <= max(1, _TIES_IN_AN_OBJECT * moved.size):
                 # An equal score alone excuses no point: a program's own fault moves it and keeps its score too.
-                is_near = np.linalg.norm(offsets, axis=-1) <= ours[3]
-                is_unseen = ours[1] < VISIBLE * best
-                tied = moved & (deltas <= _SAME_HEIGHT * best) & (is_near | is_unseen)
+                is_near = np.abs(offsets).max(axis=-1) <= ours[3]
+                tied = moved & is_near & (deltas <= _SAME_HEIGHT * best)
         changed = (moved | rescored) & ~tied
         return Tally(moved.size, int(changed.sum()), int(tied.sum()), float(np.linalg.norm(offsets, axis=-1).sum()))
 
