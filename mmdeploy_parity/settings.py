@@ -96,6 +96,7 @@ class Tolerance(Settings):
     max_drift: Optional[NonNegative] = None
     max_pooled_l2: Optional[NonNegative] = None
     max_signal_error: Optional[NonNegative] = None
+    max_accepted_loss: Fraction = 0.5
     undecided_factor: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
 
     @model_validator(mode='after')
@@ -153,6 +154,8 @@ class ParitySettings(Settings):
     max_map_drop: Optional[Fraction] = None
     cache: bool = True
     accept: Annotated[list[str], OneOrMany] = []
+    max_accepted_loss: Optional[Fraction] = None
+    verbose: bool = False
     stages: Optional[Annotated[list[StageSettings], Field(min_length=1)]] = None
     score_threshold: Fraction = 0.3
     explain: bool = True

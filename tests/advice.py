@@ -8,15 +8,15 @@ NOTHING_CAN = 'No option of this command can'
 
 def printed_advice(capfd):
     """Return the last "Next" row that was printed, on one line."""
-    rows = re.findall(r'^  Next +(.*(?:\n {5,}\S.*)*)', capfd.readouterr().out, re.M)
+    rows = re.findall(r'^ +Next +(.*(?:\n {7,}\S.*)*)', capfd.readouterr().out, re.M)
     return ' '.join(rows[-1].split()) if rows else ''
 
 
-def offered_flags(advice, *, rather_accept=False):
-    """Return a way out that a piece of advice offers. Of two, the repair, unless ``rather_accept``."""
-    offer = re.search(r'(?:add|live with it): (--.*)$', advice)
-    if advice.startswith('Add --fix') and not (offer and rather_accept):
+def offered_flags(advice):
+    """Return the way out that a piece of advice offers."""
+    if advice.startswith('Add --fix'):
         return ['--fix']
+    offer = re.search(r'add: (--.*)$', advice)
     return offer[1].split() if offer else []
 
 
@@ -27,13 +27,13 @@ class Followed:
     outcome: object
 
 
-def follow_advice(first, run_again, capfd, *, rather_accept=False):
+def follow_advice(first, run_again, capfd):
     """Add the offered flags until a run passes or none are offered. ``run_again(number, *flags)`` makes a run."""
     followed = Followed([], [], first)
     while followed.outcome.exit_code:
         followed.advice.append(printed_advice(capfd))
         assert followed.advice[-1], 'A failure comes with a next step.'
-        flags = offered_flags(followed.advice[-1], rather_accept=rather_accept)
+        flags = offered_flags(followed.advice[-1])
         if not flags:
             break
         assert not set(flags) <= set(followed.flags), f'This was tried, and is offered again: {flags}'

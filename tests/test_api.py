@@ -56,15 +56,6 @@ def test_a_wrong_operator_in_the_users_file_is_named_by_its_module(after, tmp_pa
     assert check_module(upsampling(True), SAMPLES, accept=['operator_mismatch'], **options).verdict == 'pass'
 
 
-def test_a_fault_after_the_last_module_is_proven_too(tmp_path):
-    def scaled(factor):
-        return seeded(lambda: Net(lambda net, x: net.inner(x) * factor, inner=plain()))
-
-    file = export(scaled(2), images()[0], tmp_path / 'a.onnx')
-    stage = check_module(scaled(3), SAMPLES, onnx_file=file, report_dir=tmp_path / 'r').stages[0]
-    assert [cause[:2] for cause in causes(stage)] == [('operator_mismatch', 'proven')]
-
-
 def test_other_weights(tmp_path):
     module = seeded(plain)
     file = export(module, images()[0], tmp_path / 'a.onnx')

@@ -106,6 +106,7 @@ def test_what_a_program_feeds_to_onnx_runtime(tmp_path):
     export_stage, call = run(lambda x: x[:, ::-1] * 255).stages
     assert (export_stage.verdict, call.verdict, call.unexplained) == ('pass', 'fail', False)
     assert causes(call) == [('input_not_normalized', 'proven', 'input_0'), ('input_channel_order', 'proven', 'input_0')]
-    assert run(lambda x: x[:, ::-1], accept=['input_channel_order']).verdict == 'pass'
+    accepted = run(lambda x: x[:, ::-1], accept=['input_channel_order']).stages[1]
+    assert (accepted.verdict, accepted.unexplained, accepted.accepted_loss > 0.5) == ('fail', False, True)
     with pytest.raises(InputError, match='passes to ONNX Runtime'):
         run(lambda x: x.transpose(0, 2, 3, 1))

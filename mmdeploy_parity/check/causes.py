@@ -27,10 +27,10 @@ def awaited_causes(settings: ParitySettings) -> list[str]:
 
 
 def with_remedies(explanation: Explanation, why_no_repair: Callable[[Cause], str | None]) -> Explanation:
-    """Return a copy in which each proven finding says whether ``--fix`` repairs it and, if not, what else to do."""
+    """Return a copy in which each proven or accepted finding says whether ``--fix`` repairs it, or what to do."""
     findings = [finding.model_copy() for finding in explanation.findings]
     catalogue = {cause.id: cause for cause in all_causes()} if findings else {}
-    for finding in (one for one in findings if one.status == 'proven' and one.can_fix):
+    for finding in (one for one in findings if one.status != 'suspected' and one.can_fix):
         reason = why_no_repair(catalogue[finding.id]) if finding.id in catalogue else finding.advice
         if reason is not None:
             finding.can_fix = False
@@ -81,15 +81,16 @@ class CauseSearch:
     def _split_at(self, source: Side) -> None:
         evidence, model = self._evidence, self._evidence.converted.model
         own_gap = evidence.judge(source.predictions, evidence.converted.predictions)
+        departs = own_gap.fails or own_gap.leans_to_fail
         if source.predictions is evidence.reference:
             starts_before = False
         else:
-            starts_before = not own_gap.fails or evidence.judge(evidence.reference, source.predictions).fails
+            starts_before = not departs or evidence.judge(evidence.reference, source.predictions).fails
         self._before.unexplained = starts_before
-        self._own.unexplained = own_gap.fails or not starts_before
+        self._own.unexplained = departs or not starts_before
         if source.model.is_onnx_export and evidence.task.has_ladder:
-            self._own.ladder = [LadderStep(step=model.runtime, differs=own_gap.fails, gap=own_gap.summary)]
-        elif source.model.is_onnx_export and starts_before and not own_gap.fails:
+            self._own.ladder = [LadderStep(step=model.runtime, differs=departs, gap=own_gap.summary)]
+        elif source.model.is_onnx_export and starts_before and not departs:
             self._own.notes = [f'{model.runtime} agrees with the ONNX model, so the gap starts before this step.']
         explains_own = self._own.unexplained
         # Only a program's own explanation shows which of the wrapper's causes it shares.
@@ -97,7 +98,7 @@ class CauseSearch:
             self._search(self._own, lambda search: model.explain(evidence, source, search))
         if starts_before:
             self._explain_source(source)
-        if starts_before and own_gap.fails:
+        if starts_before and departs:
             # The source's outputs, put right, can stand only for a model that agrees with them.
             self._before = model.inherited(replace(self._before, accepted_converted=None))
         if explains_own and not model.processes_images:

@@ -16,7 +16,7 @@ from mmdeploy_parity.settings import ParitySettings
 from mmdeploy_parity.store.arrays import load_arrays, save_arrays
 from mmdeploy_parity.store.samples import samples_json
 
-# The reference imitates the accepted causes. Labels are scored against PyTorch as it is.
+# The reference imitates the accepted causes. Labels, and what those causes cost, are scored against PyTorch as it is.
 REFERENCE, PYTORCH = 'reference', 'pytorch'
 # In a branch, the model under test and its source can follow the same step.
 _SOURCE = 'source_'
@@ -113,7 +113,7 @@ class Checker(Generic[P]):
 
     def measure(self, name: str, model: ConvertedModel, comparator: Comparator[P]) -> tuple[Side[P], list[Failure]]:
         """Run a converted model, and the reference where it has not run yet. Samples of no use are skipped."""
-        wanted = [REFERENCE, PYTORCH] if self.task.has_labels and self.task.imitated() else [REFERENCE]
+        wanted = [REFERENCE, PYTORCH] if self.task.imitated() else [REFERENCE]
         lacking = [side for side in wanted if self._lacking(side, comparator)]
         rungs = {side: self.rung(side, model) for side in (*lacking, name)}
         if self._sharing and comparator.packs_all:

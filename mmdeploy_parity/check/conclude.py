@@ -7,15 +7,23 @@ from collections.abc import Sequence
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.compare.weighing import TENTH
 from mmdeploy_parity.explain.explanation import Explanation
-from mmdeploy_parity.report.wording import summary_notes
-from mmdeploy_parity.results.base import worst_verdict
+from mmdeploy_parity.report.text import percent
+from mmdeploy_parity.report.wording import describe_accepted_loss, summary_notes
+from mmdeploy_parity.results.base import Verdict, worst_verdict
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.results.report import Limit, StageResult
+from mmdeploy_parity.settings import Tolerance
 
 NOTHING_COMPARED = 'Anything: no outputs were compared.'
 
 # With fewer images, or a model that finds next to nothing in them, mAP is noise.
 _IMAGES_FOR_MAP, _LEAST_MAP = 30, 0.05
 _METRIC_NAMES = {'bbox': 'box', 'segm': 'mask'}
+_BEYOND_THE_ACCEPTED: dict[Verdict, str] = {
+    'pass': 'Nothing else differs.',
+    'fail': 'More differs than what is accepted.',
+    'inconclusive': 'Whether anything else differs is undecided.',
+}
 
 
 def conclude(
@@ -30,7 +38,7 @@ def conclude(
     """Return a copy of ``stage`` with its verdict, which is the worst that anything known about it allows.
 
     Args:
-        stage: The facts: what ran, under which criteria, and its mAP.
+        stage: The facts: what ran, under which criteria, its mAP, and what the file that ships loses.
         limits: What holds the verdict down whatever the tolerance, such as a failed probe.
         explanation: By default nothing is known about a gap.
         failure: Says that the model gave no result on some samples. It is the reason before all others.
@@ -45,24 +53,53 @@ def conclude(
     if judgement.lacks_only_samples and on_labels and all(limit.verdict == 'pass' for limit in on_labels):
         on_outputs = on_labels[0]
     failures = [failure] if failure else []
-    candidates = [*failures, on_outputs, *limits, *_map_gate(stage), *on_labels, *_own_metric_gate(stage, explanation)]
-    verdict = worst_verdict(candidate.verdict for candidate in candidates)
-    reason = next(candidate.reason for candidate in candidates if candidate.verdict == verdict)
-    has_proof = any(finding.status == 'proven' for finding in explanation.findings)
+    others = [*limits, *_map_gate(stage), *on_labels, *_own_metric_gate(stage, explanation)]
 
     result = stage.model_copy(deep=True)
-    result.verdict = verdict
-    result.reason = f'{reason} {stage.scope}'.rstrip()
-    result.unexplained = verdict == 'fail' and (explanation.unexplained or not has_proof)
-    result.leans_to_fail = verdict == 'inconclusive' and judgement.leans_to_fail
+    result.causes = [finding.model_copy() for finding in explanation.findings]
+    result.accepted_loss = result.loss if result.causes_with('accepted') else None
+    result.remainder = '' if result.accepted_loss is None else on_outputs.reason
+    # More samples would not lift a limit, so a limit is the better reason.
+    ordered = [*others, on_outputs] if judgement.lacks_only_samples else [on_outputs, *others]
+    deciding = _worst([*failures, *ordered])
+    has_proof = bool(result.causes_with('proven'))
+    result.unexplained = deciding.verdict == 'fail' and (explanation.unexplained or not has_proof)
+    if result.accepted_loss is not None:
+        deciding = _with_accepted_loss(result, deciding, is_on_outputs=deciding is on_outputs)
+    result.verdict = deciding.verdict
+    result.reason = f'{deciding.reason} {stage.scope}'.rstrip()
+    result.leans_to_fail = result.verdict == 'inconclusive' and (judgement.leans_to_fail or judgement.is_undecided)
+    result.causes = _by_loss(result, is_explained=not explanation.unexplained)
     result.summary = judgement.summary
     result.limits = [*failures, *limits]
-    result.causes = [finding.model_copy() for finding in explanation.findings]
     result.ladder = [step.model_copy(deep=True) for step in explanation.ladder]
     result.layers = list(explanation.layers)
     result.attachments = [*stage.attachments, *explanation.attachments]
     result.notes = [*stage.notes, *summary_notes(result), *explanation.notes]
     return result
+
+
+def _worst(limits: Sequence[Limit]) -> Limit:
+    verdict = worst_verdict(limit.verdict for limit in limits)
+    return next(limit for limit in limits if limit.verdict == verdict)
+
+
+def _with_accepted_loss(stage: StageResult, deciding: Limit, *, is_on_outputs: bool) -> Limit:
+    """Accepting excuses a difference and never a broken model, and the reason is about the file that ships."""
+    cost = describe_accepted_loss(stage)
+    if stage.loses_too_much:
+        allowed = (stage.tolerance or Tolerance()).max_accepted_loss
+        return Limit(verdict='fail', reason=f'{cost} The limit, max_accepted_loss, is {percent(allowed)}.')
+    rest = _BEYOND_THE_ACCEPTED[deciding.verdict] if is_on_outputs else deciding.reason
+    return Limit(verdict=deciding.verdict, reason=f'{cost} {rest}')
+
+
+def _by_loss(stage: StageResult, *, is_explained: bool) -> list[Finding]:
+    """Return the causes with the most harmful first. One that is the whole gap has the stage's own loss."""
+    established = [cause for cause in stage.causes if cause.status != 'suspected']
+    if is_explained and len(established) == 1 and stage.loss is not None:
+        established[0].loss = stage.loss
+    return sorted(stage.causes, key=lambda cause: 1 if cause.loss is None else -cause.loss)
 
 
 def without_outputs(stage: StageResult, reason: str, *, crashed: bool) -> StageResult:

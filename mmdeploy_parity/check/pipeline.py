@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any, Generic
 
 from mmdeploy_parity.check.causes import CauseSearch, awaited_causes, with_remedies
 from mmdeploy_parity.check.checker import PYTORCH, REFERENCE, Checker
 from mmdeploy_parity.check.conclude import conclude
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing
-from mmdeploy_parity.compare.comparator import Comparator, Judgement, P
+from mmdeploy_parity.check.control import input_limits, samples_differ
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Task
+from mmdeploy_parity.compare.comparator import Comparator, Criteria, Judgement, P
+from mmdeploy_parity.compare.loss import summarise_harm
 from mmdeploy_parity.explain.explanation import Explanation, joined
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.accuracy import ACCEPTING
@@ -23,7 +26,6 @@ NO_SAMPLE_LEFT = 'The repair was fitted to the only sample, so agreement proves 
 SEARCH_UNFINISHED = 'The search for causes has not finished.'
 
 _UNPROBED = Limit(verdict='inconclusive', reason='The run was stopped before its probes. Run the check again.')
-_ACCEPTED = 'The figures are those of a run in which the accepted causes, and only they, are accounted for.'
 
 
 def check_model(
@@ -44,8 +46,11 @@ class _StageCheck(Generic[P]):
     def __init__(self, checker: Checker[P], model: ConvertedModel, stage: StageResult, comparator: Comparator[P]):
         self._checker, self._run, self._task = checker, checker.run, checker.task
         self._model, self._comparator = model, comparator
-        comparator.criteria = replace(comparator.criteria, class_names=self._run.report.class_names)
-        self._stage = stage.model_copy(deep=True, update=dict(comparator.stage_fields(), scope=self._task.scope))
+        comparator.criteria = _with_settings(comparator.criteria, checker)
+        self._stage = stage.model_copy(deep=True, update=comparator.stage_fields())
+        self._stage.scope = self._task.scope
+        self._stage.reference = _reference_name(self._task, model)
+        self._run.terminal.verbose |= checker.settings.verbose
         self._limits: list[Limit] = []
         self._probing: Probing | None = None
         self._search: CauseSearch | None = None
@@ -64,9 +69,12 @@ class _StageCheck(Generic[P]):
         )
         self.evidence = self._leave_out_what_it_has_seen(everything)
         self._limit_by_skips()
+        comparator.criteria = replace(comparator.criteria, samples_differ=samples_differ(self.evidence))
         self._limits += model.limits(self.evidence)
         self._settle_ties()
         self._judgement = self._judge(self.evidence.reference, converted.predictions)
+        if not self._judgement.passes or checker.settings.accept:
+            self._measure_what_ships()
 
     def run(self) -> StageResult:
         checker, comparator = self._checker, self._comparator
@@ -75,12 +83,13 @@ class _StageCheck(Generic[P]):
         if self._gap_fails:
             self._publish()
         self._compare_with_sources()
+        self._limits += input_limits(self.evidence)
         self._probe()
         self._score_against_labels()
-        if self._gap_fails and (checker.settings.explain or self._awaited):
-            self._seek_causes()
-        elif self._judgement.is_undecided and checker.settings.explain:
+        if self._judgement.is_undecided and checker.settings.explain:
             self._seek_hidden_faults()
+        if self._has_gap and (checker.settings.explain or self._awaited) and not self._search:
+            self._seek_causes()
         else:
             self._publish()
         with self._run.guarding('A closer look at the model', self._stage.notes):
@@ -91,6 +100,18 @@ class _StageCheck(Generic[P]):
     def _gap_fails(self) -> bool:
         """Whether there are samples on which the two models differ, and so something to explain."""
         return self._judgement.fails or bool(self._failure) or bool(self._probing and self._probing.failed)
+
+    @property
+    def _has_gap(self) -> bool:
+        """Whether a figure is over its limit. That has causes even where it does not settle the verdict."""
+        return self._gap_fails or self._judgement.leans_to_fail or self._judgement.is_undecided
+
+    def _measure_what_ships(self) -> None:
+        evidence, reference = self.evidence, self.evidence.reference
+        if self._task.imitated():
+            reference = self._checker.predictions(PYTORCH, self._comparator)
+        converted = evidence.converted.predictions
+        self._stage.as_shipped = summarise_harm(self._comparator, evidence.names, reference, converted)
 
     def _leave_out_what_it_has_seen(self, everything: Evidence[P]) -> Evidence[P]:
         """A model can fit the samples that calibrated or repaired it, and those alone."""
@@ -124,7 +145,7 @@ class _StageCheck(Generic[P]):
         self._stage.notes += notes
 
     def _judge(self, reference: Mapping[str, P], converted: Mapping[str, P]) -> Judgement:
-        judgement = self.evidence.judge(reference, converted)
+        judgement = self._comparator.judge(self.evidence.names, reference, converted)
         by_name = {sample.name: sample for sample in self.evidence.samples}
         self._show([by_name[name] for name in judgement.ranked[-WORST_SAMPLES:]], reference, converted)
         return judgement
@@ -187,6 +208,8 @@ class _StageCheck(Generic[P]):
                 )
 
     def _seek_causes(self) -> None:
+        if self._judgement.is_undecided:
+            self.evidence = replace(self.evidence, comparator=_without_doubt(self._comparator))
         evidence, failed = self.evidence, self._probing and self._probing.failed
         if failed:
             evidence = replace(
@@ -208,10 +231,11 @@ class _StageCheck(Generic[P]):
 
     def _seek_hidden_faults(self) -> None:
         self._publish()
-        self._search = CauseSearch(self._checker, self.evidence, lambda: None)
-        self._search.seek_hidden_faults()
-        for finding in self._search.explanation.findings:
+        search = CauseSearch(self._checker, self.evidence, lambda: None)
+        search.seek_hidden_faults()
+        for finding in search.explanation.findings:
             if finding.status == 'proven':
+                self._search = search
                 reason = f'Part of the error is no rounding: the operator at {finding.where} is wrong.'
                 self._limits.append(Limit(verdict='fail', reason=reason))
 
@@ -220,8 +244,10 @@ class _StageCheck(Generic[P]):
         checker, comparator, name = self._checker, self._comparator, self._stage.after
         if not all(sample in reference and sample in converted for sample in self.evidence.names):
             return
+        shipped_samples = self._stage.worst_samples
         self._judgement = self._judge(reference, converted)
-        self._stage.notes.append(_ACCEPTED)
+        if self._judgement.passes:  # What is left to look at is what the accepted causes do.
+            self._stage.worst_samples = shipped_samples
         files = []
         for suffix, predictions in (('accepted_reference', reference), ('accepted', converted)):
             judged = comparator.new_predictions()
@@ -257,7 +283,7 @@ class _StageCheck(Generic[P]):
         return conclude(self._stage, self._judgement, limits, explanation, failure=self._failure, awaited=awaited)
 
     def _publish(self, *notes: str) -> None:
-        is_open = bool(self._awaited) and self._judgement.fails and not (self._search and self._search.finished)
+        is_open = bool(self._awaited) and self._has_gap and not (self._search and self._search.finished)
         self._run.publish(self._conclude(*notes), announce=not is_open)
 
     def _not_checked(self) -> list[str]:
@@ -269,6 +295,29 @@ class _StageCheck(Generic[P]):
         sentences += self._model.not_checked()
         sentences += self._task.not_checked(self.evidence)
         return sentences + (self._probing.not_checked if self._probing else [])
+
+
+def _with_settings(criteria: Criteria, checker: Checker) -> Criteria:
+    tolerance, allowed = criteria.tolerance, checker.settings.max_accepted_loss
+    if allowed is not None:
+        tolerance = tolerance.model_copy(update={'max_accepted_loss': allowed})
+    return replace(criteria, tolerance=tolerance, class_names=checker.run.report.class_names)
+
+
+def _without_doubt(comparator: Comparator[P]) -> Comparator[P]:
+    """Return a comparator by which any error over the limit fails, so that an experiment has a gap to close."""
+    strict = copy(comparator)
+    tolerance = comparator.criteria.tolerance.model_copy(update={'undecided_factor': 1.0})
+    strict.criteria = replace(comparator.criteria, tolerance=tolerance)
+    return strict
+
+
+def _reference_name(task: Task, model: ConvertedModel | None) -> str:
+    while model:
+        if task.is_reference(model):
+            return 'the ONNX model'
+        model = model.source
+    return 'PyTorch' if task.has_own_pipeline or task.module_paths else 'the reference'
 
 
 def _both(first: Mapping[str, P], second: Mapping[str, P]) -> Mapping[str, P]:

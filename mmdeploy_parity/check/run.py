@@ -168,6 +168,10 @@ class Run:
         except Exception as error:
             notes.append(f'{work} stopped early: {self.explain_error(error)}')
 
+    def print_summary(self) -> None:
+        """Print the answer on the standard streams, once they no longer lead to the log."""
+        self.terminal.successor().summary(self.report, self.folder.page)
+
     def save(self) -> None:
         write_report(self.report, self.files)
 

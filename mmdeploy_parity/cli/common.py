@@ -34,6 +34,12 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         help='causes that you can live with: the reference imitates them, and all else is still checked',
     )
     group.add_argument(
+        '--max-accepted-loss',
+        type=float,
+        metavar='SHARE',
+        help='fail if the accepted causes harm more of the results than this (default: 0.5)',
+    )
+    group.add_argument(
         '--no-explain', dest='explain', action='store_const', const=False, help='give the verdict, but seek no cause'
     )
     group.add_argument(
@@ -53,13 +59,18 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         '--fix-seconds', type=float, default=1800, metavar='S', help='--fix starts no build after this (default: 1800)'
     )
     group.add_argument('--rknn-python', type=Path, metavar='PYTHON', help='an interpreter that has rknn-toolkit2')
+    add_verbose_argument(group)
+
+
+def add_verbose_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument('--verbose', action='store_true', help='print each step, and every figure of the report')
 
 
 def given_settings(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     """Return the settings that the command line gives a value."""
     if options.fix and options.explain is False:
         raise InputError('--fix repairs the causes that it finds, so it cannot go with --no-explain.')
-    names = ('report_dir', 'accept', 'explain', 'explain_seconds', 'cache', 'rknn_python', *names)
+    names = ('report_dir', 'accept', 'max_accepted_loss', 'explain', 'explain_seconds', 'cache', 'rknn_python', *names)
     given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     return {**given, 'explain': True} if options.fix else given
 
@@ -96,13 +107,14 @@ def execute(
     terminal, run = Terminal(), None
     try:
         with open_run(find_report_dir(), reads=_named_inputs(options)) as run, reusing_workers():
+            run.terminal.verbose = getattr(options, 'verbose', False)
             work(run)
     except InputError as error:
         terminal.error(describe(error))
         return EXIT_BAD_INPUT
     except KeyboardInterrupt:
         if run and run.report.stages:
-            terminal.summary(run.report, run.folder.page)
+            run.print_summary()
         terminal.error(f'{interruption} The report holds all that was known by then. Run the same command to resume.')
         return _INTERRUPTED
     except (Exception, AbortedRun) as error:
@@ -111,5 +123,5 @@ def execute(
             return EXIT_CODES['inconclusive']
         if all(stage.error != run.report.error for stage in run.report.stages):
             terminal.error(run.report.error or describe(error))
-    terminal.summary(run.report, run.folder.page)
+    run.print_summary()
     return run.report.exit_code

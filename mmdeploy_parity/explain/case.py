@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from mmdeploy_parity.compare.comparator import Criteria
+from mmdeploy_parity.compare.comparator import Criteria, Judgement
 from mmdeploy_parity.compare.detections import summarise
 from mmdeploy_parity.compare.matching import ImageComparison, compare_image
 from mmdeploy_parity.detections import Detections
@@ -16,6 +17,7 @@ from mmdeploy_parity.errors import MalformedOutputError, RunnerError
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.explain.status import Contrast
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runners.host import DeployedDetector
@@ -33,6 +35,7 @@ class DetectorCase:
         accepted: The causes that are already part of the reference.
         engine: Runs the converted model on any tensors, where its runtime allows that.
         onnx_file: The file behind ``engine``, if it is an fp32 ONNX model.
+        accept: The ids of all the causes that the user can live with.
         export_image: The image that the model was traced with, where it is known.
         scratch: A folder for derived images.
     """
@@ -47,6 +50,7 @@ class DetectorCase:
     export_image: ImageSample | None
     scratch: Path
     progress: Progress
+    accept: Collection[str] = ()
 
     @property
     def accepted_imitations(self) -> list[Imitation]:
@@ -70,6 +74,17 @@ class DetectorCase:
             return self.detector.run(sample, lambda _: list(outputs))
         except MalformedOutputError:
             return Detections()
+
+
+def contrast_of(method: str, with_cause: DetectionSummary, without_cause: DetectionSummary) -> Contrast:
+    """Return an experiment in PyTorch, where a gap is closed only if every box agrees."""
+    return Contrast(method, _judged_exactly(with_cause), _judged_exactly(without_cause))
+
+
+def _judged_exactly(gap: DetectionSummary) -> Judgement:
+    # Half a box, so that two runs without a fault have a ratio.
+    size = (gap.disagreeing + 0.5) / max(gap.matched + gap.disagreeing, 1)
+    return Judgement('fail' if differs(gap) else 'pass', '', gap, math.inf if gap.non_finite_samples else size)
 
 
 def differs(gap: DetectionSummary) -> bool:

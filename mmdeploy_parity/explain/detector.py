@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from mmdeploy_parity.compare.detections import judge
+from mmdeploy_parity.compare.detections import DetectionComparator, judge
+from mmdeploy_parity.compare.loss import SAMPLES_FOR_A_LOSS, measure_loss
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain import file_faults
-from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
+from mmdeploy_parity.explain.case import DetectorCase, Outputs, contrast_of, differs
 from mmdeploy_parity.explain.causes.general import OutputOrder
 from mmdeploy_parity.explain.causes.graph import TracedShapeConstant
 from mmdeploy_parity.explain.causes.proposals import SigmoidTail
@@ -20,16 +20,17 @@ from mmdeploy_parity.explain.file_faults import Graft
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.rewriters import blame_rewriters
 from mmdeploy_parity.explain.search import Answer, search
+from mmdeploy_parity.explain.status import tested_finding
+from mmdeploy_parity.explain.trace.isolation import NO_FAULTY_OPERATOR
 from mmdeploy_parity.explain.trace.layers import Layer
 from mmdeploy_parity.explain.trace_size import prove_size_dependence
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Experiment, Finding, Status
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.samples.names import seeded_subset
 
 _IMAGES_FOR_A_PARTIAL_PROOF = 32
 
-
-_NOT_RUN = 'Some experiments could not run'
 _KNOWN = 'the known causes'
 _STEP = 'the step that brings the gap'
 _FILE = 'faults of the exported file'
@@ -60,6 +61,7 @@ class Investigation:
         self._causes = {cause.id: cause for cause in applicable_causes(case.export)}
         self._features = FeatureCache()
         self._departures: list[Layer] = []
+        self._errors: set[str] = set()
 
     def run(self) -> None:
         case, explanation = self._case, self.explanation
@@ -73,6 +75,8 @@ class Investigation:
             exporter_differs = ladder.exporter_differs
         if not answer.closes and not (exporter_differs and self._explain_file(ladder)):
             explanation.findings += self._suspected_layer()
+        if self._errors and explanation.unexplained:
+            explanation.notes.append(f'Some experiments could not run: {min(self._errors)}')
         self._save()
         case.progress.plan(_STEP, *([_REWRITERS] if explanation.unexplained else []))
 
@@ -82,7 +86,7 @@ class Investigation:
             # PyTorch has given the file's very results, so a tie is all that can set the rewritten model apart.
             steps['exporter or runtime'].differs = False
         explanation.ladder = list(steps.values())
-        steps['exporter or runtime'].places = [_describe(layer) for layer in self._departures[:3]]
+        steps['exporter or runtime'].places = [layer.description for layer in self._departures[:3]]
         if explanation.unexplained and steps['rewritten functions'].differs:
             self._save()
             case.progress.plan(_REWRITERS)
@@ -114,9 +118,7 @@ class Investigation:
             explanation.notes.append("The file's nodes do not carry their modules' names, so no layer can be named.")
 
         by_size = prove_size_dependence(case, ladder, case.onnx_file, self._departures, list(self._converted))
-        grafts = file_faults.grafts(ladder.rewritten.model, tracer)
-        if by_size:
-            grafts = [replace(graft, cause=TracedShapeConstant()) for graft in grafts]
+        grafts = file_faults.grafts(case, ladder, tracer, is_frozen_size=by_size is not None)
         if grafts:
             experiments, answer = self._search(self._converted, grafts)
             if any(graft.imitation.id in answer.needed for graft in grafts) and (answer.closes or not by_size):
@@ -126,7 +128,7 @@ class Investigation:
             where = self._departures[0].module if self._departures else 'the graph'
             # What the file would give at every size is what the rewritten model gives.
             self._conclude(*self._search(ladder.rewritten_outputs))
-            finding = TracedShapeConstant().finding('proven', where, experiment=by_size)
+            finding = tested_finding(TracedShapeConstant(), where, by_size)
             explanation.findings.append(finding.model_copy(update=dict(can_accept=False)))
             self.reconciled = None
         return by_size is not None
@@ -142,13 +144,10 @@ class Investigation:
         if differs(gap) or not gap.matched:
             return False
         self._conclude(*self._search(reordered(list(self._converted))))
-        experiment = Experiment(
-            method=f"The model's outputs were read in the order {order}.",
-            gap_with=case.gap(ladder.rewritten_outputs, self._converted),
-            gap_without=gap,
-        )
+        method = f"The model's outputs were read in the order {order}."
+        contrast = contrast_of(method, case.gap(ladder.rewritten_outputs, self._converted), gap)
         where = case.export.heads[-1].path if case.export.heads else 'bbox_head'
-        self.explanation.findings.append(OutputOrder().finding('proven', where, experiment=experiment))
+        self.explanation.findings.append(tested_finding(OutputOrder(), where, contrast, accept=case.accept))
         return True
 
     def _prove_sigmoid_tail(self, ladder: Ladder, onnx_file: Path) -> bool:
@@ -169,12 +168,9 @@ class Investigation:
             return False
         self._conclude(experiments, answer)
         imitated = {sample: experiments.output(sample, answer.needed) for sample in undone}
-        experiment = Experiment(
-            method="PyTorch imitated the other causes, and the file's Sigmoid was replaced by 1 / (1 + exp(-x)).",
-            gap_with=case.gap(imitated, self._converted),
-            gap_without=case.gap(imitated, undone),
-        )
-        self.explanation.findings.append(SigmoidTail().finding('proven', 'rpn_head', experiment=experiment))
+        method = "PyTorch imitated the other causes, and the file's Sigmoid was replaced by 1 / (1 + exp(-x))."
+        contrast = contrast_of(method, case.gap(imitated, self._converted), case.gap(imitated, undone))
+        self.explanation.findings.append(tested_finding(SigmoidTail(), 'rpn_head', contrast, accept=case.accept))
         return True
 
     def _conclude(self, experiments: Experiments, answer: Answer, grafts: Sequence[Graft] = ()) -> None:
@@ -193,9 +189,11 @@ class Investigation:
         elif case.criteria.tolerance.min_share < 1:  # Such a model passes with a few boxes astray.
             remaining = experiments.gap(list(experiments.target), answer.needed)
             explanation.unexplained = judge(remaining, case.criteria)[0] != 'pass'
-        explanation.notes = [note for note in explanation.notes if not note.startswith(_NOT_RUN)]
-        if experiments.errors and explanation.unexplained:
-            explanation.notes.append(f'{_NOT_RUN}: {min(experiments.errors)}')
+        if any(graft.is_only_a_place for graft in grafts if graft.imitation.id in answer.needed):
+            explanation.unexplained = True
+            explanation.notes.append(NO_FAULTY_OPERATOR)
+            self.reconciled = None
+        self._errors = experiments.errors
 
     def _finding(
         self, suspect: str, experiments: Experiments, answer: Answer, grafts: Sequence[Graft]
@@ -203,44 +201,52 @@ class Investigation:
         replaces = answer.alternatives.get(suspect)
         without = answer.needed - {replaces or suspect}
         with_it = without | {suspect}
-        status = 'proven' if answer.closes else _partial_status(experiments, answer, without, with_it)
-        if status is None:
-            return None
-        experiment = Experiment(
-            method=f'On {plural(len(answer.samples), "image")}, PyTorch imitated the other causes, then this one too.',
-            gap_with=experiments.gap(answer.samples, without),
-            gap_without=experiments.gap(answer.samples, with_it),
-        )
+        samples = answer.samples if answer.closes else _telling_samples(experiments, answer, without, with_it)
+        method = f'On {plural(len(samples), "image")}, PyTorch imitated the other causes, then this one too.'
+        contrast = contrast_of(method, experiments.gap(samples, without), experiments.gap(samples, with_it))
+        rivals = []
+        if not contrast.without_cause.passes:
+            if contrast.without_cause.summary.matched <= contrast.with_cause.summary.matched:  # type: ignore[union-attr]
+                return None
+            rivals = ['chance, since it brings no whole image into agreement']
         graft = next((graft for graft in grafts if graft.imitation.id == suspect), None)
         if graft:
-            more = f' So do {len(graft.layers) - 1} later layers.' if len(graft.layers) > 1 else ''
-            evidence = f'{_describe(graft.layers[0])} departs even on correct inputs.{more}'
-            return graft.cause.finding(status, graft.layers[0].module, evidence=evidence, experiment=experiment)
-        cause = self._causes[suspect]
-        evidence = f'On these images either this or {replaces} accounts for the same boxes.' if replaces else ''
-        return cause.finding(status, str(cause.locate(self._case.export)), evidence=evidence, experiment=experiment)
+            finding = graft.finding(contrast, rivals, self._case.accept)
+        else:
+            cause = self._causes[suspect]
+            where = str(cause.locate(self._case.export))
+            evidence = f'On these images either this or {replaces} accounts for the same boxes.' if replaces else ''
+            finding = tested_finding(cause, where, contrast, evidence=evidence, rivals=rivals, accept=self._case.accept)
+        # The loss of a cause that is the whole gap is the stage's own, and takes no run.
+        if finding and finding.status != 'suspected' and (len(answer.needed) > 1 or not answer.closes or replaces):
+            finding.loss = self._loss_alone(suspect, experiments)
+        return finding
+
+    def _loss_alone(self, suspect: str, experiments: Experiments) -> float | None:
+        samples = seeded_subset(list(experiments.target), SAMPLES_FOR_A_LOSS)
+        tracked = self._case.progress.track(samples, 'Measuring what each cause harms')
+        alone = {sample.name: experiments.output(sample, Hypothesis([suspect])) for sample in tracked}
+        baseline = {sample.name: self._baseline[sample] for sample in samples}
+        if not all(found.finite for found in alone.values()):  # The imitation cannot run without the others.
+            return None
+        return measure_loss(DetectionComparator(self._case.criteria), baseline, alone)
 
     def _suspected_layer(self) -> list[Finding]:
         if not self._departures:
             return []
         layer = self._departures[0]
-        evidence = f'{_describe(layer)} is the first layer that departs even on correct inputs.'
+        evidence = f'{layer.description} is the first layer that departs even on correct inputs.'
         return [
             file_faults.classify(self._case.export.model, layer).finding('suspected', layer.module, evidence=evidence)
         ]
 
 
-def _partial_status(
+def _telling_samples(
     experiments: Experiments, answer: Answer, without: Hypothesis, with_it: Hypothesis
-) -> Status | None:
+) -> list[ImageSample]:
     """While a gap remains, fewer differences may be chance. Bringing a whole image into agreement is not."""
     for sample in [*answer.samples, *list(experiments.target)[:_IMAGES_FOR_A_PARTIAL_PROOF]]:
         after = experiments.compare(sample, with_it)
         if after.agrees and after.matches and not experiments.compare(sample, without).agrees:
-            return 'proven'
-    gains = experiments.gap(answer.samples, with_it).matched > experiments.gap(answer.samples, without).matched
-    return 'suspected' if gains else None
-
-
-def _describe(layer: Layer) -> str:
-    return f'{layer.module} (ONNX node {layer.stretch.main_node})'
+            return [sample]
+    return answer.samples

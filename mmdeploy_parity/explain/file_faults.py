@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,16 @@ from mmdeploy_parity.explain.case import DetectorCase
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.detector import intercept
 from mmdeploy_parity.explain.causes.general import OperatorMismatch
-from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
+from mmdeploy_parity.explain.causes.graph import CheckpointMismatch, TracedShapeConstant
 from mmdeploy_parity.explain.causes.proposals import RoiAlignMinSize
 from mmdeploy_parity.explain.ladder import Ladder
+from mmdeploy_parity.explain.status import Contrast, tested_finding
+from mmdeploy_parity.explain.trace.isolation import FaultyOperator, find_faulty_operator
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
-from mmdeploy_parity.explain.trace.tracer import Tracer
+from mmdeploy_parity.explain.trace.tracer import Forward, Tracer
 from mmdeploy_parity.graph.stretches import GraphIndex
-from mmdeploy_parity.runners.engine import Engine
+from mmdeploy_parity.results.explanation import Finding
+from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
 from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.samples.images import ImageSample
@@ -35,32 +38,62 @@ _MAX_SEPARATE_GRAFTS = 6
 
 @dataclass(frozen=True)
 class Graft:
-    """An imitation in which PyTorch computes some layers with the file's own nodes."""
+    """An imitation in which PyTorch computes some layers with the file's own nodes.
+
+    Attributes:
+        faulty_operator: Runs the first layer's operators alone, which takes an export and is done only once.
+    """
 
     cause: Cause
     layers: Sequence[Layer]
     imitation: Imitation
+    faulty_operator: Callable[[], FaultyOperator | None]
+
+    @property
+    def is_only_a_place(self) -> bool:
+        """Whether it shows where the file departs, and nothing shows why."""
+        return isinstance(self.cause, OperatorMismatch) and self.faulty_operator() is None
+
+    def finding(self, contrast: Contrast, rivals: Sequence[str], accept: Collection[str]) -> Finding | None:
+        if self.is_only_a_place:
+            return None
+        first = self.layers[0]
+        more = f' So do {len(self.layers) - 1} later layers.' if self.layers[1:] else ''
+        evidence = f'{first.description} departs even on correct inputs.{more}'
+        finding = tested_finding(self.cause, first.module, contrast, evidence=evidence, rivals=rivals, accept=accept)
+        operator = self.faulty_operator() if isinstance(self.cause, OperatorMismatch) else None
+        return operator.describe_in(finding) if operator else finding
 
 
 def trace(case: DetectorCase, ladder: Ladder, onnx_file: Path, samples: Sequence[ImageSample]) -> Tracer:
     """Compare the rewritten model with the file, layer by layer."""
+    calls = _calls(ladder, samples)
+    with _as_exported(case, ladder):
+        tracer = Tracer(ladder.rewritten.model, load_graph(onnx_file), *calls[0])
+        for forward, inputs in case.progress.timed(calls):
+            tracer.add_sample(forward, inputs)
+    return tracer
+
+
+def _calls(ladder: Ladder, samples: Sequence[ImageSample]) -> list[tuple[Forward, Arrays]]:
     prepared = [ladder.prepared(sample) for sample in samples]
-    runs = [(partial(ladder.rewritten.forward, data_samples=metadata), inputs) for inputs, metadata in prepared]
+    return [(partial(ladder.rewritten.forward, data_samples=metadata), inputs) for inputs, metadata in prepared]
+
+
+@contextmanager
+def _as_exported(case: DetectorCase, ladder: Ladder) -> Iterator[None]:
     # RoiAlign's known difference shows on every empty row of proposals, and would hide the layer that is at fault.
     known = RoiAlignMinSize()
     patch = known.imitate(case.export).patch if known.locate(case.export) else None
     with ladder.rewritten.active(), patch(ladder.rewritten.model) if patch else nullcontext():
-        tracer = Tracer(ladder.rewritten.model, load_graph(onnx_file), *runs[0])
-        for forward, inputs in case.progress.timed(runs):
-            tracer.add_sample(forward, inputs)
-    return tracer
+        yield
 
 
 def classify(model: Any, layer: Layer) -> Cause:
     return CheckpointMismatch() if holds_other_weights(model, layer) else OperatorMismatch()
 
 
-def grafts(model: Any, tracer: Tracer) -> list[Graft]:
+def grafts(case: DetectorCase, ladder: Ladder, tracer: Tracer, *, is_frozen_size: bool) -> list[Graft]:
     """Return an imitation for each layer that departs. Post-processing cannot be grafted: mmdet's has other shapes."""
     layers = [layer for layer in tracer.departures() if layer.port and not layer.stretch.selects]
     groups = [layers] if len(layers) > _MAX_SEPARATE_GRAFTS else [[layer] for layer in layers]
@@ -72,14 +105,17 @@ def grafts(model: Any, tracer: Tracer) -> list[Graft]:
 
         return intercept(model, 'predict', around)
 
-    return [
-        Graft(
-            classify(model, group[0]),
-            group,
-            Imitation(f'graft {number}', patch=partial(patch, group), changes_features=True),
-        )
-        for number, group in enumerate(groups)
-    ]
+    def faulty_operator(layer: Layer) -> FaultyOperator | None:
+        calls = _calls(ladder, ladder.samples)
+        with case.progress.step('Running an operator alone'), _as_exported(case, ladder):
+            return find_faulty_operator(ladder.rewritten.model, tracer, layer, calls)
+
+    found = []
+    for number, group in enumerate(groups):
+        cause = TracedShapeConstant() if is_frozen_size else classify(ladder.rewritten.model, group[0])
+        imitation = Imitation(f'graft {number}', patch=partial(patch, group), changes_features=True)
+        found.append(Graft(cause, group, imitation, cache(partial(faulty_operator, group[0]))))
+    return found
 
 
 def find_output_order(case: DetectorCase, ladder: Ladder) -> list[int] | None:

@@ -13,19 +13,22 @@ from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.general import OperatorMismatch
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch, ModuleMissing, TracedShapeConstant
-from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.explain.explanation import Explanation, Search
+from mmdeploy_parity.explain.status import Contrast, tested_finding
 from mmdeploy_parity.explain.trace.calls import ModuleTensor, watching
+from mmdeploy_parity.explain.trace.isolation import NO_FAULTY_OPERATOR, FaultyOperator, find_faulty_operator
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
 from mmdeploy_parity.explain.trace.missing import missing_modules, skipping
 from mmdeploy_parity.explain.trace.tracer import Forward, Tracer
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Experiment, Status
+from mmdeploy_parity.results.explanation import Finding, LadderStep
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.onnx import graph_inputs
 from mmdeploy_parity.store.spool import Spool
 
 _SAMPLES_TO_TRACE = 8
-_MAY_BE_TRACED = ' A size that the trace has frozen would look the same. Add a sample of the size that you exported at.'
+_LAYERS_TO_ISOLATE = 6
+_FROZEN_SIZE = 'a size that the trace has frozen, which a sample of the size that you exported at would rule out'
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class SizeFault:
     """
 
     modules: Collection[str] = ()
-    experiment: Experiment | None = None
+    experiment: Contrast | None = None
     is_open: bool = False
 
 
@@ -80,65 +83,90 @@ def explain_export(
     whole = judge(grafting.imitating(kinds))
     for kind in filter(grafting.is_located, kinds):
         partial = judge(grafting.imitating([other for other in kinds if other is not kind]))
-        where, evidence, method = grafting.describe(kind)
-        if whole.passes and not partial.passes and not (kind is OperatorMismatch and size.is_open):
-            experiment = Experiment(method=method, gap_with=partial.summary, gap_without=whole.summary)
-            findings.append(kind().finding(_status(kind, search), where, evidence=evidence, experiment=experiment))
-        elif not (whole.passes and partial.passes):
-            doubt = _MAY_BE_TRACED if kind is OperatorMismatch and size.is_open else ''
-            findings.append(kind().finding('suspected', where, evidence=evidence + doubt))
+        if whole.passes and partial.passes:
+            continue
+        if kind is _UnknownCause:
+            _report_place(grafting.groups[kind], explanation)
+        else:
+            findings.append(grafting.finding(kind, partial, whole, search))
     accepted = [kind for kind in kinds if any(one.id == kind.id and one.status == 'accepted' for one in findings)]
-    explanation.unexplained = not (whole.passes and findings) or any(one.status == 'suspected' for one in findings)
+    is_open = bool(explanation.ladder) or any(one.status == 'suspected' for one in findings)
+    explanation.unexplained = is_open or not (whole.passes and findings)
     return grafting.imitating(accepted) if accepted else None
 
 
-def _report_traced_size(grafting: _Grafting, experiment: Experiment, search: Search) -> Sequence[Arrays] | None:
+def _report_place(layers: Sequence[Layer], explanation: Explanation) -> None:
+    places = [layer.description for layer in layers[:3]]
+    explanation.ladder.append(LadderStep(step='exporter or runtime', differs=True, places=places))
+    explanation.notes.append(NO_FAULTY_OPERATOR)
+
+
+def _report_traced_size(grafting: _Grafting, contrast: Contrast, search: Search) -> Sequence[Arrays] | None:
     layers = grafting.groups.get(TracedShapeConstant)
     where = layers[0].module if layers else '(the model itself)'
     evidence = 'An export traced at the size that it runs at is right, and one traced at another behaves as the file.'
-    status = _status(TracedShapeConstant, search)
-    search.explanation.findings.append(
-        TracedShapeConstant().finding(status, where, evidence=evidence, experiment=experiment)
-    )
-    search.explanation.unexplained = False
+    finding = tested_finding(TracedShapeConstant(), where, contrast, evidence=evidence, accept=search.accept)
+    search.explanation.findings.append(finding)
+    search.explanation.unexplained = finding.status == 'suspected'
     search.save()
-    return grafting.imitating([TracedShapeConstant]) if status == 'accepted' else None
+    return grafting.imitating([TracedShapeConstant]) if finding.status == 'accepted' else None
 
 
-def _status(kind: type[Cause], search: Search) -> Status:
-    return 'accepted' if kind.id in search.accept else 'proven'
+class _UnknownCause(Cause):
+    """Stands for the layers of which only the place is known. It is never reported as a cause."""
+
+    id = ''
 
 
 class _Grafting:
     """The ways in which a file departs from its model, by cause, and PyTorch's imitation of each."""
 
     def __init__(self, model: TracedModel, search: Search, size: SizeFault):
-        self._model, self._progress = model, search.progress
-        calls = [model.calls[position] for position in model.to_trace[:_SAMPLES_TO_TRACE]]
+        self._model, self._progress, self._size = model, search.progress, size
+        self._calls = [model.calls[position] for position in model.to_trace[:_SAMPLES_TO_TRACE]]
+        self._operators: list[FaultyOperator | None] = []
+        self.groups: dict[type[Cause], list[Layer]] = {}
         # A module that a branch on the size has left out of the trace is no fault of its own.
         self._missing = (
-            [] if size.experiment else missing_modules(model.module, model.graph, *calls[0], search.progress)
+            [] if size.experiment else missing_modules(model.module, model.graph, *self._calls[0], search.progress)
         )
         with skipping(model.module, self._missing):
-            self.tracer = Tracer(model.module, model.graph, *calls[0])
-            for call in search.progress.track(calls, 'Tracing the layers'):
+            self.tracer = Tracer(model.module, model.graph, *self._calls[0])
+            for call in search.progress.track(self._calls, 'Tracing the layers'):
                 self.tracer.add_sample(*call)
-        self.groups: dict[type[Cause], list[Layer]] = {}
-        for layer in self.tracer.departures():
-            kind: type[Cause] = OperatorMismatch
-            if holds_other_weights(model.module, layer):
-                kind = CheckpointMismatch
-            elif size.experiment or layer.module in size.modules:
-                kind = TracedShapeConstant
-            self.groups.setdefault(kind, []).append(layer)
+            for layer in self.tracer.departures():
+                self.groups.setdefault(self._classify(layer), []).append(layer)
         self.kinds: list[type[Cause]] = [*self.groups, *([ModuleMissing] if self._missing else [])]
+
+    def _classify(self, layer: Layer) -> type[Cause]:
+        if holds_other_weights(self._model.module, layer):
+            return CheckpointMismatch
+        if self._size.experiment or layer.module in self._size.modules:
+            return TracedShapeConstant
+        if self._size.is_open:
+            return OperatorMismatch
+        # Each takes an export, and a network repeats its layers.
+        if len(self._operators) >= _LAYERS_TO_ISOLATE:
+            return OperatorMismatch if all(self._operators) else _UnknownCause
+        with self._progress.step('Running an operator alone'):
+            self._operators.append(find_faulty_operator(self._model.module, self.tracer, layer, self._calls))
+        return OperatorMismatch if self._operators[-1] else _UnknownCause
+
+    def finding(self, kind: type[Cause], partial: Judgement, whole: Judgement, search: Search) -> Finding:
+        """``whole`` is the gap while PyTorch imitates every kind, and ``partial`` while it leaves out this one."""
+        where, evidence, method = self._describe(kind)
+        contrast = Contrast(method, partial, whole) if whole.passes else None
+        rivals = [_FROZEN_SIZE] if kind is OperatorMismatch and self._size.is_open else []
+        finding = tested_finding(kind(), where, contrast, evidence=evidence, rivals=rivals, accept=search.accept)
+        operator = next(filter(None, self._operators), None)
+        return operator.describe_in(finding) if operator and kind is OperatorMismatch else finding
 
     def is_located(self, kind: type[Cause]) -> bool:
         """With no layer paired, the one stretch is the whole file, and grafting that shows nothing."""
         has_pairs = any(layer.port for layer in self.tracer.layers)
         return kind is ModuleMissing or has_pairs or not any(self._model.module.children())
 
-    def describe(self, kind: type[Cause]) -> tuple[str, str, str]:
+    def _describe(self, kind: type[Cause]) -> tuple[str, str, str]:
         """Return a cause's place, its evidence and the method of its experiment."""
         if kind is ModuleMissing:
             modules = [f'{path} ({type(self._model.module.get_submodule(path)).__name__})' for path in self._missing]

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mmdeploy_parity.compare.comparator import Comparator, Judgement
+from mmdeploy_parity.compare.loss import SAMPLES_FOR_A_LOSS, measure_loss
 from mmdeploy_parity.errors import describe, log_error
 from mmdeploy_parity.explain.causes.codebases.base import Suspect
 from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.explain.status import CLEAR, Contrast, tested_finding
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Experiment, Finding, Status
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.samples.names import seeded_subset
 
 Hypothesis = frozenset[Suspect]
 Samples = Sequence[ImageSample]
+# Names the other explanations that would give the same results as a suspect.
+Rivals = Callable[[Suspect], Sequence[str]]
 
 _WITNESSES = 3
 # Under a loose tolerance no single sample refutes anything, so each experiment takes this many.
 _POOLED_WITNESSES = 16
 _MAX_ROUNDS = 8
-# Chance can tip a loose verdict, or narrow a gap. It cannot take most of one away.
-_CLEAR_FACTOR = 3
+_SOMETHING_ELSE = 'the part of the gap that is unexplained'
 
 
 def hypotheses(suspects: Iterable[Suspect]) -> list[Hypothesis]:
@@ -65,9 +69,11 @@ class Trials:
         progress: Progress,
         *,
         is_exact: bool,
+        accept: Collection[str] = (),
     ):
         self._run, self._comparator, self._progress = run, comparator, progress
         self._samples, self._target, self._is_exact = samples, target, is_exact
+        self._baseline, self._accept = baseline, accept
         self._predictions: dict[tuple[str, Hypothesis], Any] = {}
         self._gaps: dict[Hypothesis, float] = {}
         self.errors: set[str] = set()
@@ -109,16 +115,16 @@ class Trials:
                 self.witnesses[:0] = [sample for sample in refuting if sample not in self.witnesses]
         return None
 
-    def proven(self, needed: Hypothesis, suspects: Sequence[Suspect]) -> list[Finding]:
+    def findings(self, needed: Hypothesis, suspects: Sequence[Suspect], rivals_of: Rivals) -> list[Finding]:
         """Return the findings for those of ``suspects`` that a set which closes the gap holds."""
-        findings = []
-        for suspect in filter(needed.__contains__, suspects):
-            without = self.judge(needed - {suspect}, self.witnesses)
-            is_clear = self._is_exact or without.gap > _CLEAR_FACTOR * self.judge(needed, self.witnesses).gap
-            findings.append(self._finding(suspect, 'proven' if is_clear else 'suspected', needed, self.witnesses))
-        return findings
+        present = filter(needed.__contains__, suspects)
+        findings = {one: self._finding(one, needed, self.witnesses, rivals_of(one)) for one in present}
+        # The loss of a cause that is the whole gap is the stage's own, and takes no run.
+        for suspect, finding in findings.items() if len(needed) > 1 else ():
+            finding.loss = self._loss_alone(suspect)
+        return list(findings.values())
 
-    def partly_proven(self, suspects: Sequence[Suspect]) -> list[Finding]:
+    def partial_findings(self, suspects: Sequence[Suspect], rivals_of: Rivals) -> list[Finding]:
         """While a gap remains, a cause is proven only by the samples that it brings into full agreement."""
         best = min(self._gaps, key=lambda hypothesis: (self._gaps[hypothesis], len(hypothesis)))
         closed: list[ImageSample] = []
@@ -129,11 +135,9 @@ class Trials:
         findings = []
         for suspect in filter(best.__contains__, suspects):
             if closed and self.judge(best - {suspect}, closed).fails:
-                findings.append(self._finding(suspect, 'proven', best, closed))
-            elif (
-                self.judge(best - {suspect}, self.witnesses).gap > _CLEAR_FACTOR * self.judge(best, self.witnesses).gap
-            ):
-                findings.append(self._finding(suspect, 'suspected', best, self.witnesses))
+                findings.append(self._finding(suspect, best, closed, rivals_of(suspect)))
+            elif self._contrast(suspect, best, self.witnesses).shows_effect:
+                findings.append(self._finding(suspect, best, self.witnesses, [_SOMETHING_ELSE]))
         return findings
 
     def _predict(self, sample: ImageSample, hypothesis: Hypothesis) -> Any:
@@ -171,11 +175,17 @@ class Trials:
         needed = self._smallest(min(closing, key=self._gaps.__getitem__), kept)
         return None if self.judge(needed, self._samples).fails else needed
 
-    def _finding(self, suspect: Suspect, status: Status, hypothesis: Hypothesis, samples: Samples) -> Finding:
+    def _contrast(self, suspect: Suspect, hypothesis: Hypothesis, samples: Samples) -> Contrast:
         count = plural(len(samples), self._comparator.sample_noun)
-        experiment = Experiment(
-            method=f'On {count}, PyTorch imitated the other causes, then this one too.',
-            gap_with=self.judge(hypothesis - {suspect}, samples).summary,
-            gap_without=self.judge(hypothesis, samples).summary,
-        )
-        return suspect.cause.finding(status, suspect.where, experiment=experiment)
+        method = f'On {count}, PyTorch imitated the other causes, then this one too.'
+        without, with_it = self.judge(hypothesis - {suspect}, samples), self.judge(hypothesis, samples)
+        return Contrast(method, without, with_it, 1 if self._is_exact else CLEAR)
+
+    def _finding(self, suspect: Suspect, hypothesis: Hypothesis, samples: Samples, rivals: Sequence[str]) -> Finding:
+        contrast = self._contrast(suspect, hypothesis, samples)
+        return tested_finding(suspect.cause, suspect.where, contrast, rivals=rivals, accept=self._accept)
+
+    def _loss_alone(self, suspect: Suspect) -> float | None:
+        errors = len(self.errors)
+        alone = self.predictions(Hypothesis([suspect]), seeded_subset(self._samples, SAMPLES_FOR_A_LOSS))
+        return measure_loss(self._comparator, self._baseline, alone) if len(self.errors) == errors else None

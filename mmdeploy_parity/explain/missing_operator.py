@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mmdeploy_parity.errors import MissingOperatorError
 from mmdeploy_parity.explain.causes.graph import OperatorUnsupported
+from mmdeploy_parity.explain.status import decide_status
 from mmdeploy_parity.graph.names import module_path
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runners.onnx import load_graph
@@ -18,7 +19,9 @@ def name_missing_operator(error: MissingOperatorError, file: Path, modules: Coll
     paths = list(dict.fromkeys(_full_path(module_path(node.name, modules), modules) for node in nodes))
     where, *others = [path for path in paths if path] or ['the graph']
     more = f' It is also in {", ".join(others[:3])}{", ..." if others[3:] else ""}.' if others else ''
-    finding = OperatorUnsupported().finding('proven', where, evidence=f'The operator is {error.operator}.{more}')
+    cause = OperatorUnsupported()
+    status = decide_status(cause.id, None, is_named_by_runtime=True)
+    finding = cause.finding(status, where, evidence=f'The operator is {error.operator}.{more}')
     finding.can_accept = False
     return finding
 

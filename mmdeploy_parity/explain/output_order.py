@@ -13,7 +13,7 @@ from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.explain.causes.general import OutputOrder
 from mmdeploy_parity.explain.explanation import Search
-from mmdeploy_parity.results.explanation import Experiment, Status
+from mmdeploy_parity.explain.status import Contrast, tested_finding
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.store.spool import Mapped
 
@@ -60,11 +60,10 @@ def prove_reordering(
     reordering: Reordering, outputs: Sequence[Arrays], judge: Callable[[Sequence[Arrays]], Judgement], search: Search
 ) -> bool:
     """Add the finding to the search's explanation, and tell whether the user has accepted it."""
-    before, after = judge(outputs), judge(Mapped(reordering.apply, outputs))
-    accepted = OutputOrder.id in search.accept
-    status: Status = 'accepted' if accepted else 'proven'
-    experiment = Experiment(method=METHOD, gap_with=before.summary, gap_without=after.summary)
-    finding = OutputOrder().finding(status, reordering.where, evidence=reordering.evidence, experiment=experiment)
+    contrast = Contrast(METHOD, judge(outputs), judge(Mapped(reordering.apply, outputs)))
+    finding = tested_finding(
+        OutputOrder(), reordering.where, contrast, evidence=reordering.evidence, accept=search.accept
+    )
     search.explanation.findings.append(finding)
-    search.explanation.unexplained = not after.passes
-    return accepted
+    search.explanation.unexplained = not contrast.without_cause.passes
+    return finding.status == 'accepted'

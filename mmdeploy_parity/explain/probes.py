@@ -11,10 +11,11 @@ import numpy as np
 from mmdeploy_parity.compare.detections import judge
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.case import DetectorCase, Outputs
+from mmdeploy_parity.explain.case import DetectorCase, Outputs, contrast_of
 from mmdeploy_parity.explain.causes.graph import BatchCrosstalk
+from mmdeploy_parity.explain.status import tested_finding
 from mmdeploy_parity.results.detections import DetectionSummary
-from mmdeploy_parity.results.explanation import Experiment, Finding, Probe
+from mmdeploy_parity.results.explanation import Finding, Probe
 from mmdeploy_parity.samples.images import ImageSample, write_image
 from mmdeploy_parity.samples.names import seeded_subset
 
@@ -89,10 +90,9 @@ def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding 
     pairs = '; '.join(' with '.join(row.key.name for row in batch) for batch in batches)
     method = f'Ran in batches, and then each alone: {pairs}.'
     again = {row.key: run_alone(row) for row in rows}
-    experiment = Experiment(method=method, gap_with=summary, gap_without=case.gap(alone, again))
-    # A model that differs from itself on the same input is random, whatever the batch.
-    repeatable = not case.gap(alone, again).disagreeing
-    finding = BatchCrosstalk().finding('proven' if repeatable else 'suspected', 'batch axis', experiment=experiment)
+    contrast = contrast_of(method, summary, case.gap(alone, again))
+    rivals = [] if contrast.without_cause.passes else ['a model that is random, whatever the batch']
+    finding = tested_finding(BatchCrosstalk(), 'batch axis', contrast, rivals=rivals, accept=case.accept)
     if error:
         finding.description = BatchCrosstalk.description_of_crash
     return probe, finding

@@ -56,5 +56,5 @@ class Progress:
     @contextmanager
     def step(self, description: str) -> Iterator[None]:
         self.check_time()
-        with self._terminal.step(description):
+        with self._terminal.step(description, self.deadline):
             yield

@@ -13,11 +13,11 @@ import cv2
 
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.explain.case import DetectorCase, differs
+from mmdeploy_parity.explain.case import DetectorCase, contrast_of, differs
 from mmdeploy_parity.explain.file_faults import trace
 from mmdeploy_parity.explain.ladder import Ladder
+from mmdeploy_parity.explain.status import Contrast
 from mmdeploy_parity.explain.trace.layers import Layer
-from mmdeploy_parity.results.explanation import Experiment
 from mmdeploy_parity.runners.engine import Engine
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runners.rewritten import export_with
@@ -29,7 +29,7 @@ _MAX_SAMPLES_READ = 32
 
 def prove_size_dependence(
     case: DetectorCase, ladder: Ladder, onnx_file: Path, departures: Sequence[Layer], others: Sequence[ImageSample]
-) -> Experiment | None:
+) -> Contrast | None:
     """Return the experiment that proves it, if any. ``others`` suggest sizes when the traced one is unknown."""
     expected = ladder.rewritten_outputs
     sample = next(one for one in ladder.samples if not case.compare(expected[one], ladder.converted[one]).agrees)
@@ -46,7 +46,7 @@ def prove_size_dependence(
         if confirmed:
             own, other = (list(case.detector.feed(one).shape) for one in (sample, image))
             method = f'{sample.name} was run at the input shape {own}, then at {other}.'
-            return Experiment(method=method, gap_with=case.gap(expected, ladder.converted, [sample]), gap_without=gap)
+            return contrast_of(method, case.gap(expected, ladder.converted, [sample]), gap)
         if not has_layer:
             break  # Each try costs an export.
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,11 @@ class GraphIndex:
             if inputs & self.reordered or node.op_type in _SELECTING_OPERATORS:
                 self.reordered.update(node.output)
 
+    @property
+    def working_nodes(self) -> list[onnx.NodeProto]:
+        """The nodes that compute data, and not shapes or constants."""
+        return [node for node in self.nodes if node.output[0] in self.data]
+
     def stretch(self, target: str, cuts: Collection[str]) -> Stretch:
         """Return the nodes that compute ``target`` from the nearest tensors among ``cuts``."""
         indices, sources, waiting = set(), set(), [target]
@@ -75,9 +80,13 @@ class Stretch:
         return any(node.op_type in _SELECTING_OPERATORS for node in self._nodes)
 
     @property
+    def working_nodes(self) -> list[onnx.NodeProto]:
+        return [node for node in self._nodes if node.output[0] in self._graph.data]
+
+    @property
     def main_node(self) -> str:
         """The name of the first node that does more than join or move values."""
-        working = [node for node in self._nodes if node.output[0] in self._graph.data]
+        working = self.working_nodes
         main = [node for node in working if node.op_type not in _PLUMBING_OPERATORS] or working
         return self.target if not main or self.selects else main[0].name or main[0].output[0]
 
@@ -93,9 +102,21 @@ class Stretch:
         if not self._nodes:
             return feed[self.target]
         if self._session is None:
-            self._session = open_session(self._as_model(feed), optimise=False)
+            self._session = open_session(self._as_model(feed, [self.target]), optimise=False)
+        return self._infer(self._session, feed)[0]
+
+    def run_each(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the result of every node that computes data, in their order."""
+        feed = {name: values[name] for name in self.sources}
+        names = list(dict.fromkeys([*(node.output[0] for node in self.working_nodes), self.target]))
+        if not self._nodes:
+            return feed
+        results = self._infer(open_session(self._as_model(feed, names), optimise=False), feed)
+        return {name: array for name, array in zip(names, results) if isinstance(array, np.ndarray)}
+
+    def _infer(self, session: Any, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         try:
-            return self._session.run(None, feed)[0]
+            return session.run(None, feed)
         except Exception as error:
             raise RunnerError(f'ONNX Runtime failed on the way to {self.target}: {describe(error)}') from error
 
@@ -103,12 +124,12 @@ class Stretch:
         """Close the session, which holds a copy of the weights and a thread for each core. `run` opens another."""
         self._session = None
 
-    def _as_model(self, feed: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+    def _as_model(self, feed: Mapping[str, np.ndarray], targets: Sequence[str]) -> onnx.ModelProto:
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
             for name, array in feed.items()
         ]
-        output = helper.make_empty_tensor_value_info(self.target)
-        graph = helper.make_graph(self._nodes, 'stretch', inputs, [output], self._initializers())
+        outputs = [helper.make_empty_tensor_value_info(name) for name in targets]
+        graph = helper.make_graph(self._nodes, 'stretch', inputs, outputs, self._initializers())
         whole = self._graph.model
         return helper.make_model(graph, opset_imports=whole.opset_import, ir_version=whole.ir_version)

@@ -35,7 +35,7 @@ def accuracy_facts(stage: StageResult) -> list[tuple[str, str]]:
 
 def _strength(stage: StageResult) -> list[tuple[str, str]]:
     summary = stage.summary
-    if stage.verdict != 'pass' or summary.kind != 'detections' or not summary.matched:
+    if stage.verdict != 'pass' or summary.kind != 'detections' or not summary.matched or stage.remainder:
         return []
     if summary.harm:
         loss = summary.harm.loss

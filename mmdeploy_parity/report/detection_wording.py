@@ -17,9 +17,13 @@ def describe_gap(summary: DetectionSummary) -> str:
     harm = summary.harm
     if harm is None or summary.non_finite_samples:
         return describe_outcomes(summary)
-    counts = {'lost': harm.lost, 'relabelled': harm.relabelled, 'invented': harm.invented}
+    counts = {
+        'lost': harm.lost,
+        'relabelled': harm.relabelled,
+        'tipped over a cut by rounding': harm.objects - harm.kept - harm.lost - harm.relabelled,
+        'invented': harm.invented,
+    }
     parts = [f'{harm.kept} of {harm.objects} kept', *(f'{count} {kind}' for kind, count in counts.items() if count)]
-    parts += [f'{harm.at_a_cut} near a cut'] if harm.at_a_cut else []
     means = [f'mean IoU {1 - harm.overlap_error.value:.3f}'] if harm.overlap_error else []
     means += [f'mean mask IoU {1 - harm.mask_error.value:.3f}'] if harm.mask_error else []
     means += (

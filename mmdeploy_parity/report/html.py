@@ -8,9 +8,9 @@ from pathlib import Path
 
 import jinja2
 
-from mmdeploy_parity.report import charts, distribution, wording
+from mmdeploy_parity.report import charts, distribution, headlines, wording
 from mmdeploy_parity.report.advice import next_step
-from mmdeploy_parity.report.text import printable, shell_command
+from mmdeploy_parity.report.text import percent, printable, shell_command
 from mmdeploy_parity.results.detections import BoxResult, SampleResult
 from mmdeploy_parity.results.report import Report
 
@@ -70,6 +70,8 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(
         wording=wording,
+        headlines=headlines,
+        percent=percent,
         next_step=next_step,
         differences=differences,
         zoom_window=zoom_window,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import textwrap
@@ -11,32 +12,32 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.segment import Segment
 from rich.text import Text
 
-from mmdeploy_parity.report.advice import next_step
+from mmdeploy_parity.report.activity import Activity, Work
+from mmdeploy_parity.report.answer import Block, Table, short_answer
+from mmdeploy_parity.report.details import full_answer
+from mmdeploy_parity.report.headlines import stage_headline
 from mmdeploy_parity.report.text import printable
-from mmdeploy_parity.report.wording import (
-    blame,
-    describe_gap,
-    not_checked_facts,
-    repair_facts,
-    repair_files,
-    stage_facts,
-    stage_title,
-)
 from mmdeploy_parity.results.base import Verdict
-from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import Report, StageResult
 
 T = TypeVar('T')
-Rows = list[tuple[str, str]]
 _STYLES: dict[Verdict, str] = {'pass': 'bold green', 'fail': 'bold red', 'inconclusive': 'bold yellow'}
+_INDENT = ' ' * 6
+_WIDTH_OF_A_PIPE = 100
+_NARROWEST_COLUMN = 30
 
 
 class _Console(Console):
     """Spells out what the stream's encoding lacks, such as an emoji in a file's name on a GBK console."""
+
+    def __init__(self, stream: IO[str]):
+        # During a run the standard descriptors lead to the log, so only the stream itself knows its width.
+        own = os.get_terminal_size(stream.fileno()).columns if stream.isatty() else 0
+        width = None if 'COLUMNS' in os.environ else own or _WIDTH_OF_A_PIPE
+        super().__init__(file=stream, width=width, markup=False, highlight=False, emoji=False)
 
     def render(self, *arguments: Any, **options: Any) -> Iterator[Segment]:
         for segment in super().render(*arguments, **options):
@@ -44,117 +45,115 @@ class _Console(Console):
 
 
 class Terminal:
-    """Talks to the user. Text is never read as markup."""
+    """Talks to the user. Text is never read as markup.
+
+    Attributes:
+        verbose: Whether to print each step, each verdict as it comes, and every figure at the end.
+    """
 
     def __init__(self, output: IO[str] | None = None, errors: IO[str] | None = None):
-        self._output = _Console(file=output or sys.stdout, markup=False, highlight=False, emoji=False)
-        self._errors = _Console(file=errors or sys.stderr, markup=False, highlight=False, emoji=False)
-        self._progress = Progress(
-            SpinnerColumn('line'),
-            TextColumn('{task.description}', markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            console=self._errors,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
+        self._output = _Console(output or sys.stdout)
+        self._errors = _Console(errors or sys.stderr)
+        self._activity = Activity(self._errors)
+        self._announced: tuple[Verdict, str] | None = None
+        self.verbose = False
 
-    def track(self, items: Sequence[T], description: str) -> Iterator[T]:
-        """Iterate under a progress bar, or under one line of text where there is no terminal."""
-        if not self._errors.is_terminal:
-            self._errors.print(f'{printable(description)}...', soft_wrap=True)
-            yield from items
-            return
-        task = self._progress.add_task(printable(description), total=len(items))
-        self._progress.start()
-        try:
-            for item in items:
-                yield item
-                self._progress.advance(task)
-        finally:
-            self._progress.remove_task(task)
-            if not self._progress.tasks:
-                self._progress.stop()
+    def successor(self) -> Terminal:
+        """Return a terminal on the standard streams that goes on where this one stopped."""
+        terminal = Terminal()
+        terminal.verbose, terminal._announced = self.verbose, self._announced
+        return terminal
 
     @contextmanager
-    def step(self, description: str) -> Iterator[None]:
+    def showing_activity(self) -> Iterator[None]:
+        self._activity.start()
+        try:
+            yield
+        finally:
+            self._activity.stop()
+
+    def track(self, items: Sequence[T], description: str) -> Iterator[T]:
+        """Iterate, and show how much time is left."""
+        work = Work(description, len(items))
+        with self._doing(work):
+            for item in items:
+                yield item
+                work.done += 1
+
+    @contextmanager
+    def step(self, description: str, deadline: float = math.inf) -> Iterator[None]:
         """Show that one long piece of work is under way."""
-        for _ in self.track([None], description):
+        with self._doing(Work(description, deadline=deadline)):
             yield
 
-    def close(self) -> None:
-        """Give the cursor back, even if an error left a bar running."""
-        if self._progress.live.is_started:
-            self._progress.stop()
-
     def notice(self, text: str) -> None:
-        self._errors.print(Text.assemble(('Warning: ', 'yellow'), printable(text)), soft_wrap=True)
+        self._print(self._errors, Text.assemble(('Warning: ', 'yellow'), printable(text)))
 
     def remark(self, text: str) -> None:
-        self._errors.print(printable(text), soft_wrap=True)
+        """Say what only ``--verbose`` asks for."""
+        if self.verbose:
+            self._print(self._errors, printable(text))
 
     def error(self, text: str) -> None:
-        self._errors.print(Text.assemble(('Error: ', 'bold red'), printable(text)), soft_wrap=True)
+        self._print(self._errors, Text.assemble(('Error: ', 'bold red'), printable(text)))
 
     def verdict(self, stage: StageResult, *, repaired: bool = False) -> None:
-        """Give a stage's verdict at once. The summary comes only after the search for causes and any repair."""
-        title = f'the repaired model {stage_title(stage)}' if repaired else stage_title(stage)
-        self._output.print(_headline(stage.verdict, f'{title}: {stage.reason}'), soft_wrap=True)
+        """Give the first bad news at once. The summary comes only after the search for causes and any repair."""
+        headline = stage_headline(stage)
+        if self.verbose:
+            self._headline(stage.verdict, f'After the repair: {headline}' if repaired else headline)
+        elif stage.verdict == 'fail' and not (repaired or self._announced):
+            self._announced = stage.verdict, headline
+            self._headline(stage.verdict, headline)
 
     def summary(self, report: Report, page: Path) -> None:
-        repair = report.repair
-        superseded = {item.title for item in repair.attachments} if repair else set()
-        for stage in report.stages:
-            attachments = [item for item in stage.attachments if item.title not in superseded]
-            self._section(stage.verdict, stage_title(stage), _stage_rows(stage, advise=not repair), attachments)
-        if repair:
-            gaps = [
-                (f'After {stage.after}', describe_gap(stage.summary))
-                for stage in repair.stages
-                if stage.summary.samples
-            ]
-            rows = [*repair_facts(repair), *gaps, *repair_files(repair)]
-            self._section(repair.verdict, 'the repaired model', rows, repair.attachments)
-        self._output.print()
-        waiting = f' (not run: the stages after {", ".join(report.pending)})' if report.pending else ''
-        verdict = repair.verdict if repair else report.verdict
-        scope = ''.join(dict.fromkeys(f'{stage.scope} ' for stage in report.stages if stage.scope))
-        self._output.print(_headline(verdict, f'{scope}Report: {page}{waiting}'), soft_wrap=True)
+        blocks = full_answer(report, page) if self.verbose else short_answer(report, page)
+        for block in blocks:
+            if self.verbose:
+                self._print(self._output, '')
+            if block is not blocks[0] or (block.verdict, block.headline) != self._announced:
+                self._headline(block.verdict, block.headline)
+            self._body(block)
 
-    def _section(self, verdict: Verdict, title: str, rows: Rows, attachments: Sequence[Attachment]) -> None:
-        rows = [*rows, *((item.title, item.path) for item in attachments if item.path)]
-        indent = max((len(label) for label, _ in rows), default=0) + 4
-        # A path stays in one piece, so that it can be copied.
-        wrapper = textwrap.TextWrapper(
-            max(self._output.width - indent, 30), break_long_words=False, break_on_hyphens=False
-        )
-        self._output.print()
-        self._output.print(_headline(verdict, title), soft_wrap=True)
-        for label, text in rows:
-            lines = f'\n{" " * indent}'.join(wrapper.wrap(printable(text)))
-            self._output.print(Text.assemble((f'  {printable(label)}'.ljust(indent), 'dim'), lines), soft_wrap=True)
-        for attachment in attachments:
-            if attachment.text:
-                text = f'  {attachment.title}:\n{textwrap.indent(attachment.text, "    ")}'
-                self._output.print(printable(text), soft_wrap=True)
+    @contextmanager
+    def _doing(self, work: Work) -> Iterator[None]:
+        if not self._activity.is_live:
+            self.remark(f'{work.description}...')
+        with self._activity.doing(work):
+            yield
 
+    def _headline(self, verdict: Verdict, text: str) -> None:
+        word = verdict.upper()
+        lines = self._wrapped(f'{word}  {text}', 0, hanging=_INDENT)
+        self._print(self._output, Text.assemble((word, _STYLES[verdict]), lines[len(word) :]))
 
-def _headline(verdict: Verdict, text: str) -> Text:
-    return Text.assemble((verdict.upper(), _STYLES[verdict]), '  ', printable(text))
+    def _body(self, block: Block) -> None:
+        self._columns(block.table, has_heading=True)
+        self._columns(list(block.rows), has_heading=False)
+        for attachment in block.texts:
+            text = f'{attachment.title}:\n{textwrap.indent(attachment.text, "  ")}'
+            self._print(self._output, printable(textwrap.indent(text, _INDENT)))
 
+    def _columns(self, table: Table, *, has_heading: bool) -> None:
+        """Print rows in aligned columns, of which the last is wrapped. The heading, or else the labels, are dim."""
+        cells = [[printable(cell) for cell in row] for row in table]
+        widths = [max(map(len, column)) + 2 for column in list(zip(*cells))[:-1]]
+        for number, row in enumerate(cells):
+            start = _INDENT + ''.join(cell.ljust(width) for cell, width in zip(row, widths))
+            line = Text(f'{start}{self._wrapped(row[-1], len(start))}'.rstrip())
+            if not has_heading or number == 0:
+                line.stylize('dim', 0, None if has_heading else len(start))
+            self._print(self._output, line)
 
-def _stage_rows(stage: StageResult, *, advise: bool) -> Rows:
-    rows = [('Result', stage.reason), *not_checked_facts(stage), *stage_facts(stage)]
-    rows += [('Step', step) for step in blame(stage)]
-    for cause in stage.causes:
-        details = '' if cause.status == 'accepted' else f'. {cause.description} {cause.evidence}'.rstrip()
-        rows.append((cause.status.capitalize(), f'{cause.id} at {cause.where}{details}'))
-    advice = next_step(stage) if advise or stage.unexplained else None
-    if advice:
-        rows.append(('Next', advice))
-    return rows + [('Note', note) for note in stage.notes]
+    def _wrapped(self, text: str, column: int, hanging: str = '') -> str:
+        """A path stays in one piece, so that it can be copied."""
+        width = max(self._output.width - column, _NARROWEST_COLUMN)
+        options: Any = dict(subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False)
+        return f'\n{" " * column}'.join(textwrap.wrap(printable(text), width, **options))
+
+    def _print(self, console: Console, text: Text | str) -> None:
+        with self._activity.paused():
+            console.print(text, soft_wrap=True)
 
 
 def _stream_of(descriptor: int, stack: ExitStack) -> IO[str]:
@@ -184,5 +183,5 @@ def output_to_log(log: Path) -> Iterator[Terminal]:
             if stream.isatty():  # On a Windows console, it cannot write once its descriptor is a file.
                 stack.enter_context(redirect(_stream_of(descriptor, stack)))
         terminal = Terminal(*streams)
-        stack.callback(terminal.close)
-        yield terminal
+        with terminal.showing_activity():
+            yield terminal

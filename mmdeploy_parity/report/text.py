@@ -28,5 +28,12 @@ def _in_double_quotes(word: str) -> str:
     return '"{}"'.format(re.sub(r'(\\*)("|$)', r'\1\1\2\2', word))
 
 
+def percent(share: float) -> str:
+    """Return a share in whole percent, or to one decimal under a tenth. Only none at all is 0%."""
+    if 0 < share < 0.0005:
+        return '<0.1%'
+    return f'{100 * share:.1f}%' if 0 < share < 0.0995 else f'{share:.0%}'
+
+
 def plural(count: int, noun: str) -> str:
     return f'{count} {noun}{"" if count == 1 else "s"}'

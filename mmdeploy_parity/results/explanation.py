@@ -14,6 +14,9 @@ from mmdeploy_parity.results.tensors import TensorSummary
 Summary = Annotated[Union[DetectionSummary, TensorSummary, TaskSummary], Field(discriminator='kind')]
 Status = Literal['proven', 'suspected', 'accepted']
 
+# The titles of the attachments that show a program how to call the model, with the most useful first.
+PROGRAM_CODE = ('Calling code, from an image file', 'Calling code')
+
 
 class Experiment(Result):
     """The two measurements that prove a cause.
@@ -35,6 +38,9 @@ class Finding(Result):
     Attributes:
         status: ``proven`` by an experiment, only ``suspected``, or ``accepted`` by the user.
         where: The PyTorch module or the tensor at which it acts.
+        summary: What happens, in a few words.
+        loss: The share of the results that it harms by itself, where that was measured.
+        in_program: Whether it lies in the user's program, so that the model needs no change for it.
         source: Where the behaviour comes from, such as a file of mmdeploy.
         evidence: What was seen in this run, beyond the experiment's figures.
         can_fix: Whether ``--fix`` has a repair for it in this conversion.
@@ -44,6 +50,8 @@ class Finding(Result):
     id: str
     status: Status
     where: str
+    loss: Optional[float] = None
+    summary: str = ''
     description: str = ''
     source: str = ''
     advice: str = ''
@@ -51,6 +59,7 @@ class Finding(Result):
     experiment: Optional[Experiment] = None
     can_fix: bool = True
     can_accept: bool = True
+    in_program: bool = False
 
 
 class LayerError(Result):
@@ -98,3 +107,7 @@ class Attachment(Result):
     title: str
     text: str = ''
     path: Optional[str] = None
+
+    @property
+    def is_script(self) -> bool:
+        return (self.path or '').endswith('.py')

@@ -9,7 +9,8 @@ from pydantic import computed_field
 from mmdeploy_parity.results.accuracy import Accuracy, OwnMetric
 from mmdeploy_parity.results.base import EXIT_CODES, Result, Verdict, worst_verdict
 from mmdeploy_parity.results.detections import DetectionSummary, SampleResult, SelectionRules
-from mmdeploy_parity.results.explanation import Attachment, Finding, LadderStep, LayerError, Probe, Summary
+from mmdeploy_parity.results.explanation import Attachment, Finding, LadderStep, LayerError, Probe, Status, Summary
+from mmdeploy_parity.results.loss import harmed_share
 from mmdeploy_parity.settings import Precision, Step, Tolerance
 
 SCHEMA_VERSION = 1
@@ -36,11 +37,17 @@ class StageResult(Result):
 
     Attributes:
         reason: Why the verdict is what it is, in a sentence.
-        summary: The converted model against the reference.
+        reference: What the model is compared with, as the user would name it.
+        summary: The converted model against the reference, with any accepted causes set aside.
+        as_shipped: The file that ships against the reference as the user gave it, by the task's measure of harm. It is
+            measured where there is a gap or an accepted cause.
+        accepted_loss: With accepted causes, the share of the results that this file loses, changes or invents.
+        remainder: With accepted causes, what the comparison says once they are set aside, in a sentence.
         versus_onnx: A backend model against the ONNX model that it was made from.
         unexplained: Whether a failed stage has a gap that the proven and accepted causes do not account for.
-        leans_to_fail: Whether an inconclusive stage has a figure over its limit, on too few samples to be sure.
+        leans_to_fail: Whether an inconclusive stage has a figure over its limit.
         causes_sought: False under ``--no-explain``.
+        fed_by_program: Whether the model got the arrays that the user's program feeds.
         rebuilt: Whether a rebuild from the ONNX file was judged in place of the saved ``.rknn`` file.
         not_checked: What the verdict says nothing about, in short sentences.
         metrics: The codebase's own, for any task but detection.
@@ -58,7 +65,11 @@ class StageResult(Result):
     reason: str = ''
     error: Optional[str] = None
     not_checked: list[str] = []
+    reference: str = 'the reference'
     summary: Summary = DetectionSummary()
+    as_shipped: Optional[Summary] = None
+    accepted_loss: Optional[float] = None
+    remainder: str = ''
     versus_onnx: Optional[Summary] = None
     causes: list[Finding] = []
     unexplained: bool = False
@@ -69,6 +80,7 @@ class StageResult(Result):
     probes: list[Probe] = []
     attachments: list[Attachment] = []
     rebuilt: bool = False
+    fed_by_program: bool = False
     notes: list[str] = []
     model_files: list[str] = []
     tolerance: Optional[Tolerance] = None
@@ -83,6 +95,29 @@ class StageResult(Result):
     max_map_drop: Optional[float] = None
     limits: list[Limit] = []
     baseline: Optional[str] = None
+
+    @property
+    def has_gap(self) -> bool:
+        """Whether it fails, or has a figure over its limit that does not settle the verdict."""
+        return self.verdict == 'fail' or self.leans_to_fail
+
+    @property
+    def loss(self) -> float | None:
+        """The share of the results that the file which ships loses, changes or invents, if that was measured."""
+        return harmed_share(self.as_shipped) if self.as_shipped else None
+
+    @property
+    def shipped_summary(self) -> Summary:
+        """The figures of the file that ships, which ``summary`` does not have once a cause is accepted."""
+        return self.as_shipped if self.as_shipped and self.accepted_loss is not None else self.summary
+
+    @property
+    def loses_too_much(self) -> bool:
+        """Whether the accepted causes cost more than the tolerance allows."""
+        return (self.accepted_loss or 0) > (self.tolerance or Tolerance()).max_accepted_loss
+
+    def causes_with(self, status: Status) -> list[Finding]:
+        return [cause for cause in self.causes if cause.status == status]
 
 
 class ConfigChange(Result):
@@ -131,8 +166,10 @@ class RepairResult(Result):
 
     Attributes:
         verdict: That of the repaired model against the original reference.
-        applied: The causes that the repaired model is rid of.
+        applied: The causes that the repaired model is rid of. ``effects`` gives each one's stage before and after.
+        changes_model: False if the model and its settings are as they were, so that only the user's program changes.
         remaining: The causes that it still has. ``reasons`` says why, by id.
+        loss: The share of the results that those harm together.
         unacceptable: Those among them that ``--accept`` would not turn into a pass.
         stages: The check of the repaired model.
         not_checked: What that check says nothing about.
@@ -144,8 +181,11 @@ class RepairResult(Result):
     reason: str = 'The repair has not finished.'
     not_checked: list[str] = []
     applied: list[str] = []
+    effects: dict[str, str] = {}
+    changes_model: bool = True
     remaining: list[str] = []
     reasons: dict[str, str] = {}
+    loss: Optional[float] = None
     unacceptable: list[str] = []
     model_files: list[str] = []
     deploy_cfg: Optional[str] = None
@@ -220,5 +260,10 @@ class Report(Result):
         return bool(self.error) or any(stage.error for stage in self.stages)
 
     @property
+    def final_verdict(self) -> Verdict:
+        """That of the exit code: the repair's, if there was one."""
+        return self.repair.verdict if self.repair else self.verdict
+
+    @property
     def exit_code(self) -> int:
-        return EXIT_CODES[self.repair.verdict if self.repair else self.verdict]
+        return EXIT_CODES[self.final_verdict]

@@ -12,16 +12,19 @@ from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Sid
 from mmdeploy_parity.compare.comparator import Judgement, P
 from mmdeploy_parity.errors import InputError, RunnerError
 from mmdeploy_parity.explain.explanation import Explanation, Search
-from mmdeploy_parity.results.explanation import Experiment, Finding, Status
+from mmdeploy_parity.explain.status import Contrast
+from mmdeploy_parity.results.explanation import Finding
+from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.onnxruntime import RUNTIME, OnnxModel
 from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.feed import edited_feed, feed_remedies
-from mmdeploy_parity.runtimes.rknn.explain.proof import matters, without
+from mmdeploy_parity.runtimes.rknn.explain.proof import remedy_finding, without
 from mmdeploy_parity.runtimes.rknn.explain.warnings import HARMLESS_FEED_ERROR, as_warnings
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 from mmdeploy_parity.runtimes.shapes import at_one_shape
+from mmdeploy_parity.settings import Step
 from mmdeploy_parity.store.spool import Mapped
 
 
@@ -59,6 +62,9 @@ class CalledModel(ConvertedModel):
 
         return Rung(lambda sample: task.decode(sample, outputs(sample)), outputs)
 
+    def blank_result(self, stage_type: str, after: Step) -> StageResult:
+        return super().blank_result(stage_type, after).model_copy(update={'fed_by_program': True})
+
     def not_checked(self) -> list[str]:
         return self.source.not_checked() if self.source else []
 
@@ -84,13 +90,8 @@ class CalledModel(ConvertedModel):
         judge = part.judge_against(source.predictions)
         whole = judge(outputs(named))
         for remedy in named:
-            with_fault = judge(outputs(without(named, remedy)))
-            if matters(with_fault, whole, by_chance=False):
-                status: Status = 'accepted' if remedy.id in search.accept else 'proven'
-                experiment = Experiment(method=remedy.method, gap_with=with_fault.summary, gap_without=whole.summary)
-                explanation.findings.append(remedy.finding(status, experiment=experiment))
-            else:
-                explanation.findings.append(remedy.finding('suspected', 'Undoing it alone made no clear difference.'))
+            contrast = Contrast(remedy.method, judge(outputs(without(named, remedy))), whole)
+            explanation.findings.append(remedy_finding(remedy, contrast, search.accept))
         explanation.unexplained = not whole.passes
         explanation.notes += [remedy.evidence for remedy in found if not (remedy.cause or whole.passes)]
         if accepted := [remedy for remedy in named if remedy.id in search.accept]:

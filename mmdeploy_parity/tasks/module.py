@@ -152,7 +152,9 @@ class ModuleTask(TorchTask):
 
     def probe(self, evidence: Evidence, judgement: Judgement) -> Probing:
         groups = self._dynamic_axes(evidence)
-        return probe_sizes(evidence, groups, agrees=not judgement.fails) if groups else Probing()
+        probing = probe_sizes(evidence, groups, agrees=not judgement.fails) if groups else Probing()
+        probing.limits += super().probe(evidence, judgement).limits
+        return probing
 
     def size_fault(
         self, evidence: Evidence, failing: Sequence[Any], agreeing: Sequence[Any], search: Search

@@ -17,8 +17,9 @@ from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.errors import ConversionError, InputError, RunnerError, describe, log_error
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.graft import SizeFault
+from mmdeploy_parity.explain.status import Contrast
 from mmdeploy_parity.explain.trace.tracer import DEPARTURE, Tracer
-from mmdeploy_parity.results.explanation import Experiment, Probe
+from mmdeploy_parity.results.explanation import Probe
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.module import export_module, run_module
@@ -156,9 +157,7 @@ class SizeExperiment:
             wrong = self._judge(control)
             if right.passes and wrong.fails and _same(self._outputs(control), self._outputs(self._graph)):
                 method = f'Ran {self._sample.name} in exports traced at the shapes {list(other)} and {shapes}.'
-                return SizeFault(
-                    experiment=Experiment(method=method, gap_with=wrong.summary, gap_without=right.summary)
-                )
+                return SizeFault(experiment=Contrast(method, wrong, right))
             modules = self._departing(control) - self._departing(own) if wrong.fails else set()
             found = SizeFault({*modules, *(found.modules if found else ())})
         # A branch may have been traced on a side that none of these sizes reaches.

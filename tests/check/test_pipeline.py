@@ -80,7 +80,7 @@ def test_the_verdict_is_saved_and_printed_before_the_search_and_each_finding_as_
     check(tmp_path, WRONG, Doubling(explain))
     before, printed, after = seen
     assert (before['verdict'], before['pending'], before['stages'][0]['causes']) == ('fail', [], [])
-    assert 'FAIL  after to_backend' in printed
+    assert 'FAIL  The converted model (numpy, fp32) does not match the reference.' in printed
     assert [cause['id'] for cause in after['stages'][0]['causes']] == ['gain']
     assert 'not finished' in after['stages'][0]['notes'][-1]
     assert not saved(tmp_path)['stages'][0]['notes']

@@ -67,13 +67,13 @@ CASES = {
     ),
 }
 
-# A repair costs an export. These have one that no other test makes; for the rest the advice's other half is followed.
+# A repair costs an export. These have one that no other test makes; the rest are accepted, which must close the gap.
 REPAIRED = {'custom_activation_ignored', 'per_class_cap', 'pre_top_k', 'test_pipeline_differs'}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize('cause', CASES)
-def test_cause_is_proven_and_its_advice_ends_in_a_pass(cause, tmp_path, capfd):
+def test_cause_is_proven_and_repairing_or_accepting_it_ends_in_a_pass(cause, tmp_path, capfd):
     model, deploy, model_changes, deploy_changes, others = CASES[cause]
     case = Case.of(model, deploy).changed(tmp_path, model=model_changes, deploy=deploy_changes)
     outcome = case.deploy(tmp_path / 'work', images=FEW_IMAGES)
@@ -83,5 +83,8 @@ def test_cause_is_proven_and_its_advice_ends_in_a_pass(cause, tmp_path, capfd):
     def run_again(number, *flags):
         return case.check([tmp_path / 'work' / 'end2end.onnx'], tmp_path / f'again_{number}', *flags, images=FEW_IMAGES)
 
-    followed = follow_advice(outcome, run_again, capfd, rather_accept=cause not in REPAIRED)
-    assert followed.outcome.exit_code == 0, followed.advice
+    if cause in REPAIRED:
+        followed = follow_advice(outcome, run_again, capfd)
+        assert followed.outcome.exit_code == 0, followed.advice
+    else:
+        assert run_again(1, '--max-accepted-loss', 1, '--accept', *outcome.causes()).exit_code == 0

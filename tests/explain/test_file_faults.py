@@ -81,6 +81,7 @@ def test_another_resize_mode_is_an_operator_mismatch(exports, tmp_path, model, n
     outcome = check(Case.of(model), graph, tmp_path)
     assert places(outcome)['operator_mismatch'] == module
     assert set(places(outcome)) <= {'operator_mismatch', 'clip_to_padded'}
+    assert 'A fresh export computes it rightly.' in str(outcome.stage['causes'])
     assert node in step(outcome, 'exporter or runtime')['places'][0]
     assert not outcome.stage['unexplained']
 
@@ -101,7 +102,7 @@ def test_swapped_model_outputs_are_proven(exports, tmp_path):
     assert (outcome.exit_code, places(outcome)) == (1, {'output_order': 'bbox_head'})
 
 
-def test_swapped_branches_inside_the_graph_are_placed_in_the_head(exports, tmp_path):
+def test_swapped_branches_inside_the_graph_are_placed_in_the_head_and_blame_no_operator(exports, tmp_path):
     graph = exports('yolox')
     first, second = (
         node_named(graph, f'/bbox_head/multi_level_{name}_convs.0/multi_level_{name}_convs.0.0/activate/Mul')
@@ -111,7 +112,8 @@ def test_swapped_branches_inside_the_graph_are_placed_in_the_head(exports, tmp_p
     for node in graph.graph.node:
         node.input[:] = [swap.get(name, name) for name in node.input]
     outcome = check(Case.of('yolox'), graph, tmp_path)
-    assert places(outcome) == {'operator_mismatch': 'bbox_head'}
+    assert (outcome.stage['causes'], outcome.stage['unexplained']) == ([], True)
+    assert step(outcome, 'exporter or runtime')['places'][0].startswith('bbox_head ')
 
 
 def test_a_fault_in_post_processing_is_only_suspected(exports, tmp_path):

@@ -51,7 +51,7 @@ def test_a_gate_on_map_needs_annotations(exported, tmp_path):
     assert (outcome.exit_code, 'needs annotations' in outcome.report['error']) == (2, True)
 
 
-def test_a_seeded_subset_is_the_same_each_time_and_a_pass_states_its_strength(exported, tmp_path, capfd):
+def test_a_seeded_subset_is_the_same_each_time_and_a_pass_states_its_strength(exported, tmp_path):
     def drawn(seed):
         outcome = Case.of('yolox').check(
             [exported('yolox')], tmp_path, '--subset', 4, '--seed', seed, images=[ANNOTATIONS]
@@ -60,4 +60,4 @@ def test_a_seeded_subset_is_the_same_each_time_and_a_pass_states_its_strength(ex
         return list(json.loads((tmp_path / 'run' / 'samples.json').read_text()))
 
     assert drawn(1) == drawn(1) != drawn(2)
-    assert 'Strength' in capfd.readouterr().out
+    assert 'Strength' in (tmp_path / 'summary.md').read_text(encoding='utf-8')

@@ -1,7 +1,7 @@
 """Repair the proven causes, convert again, check again, and repeat while that brings news.
 
-One rule serves every kind of model. A repair must pass on all samples, only those that it was not fitted to are
-evidence, and it counts only if the recheck passes or fails for nothing but proven causes. A known fault that is
+One rule serves every kind of model. A repair must pass on all samples, and only those that it was not fitted to are
+evidence. Each cause counts as repaired by the stage that had it, whatever a later stage says. A known fault that is
 only warned of is repaired too.
 """
 
@@ -16,6 +16,8 @@ from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.errors import ConversionError, InputError, RunnerError
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.repair.budget import Budget
+from mmdeploy_parity.report.headlines import subject
+from mmdeploy_parity.report.wording import describe_gap
 from mmdeploy_parity.results.report import RepairResult, Report, StageResult
 from mmdeploy_parity.store.fixed_dir import FixedDir
 
@@ -136,9 +138,12 @@ def mention_earlier_repair(run: Run, parent: Path) -> None:
 
 
 def found_causes(stages: Sequence[StageResult], *statuses: str) -> list[str]:
-    """Return the causes to repair: the failed stages' proven ones or with one of ``statuses``, and the warnings."""
-    findings = (finding for stage in stages if stage.verdict == 'fail' for finding in stage.causes)
-    found = [finding.id for finding in findings if finding.status in ('proven', *statuses)]
+    """Return the causes to repair: those of a gap that are proven or have one of ``statuses``, and the warnings."""
+    found = []
+    for stage in stages:
+        # An inconclusive stage's suspected causes are its warnings, which follow.
+        wanted = {'proven', *statuses} - ({'suspected'} if stage.verdict != 'fail' else set())
+        found += [finding.id for finding in stage.causes if stage.has_gap and finding.status in wanted]
     for stage in stages:
         can_spend = stage.summary.samples >= _SAMPLES_TO_SPEND
         found += [cause for cause in _warnings([stage]) if can_spend or not find_cause(cause).spends_samples]
@@ -168,18 +173,22 @@ def _outcome(conversion: Conversion, first: Report, latest: Report) -> RepairRes
     tried = [] if latest is first else conversion.causes
     if latest is not first:
         failed = [stage for stage in latest.stages if stage.verdict != 'pass']
-        unconfirmed = [cause for cause in tried if not _confirms(latest, cause)]
+        unconfirmed = [cause for cause in tried if not _confirms(first, latest, cause)]
         result.remaining = list(dict.fromkeys([*unconfirmed, *result.remaining]))
         result.applied = [cause for cause in tried if cause not in (*result.remaining, *warned)]
+        result.effects = _effects(first, latest, result.applied)
         result.stages = latest.stages
         result.reason = latest.error or (failed or latest.stages)[-1].reason
         result.model_files = list(dict.fromkeys(file for stage in latest.stages[::-1] for file in stage.model_files))
         conversion.describe(result)
+        result.changes_model = bool(result.changes or result.builds) or not _all_in_program(first, tried)
         if result.verdict == 'pass' and _has_gap_beyond(first, latest):
             result.verdict = 'inconclusive'
             result.reason = 'The repaired model passes in the simulator, but this board departs from the simulator.'
     for cause in result.remaining:
         result.reasons[cause] = conversion.reasons.get(cause, UNCONFIRMED if cause in tried else 'It was not repaired.')
+    losses = [stage.loss for stage in latest.stages if stage.has_gap and stage.loss is not None]
+    result.loss = max(losses, default=None)
     result.unacceptable = [cause for cause in result.remaining if not _can_accept(cause, first, latest)]
     return result
 
@@ -195,19 +204,48 @@ def _can_accept(cause: str, first: Report, latest: Report) -> bool:
     for report in (latest, first):
         found = [(stage, one) for stage in report.stages for one in stage.causes if one.id == cause]
         if found:
-            return all(one.can_accept and not stage.unexplained for stage, one in found)
+            return all(one.can_accept and one.status != 'suspected' and not stage.unexplained for stage, one in found)
     return False
 
 
-def _confirms(latest: Report, cause: str) -> bool:
-    """Whether a recheck that does not name a cause shows that it is gone."""
-    if latest.crashed:
+def _own_stages(first: Report, latest: Report, cause: str) -> tuple[StageResult, StageResult] | None:
+    """Return the first stage that had a cause, and the same stage of the recheck."""
+    having = [stage for stage in first.stages if any(finding.id == cause for finding in stage.causes)]
+    for before in having:
+        for after in latest.stages:
+            if (after.type, after.after, after.runtime) == (before.type, before.after, before.runtime):
+                return before, after
+    return None
+
+
+def _confirms(first: Report, latest: Report, cause: str) -> bool:
+    """Whether a recheck that does not name a cause shows that it is gone. One that surfaced later has no own stage."""
+    if pair := _own_stages(first, latest, cause):
+        return _is_rid_of(pair[1], cause)
+    return not latest.crashed and all(_is_rid_of(stage, cause) for stage in latest.stages)
+
+
+def _is_rid_of(stage: StageResult, cause: str) -> bool:
+    if stage.verdict != 'inconclusive':
+        return not stage.unexplained
+    if stage.error or not stage.summary.samples:
         return False
-    if latest.verdict == 'inconclusive':
-        return find_cause(cause).family in _WARNED_FAMILIES
-    return all(
-        stage.verdict == 'pass' or (stage.verdict == 'fail' and not stage.unexplained) for stage in latest.stages
-    )
+    # A fault of the feed or of the calibration data would show whatever the verdict.
+    return find_cause(cause).family in _WARNED_FAMILIES or not (stage.leans_to_fail or stage.limits)
+
+
+def _effects(first: Report, latest: Report, applied: Sequence[str]) -> dict[str, str]:
+    effects = {}
+    for cause in applied:
+        if pair := _own_stages(first, latest, cause):
+            before, after = (describe_gap(stage.shipped_summary) for stage in pair)
+            effects[cause] = f'{subject(pair[1])} went from "{before}" to "{after}".'
+    return effects
+
+
+def _all_in_program(first: Report, causes: Sequence[str]) -> bool:
+    in_program = {finding.id for stage in first.stages for finding in stage.causes if finding.in_program}
+    return bool(causes) and in_program.issuperset(causes)
 
 
 def _has_gap_beyond(first: Report, latest: Report) -> bool:

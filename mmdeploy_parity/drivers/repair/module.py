@@ -68,9 +68,11 @@ class ModuleConversion(Conversion):
         """Take on a first fresh export or, where that has a faulty operator too, one with a higher opset."""
         found = map(find_cause, found_causes([exported], 'suspected'))
         causes = [cause for cause in found if isinstance(cause, MendedByExporting)]
-        if not (causes and self._check.onnx_file):
+        # A file that departs at a known place may be older than the model, which a fresh export shows.
+        may_be_stale = exported.unexplained and any(layer.departs for layer in exported.layers)
+        if not ((causes or may_be_stale) and self._check.onnx_file):
             return False
-        if not self._of_export:
+        if self._fresh_export is None:
             self._of_export = self.causes = [cause.id for cause in causes]
             return True
         higher = [opset for opset in _OPSETS if opset > (self._raised_opset or self._first_opset)]

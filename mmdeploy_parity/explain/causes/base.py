@@ -43,6 +43,7 @@ class Cause:
 
     Attributes:
         id: The public name, which users list under ``accept``.
+        summary: What happens, in the few words that fit a row of the terminal's table.
         description: What the converted model does differently, in plain words.
         source: Where that behaviour comes from.
         advice: What the user can do about it.
@@ -53,6 +54,7 @@ class Cause:
 
     id: ClassVar[str]
     description: ClassVar[str]
+    summary: ClassVar[str] = ''
     family: ClassVar[Family] = 'export'
     source: ClassVar[str] = ''
     advice: ClassVar[str] = ''
@@ -71,6 +73,7 @@ class Cause:
             id=self.id,
             status=status,
             where=where,
+            summary=self.summary,
             description=self.description,
             source=self.source,
             advice=self.advice,

@@ -50,6 +50,7 @@ def _keep_best_anchors(head: Head, count: int, ranked_classes: slice) -> Abstrac
 @CAUSES.register_module('nms_pre_per_anchor')
 class NmsPrePerAnchor(_CandidateCause):
     id = 'nms_pre_per_anchor'
+    summary = 'nms_pre counts anchors, not pairs of anchor and class'
     description = (
         'In the export nms_pre counts anchors, ranked by their final score, and all their classes go on. In mmdet it '
         'counts pairs of an anchor and a class, ranked by the class score.'
@@ -69,6 +70,7 @@ class NmsPrePerAnchor(_CandidateCause):
 @CAUSES.register_module('softmax_double_slice')
 class SoftmaxDoubleSlice(_CandidateCause):
     id = 'softmax_double_slice'
+    summary = 'The last class is left out when anchors are ranked'
     description = (
         'For a softmax head the export drops the background column twice, so the last class has no say in which '
         'anchors pass nms_pre. With one class nothing is left, and the export crashes.'
@@ -87,6 +89,7 @@ class SoftmaxDoubleSlice(_CandidateCause):
 @CAUSES.register_module('nms_pre_ignored')
 class NmsPreIgnored(_CandidateCause):
     id = 'nms_pre_ignored'
+    summary = 'nms_pre is ignored, so more boxes reach NMS'
     description = 'The export ignores nms_pre, so candidates reach NMS that mmdet has dropped by then.'
     source = f'{_DENSE_HEADS}/rtmdet_head.py, rtmdet_ins_head.py, fovea_head.py and others'
 
@@ -100,6 +103,7 @@ class NmsPreIgnored(_CandidateCause):
 @CAUSES.register_module('yolov3_nms_pre_ignored')
 class Yolov3NmsPreIgnored(NmsPreIgnored):
     id = 'yolov3_nms_pre_ignored'
+    summary = 'nms_pre is ignored, so more boxes reach NMS'
     source = f'{_DENSE_HEADS}/yolo_head.py'
 
     def find_head(self, export: ExportedDetector) -> Head | None:
@@ -109,6 +113,7 @@ class Yolov3NmsPreIgnored(NmsPreIgnored):
 @CAUSES.register_module('yolov3_thresholds_ignored')
 class Yolov3ThresholdsIgnored(_CandidateCause):
     id = 'yolov3_thresholds_ignored'
+    summary = 'score_thr and conf_thr are ignored'
     description = 'The export ignores score_thr and conf_thr, and so returns boxes that mmdet drops.'
     source = f'{_DENSE_HEADS}/yolo_head.py'
 
@@ -128,6 +133,7 @@ class Yolov3ThresholdsIgnored(_CandidateCause):
 @CAUSES.register_module('score_thr_after_centerness')
 class ScoreThrAfterCenterness(_CandidateCause):
     id = 'score_thr_after_centerness'
+    summary = 'score_thr is applied after centerness, not before'
     description = (
         'The export applies score_thr to the class score times centerness. mmdet applies it to the class score alone, '
         'and so keeps more boxes.'
@@ -144,6 +150,7 @@ class ScoreThrAfterCenterness(_CandidateCause):
 @CAUSES.register_module('multi_label')
 class MultiLabel(_CandidateCause):
     id = 'multi_label'
+    summary = 'Every class of an anchor is a candidate'
     description = 'In the export every class of an anchor is a candidate. mmdet takes only the best class.'
     source = f'{_DENSE_HEADS}/yolox_head.py'
 
@@ -174,6 +181,7 @@ class MultiLabel(_CandidateCause):
 @CAUSES.register_module('custom_activation_ignored')
 class CustomActivationIgnored(_CandidateCause):
     id = 'custom_activation_ignored'
+    summary = "Scores skip the loss's own activation"
     description = (
         "The head's loss has its own way from logits to scores (custom_cls_channels). The export takes a plain "
         'sigmoid or softmax.'
@@ -198,6 +206,7 @@ def _root_of_scores(candidates: Instances) -> Instances:
 @CAUSES.register_module('head_override_ignored')
 class HeadOverrideIgnored(HeadCause):
     id = 'head_override_ignored'
+    summary = "The head's own post-processing is left out"
     description = (
         "The head has post-processing of its own, such as PAA's score voting. The export replaces the function that "
         "calls it, and so runs the base class's."

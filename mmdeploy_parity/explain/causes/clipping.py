@@ -41,6 +41,7 @@ _REWRITTEN_DETECTORS = (
 @CAUSES.register_module('clip_to_padded')
 class ClipToPadded(DetectorCause):
     id = 'clip_to_padded'
+    summary = 'Boxes are clipped to the padded input, not the image'
     description = (
         'The export knows only the size of the padded input tensor, so it clips proposals and boxes to that, where '
         'mmdet clips them to the image. Boxes at the right and bottom edges reach into the padding.'
@@ -100,6 +101,7 @@ class ClipToPadded(DetectorCause):
 @CAUSES.register_module('boxes_not_clipped')
 class BoxesNotClipped(RestoredCause):
     id = 'boxes_not_clipped'
+    summary = 'Boxes are not clipped to the image'
     description = (
         'The export does not clip boxes to the image, as PyTorch does, so boxes at an edge are larger. mmdet clips '
         'before NMS, which then keeps other boxes too. mmyolo clips after it.'
@@ -148,6 +150,7 @@ class BoxesNotClipped(RestoredCause):
 @CAUSES.register_module('clamp_negative_coords')
 class ClampNegativeCoords(DetectorCause):
     id = 'clamp_negative_coords'
+    summary = 'Negative coordinates are set to 0'
     description = (
         "Where the pipeline pads an image on all sides, mmdeploy's Python wrapper sets negative coordinates to 0. "
         'mmdet leaves them.'

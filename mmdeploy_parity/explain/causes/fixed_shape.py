@@ -17,6 +17,7 @@ from mmdeploy_parity.runners.reference import Imitation
 @CAUSES.register_module('fixed_input_shape')
 class FixedInputShape(Cause):
     id = 'fixed_input_shape'
+    summary = 'The file refuses images of other proportions'
     description = (
         "With no dynamic axes, the file takes only the export image's input shape. The pipeline gives images of other "
         'proportions another shape, which the file refuses.'
@@ -54,6 +55,7 @@ def _dynamic_axes(ir_config: Mapping) -> dict[str, dict[int, str]]:
 @CAUSES.register_module('pad_enlarged')
 class PadEnlarged(DetectorCause):
     id = 'pad_enlarged'
+    summary = 'Images are padded further than in PyTorch'
     description = (
         "The fixed shape pads an image further than the model's own pipeline does. That changes the features near the "
         'right and bottom edges, and lets boxes reach into the padding.'

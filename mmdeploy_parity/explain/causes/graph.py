@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 class CheckpointMismatch(MendedByExporting):
     id = 'checkpoint_mismatch'
+    summary = 'The file holds other weights than PyTorch'
     description = (
         'The converted model holds other weights than the PyTorch model: it was exported from another checkpoint, or '
         'the checkpoint lacks weights, which each copy of the model then draws at random.'
@@ -23,6 +24,7 @@ class CheckpointMismatch(MendedByExporting):
 
 class ModuleMissing(MendedByExporting):
     id = 'module_missing'
+    summary = "The file lacks one of the model's modules"
     description = "The file lacks one of the PyTorch model's modules, such as a last Sigmoid."
     source = 'the model as it was when it was exported'
     advice = 'Export the model as it is now, or apply that module to the outputs in your program.'
@@ -30,6 +32,7 @@ class ModuleMissing(MendedByExporting):
 
 class TracedShapeConstant(Cause):
     id = 'traced_shape_constant'
+    summary = 'The export froze a size as a constant'
     description = (
         'A size was a Python number when the model was traced, so the graph holds it as a constant. The model is right '
         "only at the export image's size."
@@ -40,6 +43,7 @@ class TracedShapeConstant(Cause):
 
 class OperatorUnsupported(Cause):
     id = 'operator_unsupported'
+    summary = 'ONNX Runtime lacks one of the operators'
     description = "The file holds an operator that neither ONNX Runtime nor mmdeploy's library for it has."
     source = "mmdeploy's symbolic functions, or torch's"
     advice = 'For a deformable convolution, run with --fix. Otherwise replace that module, or use another backend.'
@@ -55,6 +59,7 @@ class OperatorUnsupported(Cause):
 
 class BatchCrosstalk(Cause):
     id = 'batch_crosstalk'
+    summary = 'An image gets other results in a batch'
     description = 'The model has a batch axis, but an image gets other results in a batch than it gets alone.'
     description_of_crash = 'The model has a batch axis, but it crashes on more than one image.'
     source = 'the trace that torch.onnx.export takes'

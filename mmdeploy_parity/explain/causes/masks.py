@@ -58,6 +58,7 @@ def _uncropped_condinst(model: Any) -> AbstractContextManager:
 @CAUSES.register_module('mask_thr_fixed')
 class MaskThrFixed(DetectorCause):
     id = 'mask_thr_fixed'
+    summary = 'Masks are cut at 0.5, not at mask_thr_binary'
     description = "mmdeploy's Python wrapper cuts masks at 0.5, whatever the model's mask_thr_binary says."
     source = HOST
     advice = "Cut the model's mask output at mask_thr_binary in your application, or accept the difference."
@@ -77,6 +78,7 @@ class MaskThrFixed(DetectorCause):
 @CAUSES.register_module('mask_resized_nearest')
 class MaskResizedNearest(DetectorCause):
     id = 'mask_resized_nearest'
+    summary = 'Masks are enlarged by repeating pixels'
     description = (
         "The export makes masks at the size of its input, and mmdeploy's Python wrapper enlarges them by repeating "
         "pixels. mmdet draws them smoothly at the image's own size."
@@ -111,6 +113,7 @@ class MaskResizedNearest(DetectorCause):
 @CAUSES.register_module('empty_box_mask')
 class EmptyBoxMask(DetectorCause):
     id = 'empty_box_mask'
+    summary = 'The mask of an empty box covers the whole image'
     description = (
         "For a box with no width or no height, mmdeploy's Python wrapper spreads the mask across the whole image. On "
         'the CPU, mmdet keeps it within a pixel of the box.'
@@ -136,6 +139,7 @@ class EmptyBoxMask(DetectorCause):
 @CAUSES.register_module('cascade_mask_logit_mean')
 class CascadeMaskLogitMean(DetectorCause):
     id = 'cascade_mask_logit_mean'
+    summary = 'Mask logits are averaged, not probabilities'
     description = "The export averages the cascade stages' mask logits. mmdet averages their probabilities."
     source = f'{MMDET_REWRITERS}/roi_heads/cascade_roi_head.py'
     advice = 'Run with --fix, which averages the probabilities.'

@@ -43,6 +43,7 @@ class _NmsCause(RestoredCause):
 @CAUSES.register_module('class_agnostic_ignored')
 class ClassAgnosticIgnored(_NmsCause):
     id = 'class_agnostic_ignored'
+    summary = 'NMS runs within each class, not over all classes'
     description = (
         'The model asks for one NMS over all classes. The export suppresses within each class, so an object can get '
         'a box for each of several classes.'
@@ -63,6 +64,7 @@ class ClassAgnosticIgnored(_NmsCause):
 @CAUSES.register_module('nms_options_ignored')
 class NmsOptionsIgnored(_NmsCause):
     id = 'nms_options_ignored'
+    summary = 'NMS ignores all settings but iou_threshold'
     description = 'Of the NMS settings the export reads only iou_threshold: not offset, score_threshold or max_num.'
     advice = 'Run with --fix, or express the setting through score_thr and max_per_img.'
     _NEUTRAL = dict(offset=0, score_threshold=0, max_num=-1)
@@ -86,6 +88,7 @@ class NmsOptionsIgnored(_NmsCause):
 @CAUSES.register_module('nms_type_ignored')
 class NmsTypeIgnored(_NmsCause):
     id = 'nms_type_ignored'
+    summary = "Plain NMS replaces the model's own kind"
     description = 'The model asks for another kind of NMS, such as soft_nms. The export runs the plain one.'
     advice = "Accept it, or set type='nms' in the test_cfg and measure the accuracy again."
     nesting = -1
@@ -110,6 +113,7 @@ class NmsTypeIgnored(_NmsCause):
 @CAUSES.register_module('per_class_cap')
 class PerClassCap(_NmsCause):
     id = 'per_class_cap'
+    summary = 'Each class keeps at most max_output_boxes_per_class'
     description = "The export keeps at most the deploy config's max_output_boxes_per_class. mmdet has no such cap."
     advice = 'Run with --fix, or raise max_output_boxes_per_class under codebase_config.post_processing.'
 
@@ -157,6 +161,7 @@ def model_cap(head: Head) -> int:
 @CAUSES.register_module('keep_top_k')
 class KeepTopK(_NmsCause):
     id = 'keep_top_k'
+    summary = 'An image keeps at most keep_top_k boxes'
     description = "mmdet returns all of this model's boxes. The export returns at most the deploy config's keep_top_k."
     advice = 'Run with --fix, or set keep_top_k=-1 under codebase_config.post_processing.'
     nesting = 1
@@ -185,6 +190,7 @@ class KeepTopK(_NmsCause):
 @CAUSES.register_module('pre_top_k')
 class PreTopK(DetectorCause):
     id = 'pre_top_k'
+    summary = 'At most pre_top_k anchors reach NMS'
     description = "The export sends at most the deploy config's pre_top_k anchors into NMS. mmdet has no such cap."
     source = _SOURCE
     advice = 'Run with --fix, or set pre_top_k=-1 under codebase_config.post_processing.'
@@ -234,6 +240,7 @@ class PreTopK(DetectorCause):
 @CAUSES.register_module('min_bbox_size_ignored')
 class MinBboxSizeIgnored(RestoredCause):
     id = 'min_bbox_size_ignored'
+    summary = 'Boxes under min_bbox_size are kept'
     description = 'The export ignores min_bbox_size, and keeps small boxes, even those with no area, that mmdet drops.'
     source = f'{MMDET_REWRITERS}/dense_heads/'
     advice = 'Drop the small boxes in your application, or run with --fix where the setting is 0 or that of an RPN.'

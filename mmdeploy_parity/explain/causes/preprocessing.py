@@ -30,6 +30,7 @@ def _keeps_ratio(steps: Steps) -> bool:
 @CAUSES.register_module('test_pipeline_differs')
 class PipelineDiffers(DetectorCause):
     id = 'test_pipeline_differs'
+    summary = 'mmdeploy and mmdet use different test pipelines'
     description = (
         "mmdeploy preprocesses with the config's top-level test_pipeline, while mmdet tests with the pipeline of "
         'test_dataloader. The two differ in this config.'
@@ -66,6 +67,7 @@ class _FixedShape(DetectorCause):
 @CAUSES.register_module('keep_ratio_dropped')
 class KeepRatioDropped(_FixedShape):
     id = 'keep_ratio_dropped'
+    summary = 'Images are stretched, not resized in proportion'
     description = (
         'A fixed input_shape turns keep_ratio off, so the converted model sees images stretched to that shape, where '
         'PyTorch sees them in their own proportions.'
@@ -124,6 +126,7 @@ def _neutral_colour(export: ExportedDetector) -> tuple[int, ...]:
 @CAUSES.register_module('input_size_changed')
 class InputSizeChanged(_FixedShape):
     id = 'input_size_changed'
+    summary = 'Images are resized to another size than in PyTorch'
     description = "The deploy config's input_shape replaces the size at which the model's own pipeline tests."
     advice = "Set input_shape to the model's test scale."
 

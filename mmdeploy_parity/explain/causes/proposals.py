@@ -35,6 +35,7 @@ class _ProposalCause(RestoredCause):
 @CAUSES.register_module('rpn_nms_across_levels')
 class RpnNmsAcrossLevels(_ProposalCause):
     id = 'rpn_nms_across_levels'
+    summary = 'Proposals of all pyramid levels share one NMS'
     description = (
         'The export runs one NMS over the proposals of all pyramid levels, where mmdet suppresses within each level. '
         'The second stage gets fewer proposals, and refines other ones into slightly different boxes.'
@@ -51,6 +52,7 @@ class RpnNmsAcrossLevels(_ProposalCause):
 @CAUSES.register_module('rpn_score_thr')
 class RpnScoreThr(_ProposalCause):
     id = 'rpn_score_thr'
+    summary = 'Low-scoring proposals are dropped'
     description = (
         "The export drops the proposals that score under the deploy config's score_threshold. mmdet keeps them, and "
         'its second stage turns some into confident detections.'
@@ -75,6 +77,7 @@ class RpnScoreThr(_ProposalCause):
 @CAUSES.register_module('rpn_dummy_proposal')
 class RpnDummyProposal(_ProposalCause):
     id = 'rpn_dummy_proposal'
+    summary = 'A row of zeros is taken for a proposal'
     description = (
         'The exported NMS appends a row of zeros to its result. The second stage takes that row for a proposal, and '
         'can turn it into a box in the top left corner.'
@@ -94,6 +97,7 @@ class RpnDummyProposal(_ProposalCause):
 @CAUSES.register_module('argmax_class_box')
 class ArgmaxClassBox(RestoredCause):
     id = 'argmax_class_box'
+    summary = 'Every class gets the box of the top class'
     description = (
         'mmdet regresses a box for each class of a proposal. The export gives every class the box of the top class.'
     )
@@ -120,6 +124,7 @@ class ArgmaxClassBox(RestoredCause):
 @CAUSES.register_module('roi_align_min_size')
 class RoiAlignMinSize(DetectorCause):
     id = 'roi_align_min_size'
+    summary = 'RoiAlign enlarges thin proposals'
     description = (
         "Below opset 16, ONNX's RoiAlign enlarges a region to at least one cell of the feature map, so thin "
         'proposals get other features than in mmcv.'
@@ -161,6 +166,7 @@ def _aligned_layers(model: Any) -> dict[str, Any]:
 @CAUSES.register_module('sigmoid_tail')
 class SigmoidTail(Cause):
     id = 'sigmoid_tail'
+    summary = 'An inexact Sigmoid reorders weak proposals'
     description = (
         "ONNX Runtime's Sigmoid is inexact near 0, so a two-stage detector's weakest proposals come in another order, "
         'and NMS keeps other ones.'

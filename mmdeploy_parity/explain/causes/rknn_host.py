@@ -17,6 +17,7 @@ _IOU_THRESHOLD, _SCORE_THRESHOLD = 0.5, 0.05
 @CAUSES.register_module('host_nms_defaults')
 class HostNmsDefaults(RestoredCause):
     id = 'host_nms_defaults'
+    summary = "The host's NMS ignores the model's test_cfg"
     description = (
         'For an RKNN model with no partition, the host runs NMS at an IoU of 0.5 and a score of 0.05 and returns all '
         "boxes, whatever the model's test_cfg says."

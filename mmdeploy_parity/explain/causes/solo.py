@@ -19,6 +19,7 @@ from mmdeploy_parity.registry import CAUSES
 @CAUSES.register_module('best_class_only')
 class BestClassOnly(RestoredCause):
     id = 'best_class_only'
+    summary = 'A grid cell proposes only its best class'
     description = 'In the export a cell of the grid proposes only its best class. In mmdet each class over score_thr.'
     source = f'{MMDET_REWRITERS}/dense_heads/solo_head.py and solov2_head.py'
     advice = 'Run with --fix, which selects candidates as mmdet does.'
@@ -38,6 +39,7 @@ class BestClassOnly(RestoredCause):
 @CAUSES.register_module('mask_resized_on_host')
 class MaskResizedOnHost(HeadCause):
     id = 'mask_resized_on_host'
+    summary = 'Masks are resized and cut in another way'
     description = (
         "mmdeploy's Python wrapper brings SOLO's masks to the image's size in its own way, and cuts them at 0.5. mmdet "
         'resizes them bilinearly to the input, then to the image, and cuts them at mask_thr.'

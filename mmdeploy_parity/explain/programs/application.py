@@ -84,12 +84,11 @@ class ApplicationSearch:
                 break
             counterexample = case.counterexample(account.imitation)
             if counterexample is None:
-                explanation.findings = case.findings(account.right, account.slips, samples)
-                if not self._seen(samples) and not self._has_enough_boxes(account, samples):
-                    for finding in explanation.findings:
-                        finding.status = 'suspected'
+                is_telling = self._seen(samples) or self._has_enough_boxes(account, samples)
+                rivals = [] if is_telling else ['many other feeds, since so few boxes are found']
+                explanation.findings = case.findings(account.right, account.slips, samples, rivals)
                 explanation.ladder = self._halves(account, samples)
-                explanation.unexplained = any(finding.status != 'proven' for finding in explanation.findings)
+                explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
                 return account
             if counterexample in samples:
                 break

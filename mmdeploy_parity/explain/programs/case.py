@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from mmdeploy_parity.compare.comparator import Comparator, Judgement
+from mmdeploy_parity.compare.loss import SAMPLES_FOR_A_LOSS, measure_loss
 from mmdeploy_parity.compare.matching import compare_image
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.programs.slips import Slip, with_slips
 from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.explain.status import CLEAR, Contrast, tested_finding
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Experiment, Finding
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runners.program.feed import Feed, Placement
 from mmdeploy_parity.runners.program.program import Program
 from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.samples.names import seeded_subset
 
 Samples = Sequence[ImageSample]
 Predictions = Mapping[str, Detections]
@@ -42,6 +45,7 @@ class ProgramCase:
     Attributes:
         engine: Runs the ONNX model.
         replayed: By sample name, outputs that stand for the engine's on any feed.
+        is_users: Whether the program is the user's own, and not mmdeploy's SDK.
     """
 
     samples: Samples
@@ -50,6 +54,8 @@ class ProgramCase:
     comparator: Comparator[Detections]
     progress: Progress
     replayed: Mapping[str, Arrays] = field(default_factory=dict)
+    accept: Collection[str] = ()
+    is_users: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -129,26 +135,35 @@ class ProgramCase:
                 kept = others
         return kept
 
-    def findings(self, right: Program, slips: Sequence[Slip], samples: Samples) -> list[Finding]:
+    def findings(
+        self, right: Program, slips: Sequence[Slip], samples: Samples, rivals: Sequence[str] = ()
+    ) -> list[Finding]:
         """Measure the gap with each cause left out of an imitation that closes it."""
-        closed = self.judge(with_slips(right, slips), samples)
+        # `closes` has found that it does, where a verdict on so few images may be undecided.
+        closed = replace(self.judge(with_slips(right, slips), samples), verdict='pass')
         method = f'On {plural(len(samples), "image")}, a NumPy program imitated the other causes, then this one too.'
         findings = []
         for cause_id in dict.fromkeys(slip.id for slip in slips):
             own = [slip for slip in slips if slip.id == cause_id]
             opened = self.judge(with_slips(right, [slip for slip in slips if slip.id != cause_id]), samples)
-            experiment = Experiment(method=method, gap_with=opened.summary, gap_without=closed.summary)
-            # Under a loose tolerance, chance can tip a verdict. It cannot take away most of a gap.
-            is_proven = opened.fails and (self.is_exact or opened.gap > 2 * closed.gap)
+            contrast = Contrast(method, opened, closed, 1 if self.is_exact else CLEAR) if opened.fails else None
             evidence = ' '.join(slip.evidence for slip in own)
-            finding = find_cause(cause_id).finding(
-                'proven' if is_proven else 'suspected', own[0].half, evidence=evidence, experiment=experiment
+            finding = tested_finding(
+                find_cause(cause_id), own[0].half, contrast, evidence=evidence, rivals=rivals, accept=self.accept
             )
+            finding.in_program = self.is_users
+            if finding.status != 'suspected' and len(own) < len(slips):
+                finding.loss = self._loss_alone(right, own)
             if cause_id in _IN_AN_APPLICATION:
                 finding.description, finding.source = _IN_AN_APPLICATION[cause_id], 'your program'
                 finding.advice = 'Prepare the input as the input contract says.'
             findings.append(finding)
         return findings
+
+    def _loss_alone(self, right: Program, slips: Sequence[Slip]) -> float | None:
+        samples = seeded_subset(self.samples, SAMPLES_FOR_A_LOSS)
+        alone = self.predictions(with_slips(right, slips), samples)
+        return measure_loss(self.comparator, self.predictions(right, samples), alone)
 
     def aimed_at(self, target: Predictions) -> ProgramCase:
         return replace(self, target=target)

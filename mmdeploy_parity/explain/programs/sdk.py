@@ -66,7 +66,7 @@ def explain_sdk(
         counterexample = case.counterexample(account.imitation) if account else None
         if account and counterexample is None:
             explanation.findings += case.findings(account.right, account.slips, samples)
-            explanation.unexplained = any(finding.status != 'proven' for finding in explanation.findings)
+            explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
             return account
         if counterexample is None or counterexample in samples:
             break

@@ -32,6 +32,10 @@ class Layer:
     stretch: Stretch
     folded_norm: str | None = None
 
+    @property
+    def description(self) -> str:
+        return f'{self.module} (ONNX node {self.stretch.main_node})'
+
 
 def pair_layers(model: torch.nn.Module, calls: Sequence[Call], graph: GraphIndex) -> list[Layer]:
     """Return the layers in the order in which PyTorch reaches them, with the model's outputs last."""

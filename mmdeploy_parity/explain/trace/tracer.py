@@ -36,15 +36,15 @@ class Tracer:
 
     def __init__(self, model: torch.nn.Module, graph: onnx.ModelProto, forward: Forward, inputs: Sequence[np.ndarray]):
         self._model = model
-        self._graph = GraphIndex(graph)
-        self.layers = pair_layers(model, record_calls(model, lambda: forward(inputs)), self._graph)
+        self.graph = GraphIndex(graph)
+        self.layers = pair_layers(model, record_calls(model, lambda: forward(inputs)), self.graph)
         self._by_port = {layer.port: index for index, layer in enumerate(self.layers) if layer.port}
         self._last_reader = {name: index for index, layer in enumerate(self.layers) for name in layer.stretch.sources}
         self._errors = np.full((len(self.layers), 2), np.nan)
 
     def add_sample(self, forward: Forward, inputs: Sequence[np.ndarray]) -> None:
         # What the graph computes from its own results, and what PyTorch computes.
-        theirs = dict(zip(self._graph.inputs, inputs))
+        theirs = dict(zip(self.graph.inputs, inputs))
         ours = dict(theirs)
 
         def compare(index: int, expected: np.ndarray) -> None:
@@ -52,10 +52,10 @@ class Tracer:
             accumulated, own = _try(stretch.run, theirs), _try(stretch.run, ours)
             stretch.release()
             errors = [
-                _error(expected, accumulated, any_order=stretch.target in self._graph.reordered),
+                _error(expected, accumulated, any_order=stretch.target in self.graph.reordered),
                 _error(expected, own, any_order=stretch.selects),
             ]
-            if stretch.selects and self.layers[index].port and self._graph.reordered & set(stretch.sources):
+            if stretch.selects and self.layers[index].port and self.graph.reordered & set(stretch.sources):
                 errors[1] = math.nan  # It would join rows in PyTorch's order with rows in its own.
             self._errors[index] = np.fmax(self._errors[index], errors)
             if self._last_reader.get(stretch.target, -1) > index and stretch.target not in ours:
@@ -94,7 +94,7 @@ class Tracer:
     @contextmanager
     def grafted(self, model: torch.nn.Module, layers: Sequence[Layer], inputs: Sequence[np.ndarray]) -> Iterator[None]:
         """Make ``model``, the traced one or a copy, compute some layers as the graph does, for one run."""
-        values = dict(zip(self._graph.inputs, inputs))
+        values = dict(zip(self.graph.inputs, inputs))
         needed = {name for layer in layers for name in layer.stretch.sources}
 
         def visit(port: ModuleTensor, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -107,6 +107,11 @@ class Tracer:
 
         with watching(model, visit):
             yield
+
+
+def are_alike(expected: np.ndarray, found: np.ndarray) -> bool:
+    """Whether two tensors differ by no more than fp32 rounding."""
+    return _error(expected, found, any_order=False) <= DEPARTURE
 
 
 def _try(run: Callable[[dict], np.ndarray], values: dict) -> np.ndarray | float:

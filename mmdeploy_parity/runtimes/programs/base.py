@@ -15,6 +15,7 @@ from mmdeploy_parity.explain.programs.application import Account, ApplicationSea
 from mmdeploy_parity.explain.programs.case import ProgramCase
 from mmdeploy_parity.explain.programs.readings import LABEL_SLIPS
 from mmdeploy_parity.explain.programs.slips import PREPROCESSING, Slip, with_slips
+from mmdeploy_parity.explain.status import carried_over
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.onnx import OnnxEngine
@@ -51,9 +52,7 @@ class ProgramModel(ConvertedModel):
             one for one in explanation.findings if getattr(find_cause(one.id), 'step', '') not in self._bypassed
         ]
         if not self._is_understood:  # What is unexplained in the program may as well undo them.
-            findings = [
-                one.model_copy(update={'status': 'suspected'}) if one.status == 'proven' else one for one in findings
-            ]
+            findings = [carried_over(one, 'what is unexplained in the program') for one in findings]
         ladder = [step for step in explanation.ladder if step.step not in self._bypassed]
         return replace(explanation, findings=findings, ladder=ladder)
 
@@ -65,7 +64,8 @@ class ProgramModel(ConvertedModel):
         samples = [sample for sample in evidence.samples if sample.name not in self.failed]
         if engine is None or not samples:
             return None
-        return ProgramCase(samples, evidence.converted.predictions, engine, evidence.comparator, search.progress)
+        target, is_users = evidence.converted.predictions, isinstance(self, UsersProgram)
+        return ProgramCase(samples, target, engine, evidence.comparator, search.progress, {}, search.accept, is_users)
 
     def right_program(self, case: ProgramCase, evidence: Evidence) -> Program:
         """Return the NumPy program, once it is seen to do what mmdeploy's wrapper does. Raises `UnwritableError`."""
@@ -93,9 +93,7 @@ class ProgramModel(ConvertedModel):
         if evidence.judge(evidence.reference, source.predictions).fails:
             mended = case.predictions(account.right, case.samples)
             self._mends_the_export = not evidence.judge(evidence.reference, mended).fails
-        accepted = [one for one in explanation.findings if one.id in search.accept and one.status == 'proven']
-        for finding in accepted:
-            finding.status = 'accepted'
+        accepted = [finding for finding in explanation.findings if finding.status == 'accepted']
         remaining = [slip for slip in account.slips if slip.id not in {finding.id for finding in accepted}]
         right = account.right
         clip = last_clip(self.deployment, self.module, search.accept)

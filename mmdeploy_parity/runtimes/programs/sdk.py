@@ -20,8 +20,9 @@ from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.programs.case import ProgramCase
 from mmdeploy_parity.explain.programs.sdk import MaskCase, explain_sdk, sdk_slips
 from mmdeploy_parity.explain.programs.slips import POST_PROCESSING
+from mmdeploy_parity.explain.status import Contrast, tested_finding
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Experiment, Finding
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.program import process
 from mmdeploy_parity.runtimes.programs import sdk_files
@@ -94,7 +95,7 @@ class SdkModel(ProgramModel):
             return
         pastes_masks = self._has_masks and 'rcnn' in self._last_task.get('params', ())
         if pastes_masks:
-            case = MaskCase(case.samples, case.target, case.engine, case.comparator, case.progress)
+            case = MaskCase(case.samples, case.target, case.engine, case.comparator, case.progress, {}, case.accept)
             case.mask_threshold = self._last_task['params'].get('mask_thr_binary', 0.5)
         aimed = copy.copy(case)
         aimed.target = {**case.target, **sound}
@@ -131,15 +132,12 @@ class SdkModel(ProgramModel):
         again = {sample.name: self._call(sample, boxes_only) for sample in spoilt}
         with_race = case.comparator.judge(list(sound), steady, case.target)
         if with_race.fails and all(_same_boxes(again[name], steady[name]) for name in again):
-            experiment = Experiment(
-                method='The same images ran with ResizeBBox, which waits for the outputs, for ResizeInstanceMask.',
-                gap_with=with_race.summary,
-                gap_without=case.comparator.judge(list(sound), steady, again).summary,
-            )
+            method = 'The same images ran with ResizeBBox, which waits for the outputs, for ResizeInstanceMask.'
+            contrast = Contrast(method, with_race, case.comparator.judge_experiment(list(sound), steady, again))
             evidence = (
                 f'It spoilt a call on {len(sound)} of {plural(len(case.samples), "image")}. Other calls were sound.'
             )
-            finding = SdkMaskRace().finding('proven', POST_PROCESSING, evidence=evidence, experiment=experiment)
+            finding = tested_finding(SdkMaskRace(), POST_PROCESSING, contrast, evidence=evidence, accept=search.accept)
             search.explanation.findings.append(finding)
         return sound
 

@@ -16,7 +16,7 @@ from mmdeploy_parity.errors import RunnerError, log_error
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.progress import Progress
-from mmdeploy_parity.results.explanation import Experiment
+from mmdeploy_parity.explain.status import Contrast
 from mmdeploy_parity.runners.codebases.models import WrappedModel
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, load_graph
@@ -122,5 +122,4 @@ class ExportedFile:
         if again.fails:
             return SizeFault()
         method = f'The model was exported again, traced with {failing.name}.'
-        gap = self._judge(expected, converted).summary
-        return SizeFault(experiment=Experiment(method=method, gap_with=gap, gap_without=again.summary))
+        return SizeFault(experiment=Contrast(method, self._judge(expected, converted), again))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from mmdeploy_parity.check.interfaces import Evidence
@@ -13,7 +13,7 @@ from mmdeploy_parity.explain.causes.codebases.base import ExportedModel, Suspect
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.imitating import Hypothesis, Trials, hypotheses, with_slips
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.explanation import Finding, LadderStep
+from mmdeploy_parity.results.explanation import LadderStep
 from mmdeploy_parity.runners.codebases.models import ReferenceModel, WrappedModel
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.samples.images import ImageSample
@@ -111,7 +111,9 @@ class Investigation:
             return self._case.reference.run(sample, [one.imitation for one in self._everything if one in hypothesis])
 
         comparator, baseline, progress = self._evidence.comparator, self._evidence.reference, self._search.progress
-        return Trials(run, comparator, self._samples, baseline, target, progress, is_exact=self._is_exact)
+        return Trials(
+            run, comparator, self._samples, baseline, target, progress, is_exact=self._is_exact, accept=self._accept
+        )
 
     def _differs(self, ours: Predictions, theirs: Predictions, samples: Sequence[ImageSample]) -> bool:
         return self._evidence.comparator.judge_experiment([sample.name for sample in samples], ours, theirs).fails
@@ -138,35 +140,29 @@ class Investigation:
         imitated = {finding.id for finding in self._evidence.task.imitated()}
         suspects = [suspect for suspect in self._everything if suspect.cause.id not in imitated]
         if needed is None:
-            explanation.findings += trials.partly_proven(suspects)
-            guesses = {slip.cause.id for slip in self._case.slips}
-            for finding in explanation.findings:
-                finding.status = 'suspected' if finding.id in guesses else finding.status
+            explanation.findings += trials.partial_findings(suspects, self._rivals_of_a_guess)
             explanation.notes += [f'Some experiments could not run: {min(trials.errors)}'] if trials.errors else []
             return
-        explanation.findings += trials.proven(needed, suspects)
-        self._doubt_ambiguous_slips(trials, needed)
-        explanation.unexplained = any(finding.status != 'proven' for finding in explanation.findings)
-        if self._mark_accepted(explanation.findings):
+        explanation.findings += trials.findings(needed, suspects, partial(self._rivals, trials, needed))
+        explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
+        of_program = {slip.cause.id for slip in self._case.slips}
+        for finding in explanation.findings:
+            finding.in_program = finding.id in of_program
+        if any(finding.status == 'accepted' for finding in explanation.findings):
             accepted = Hypothesis(suspect for suspect in needed if suspect.cause.id in self._accept)
             explanation.accepted_reference = trials.predictions(accepted, self._samples)
 
-    def _doubt_ambiguous_slips(self, trials: Trials, needed: Hypothesis) -> None:
-        """A slip is only a guess at a program. It proves nothing if others, or any wreck, give the same results."""
-        alone = self._evidence.judge(self._converted, self._converted).summary
-        for slip in filter(needed.__contains__, self._case.slips):
-            others = [other for other in self._case.slips if other.cause.id != slip.cause.id and other not in needed]
-            rivals = sorted({other.cause.id for other in others if trials.closes(needed - {slip} | {other})})
-            if rivals or getattr(alone, 'unmeasurable', None):
-                finding = next(one for one in self._search.explanation.findings if one.id == slip.cause.id)
-                finding.status = 'suspected'
-                finding.evidence = f'The same results would come of {" or ".join(rivals) or "many faults"}.'
+    def _rivals_of_a_guess(self, suspect: Suspect) -> list[str]:
+        return ['whatever else the program does'] if suspect in self._case.slips else []
 
-    def _mark_accepted(self, findings: Sequence[Finding]) -> bool:
-        accepted = [finding for finding in findings if finding.id in self._accept and finding.status == 'proven']
-        for finding in accepted:
-            finding.status = 'accepted'
-        return bool(accepted)
+    def _rivals(self, trials: Trials, needed: Hypothesis, suspect: Suspect) -> list[str]:
+        """A fault of a program is only a guess at its code, which proves nothing if others give the same results."""
+        if suspect not in self._case.slips:
+            return []
+        others = [other for other in self._case.slips if other.cause.id != suspect.cause.id and other not in needed]
+        rivals = sorted({other.cause.id for other in others if trials.closes(needed - {suspect} | {other})})
+        alone = self._evidence.judge(self._converted, self._converted).summary
+        return rivals or (['many faults'] if getattr(alone, 'unmeasurable', None) else [])
 
     def _explain_file(self) -> None:
         if self._file.is_exact(self._samples):
@@ -175,6 +171,7 @@ class Investigation:
         own = self._file.explain(self._samples, self._search)
         explanation.findings += own.findings
         explanation.layers = own.layers
+        explanation.notes += own.notes
         explanation.unexplained |= own.unexplained
         if not own.unexplained and all(finding.status == 'accepted' for finding in own.findings):
             explanation.accepted_converted = self._file.rewritten(self._samples)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from mmdeploy_parity.check.interfaces import Evidence
+from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
 from mmdeploy_parity.explain.causes.fixed_shape import FixedInputShape
@@ -13,9 +15,10 @@ from mmdeploy_parity.explain.detector import Investigation
 from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.file_shape import Refusal, find_refusal
+from mmdeploy_parity.explain.status import Contrast, tested_finding
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.detections import DetectionSummary
-from mmdeploy_parity.results.explanation import Experiment, Finding
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runners.rounding import rounding_variants
 
 
@@ -72,9 +75,6 @@ def explain_detector(case: DetectorCase, evidence: Evidence[Detections], search:
             explanation.findings.append(_fixed_shape(case, refusal, refused_gap, investigation.reconciled))
         if mismatch:
             _mention_checkpoint(explanation, mismatch)
-    for finding in explanation.findings:
-        if finding.id in search.accept and finding.status == 'proven' and finding.can_accept:
-            finding.status = 'accepted'
     if investigation.reconciled and all(finding.status == 'accepted' for finding in explanation.findings):
         imitated, undone = investigation.reconciled
         explanation.accepted_reference = {sample.name: found for sample, found in imitated.items()}
@@ -87,13 +87,12 @@ def _fixed_shape(
 ) -> Finding:
     height, width = refusal.shape
     ours, theirs = reconciled or (refusal.reference, refusal.converted)
-    experiment = Experiment(
-        method="Refused images were run again, resized so that their input has the file's shape.",
-        gap_with=refused_gap,
-        gap_without=case.gap(ours, theirs, refusal.converted),
-    )
+    method = "Refused images were run again, resized so that their input has the file's shape."
+    # That the file runs is the effect. Whether its results are then right is a matter of the other causes.
+    ran = case.gap(ours, theirs, refusal.converted)
+    contrast = Contrast(method, Judgement('fail', '', refused_gap, math.inf), Judgement('pass', '', ran, 0.0))
     evidence = f'It takes {width}x{height}, and refuses {plural(len(refusal.samples), "image")}.'
-    finding = FixedInputShape().finding('proven', 'input', evidence=evidence, experiment=experiment)
+    finding = tested_finding(FixedInputShape(), 'input', contrast, evidence=evidence)
     finding.can_accept = False
     return finding
 

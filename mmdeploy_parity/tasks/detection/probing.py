@@ -99,8 +99,7 @@ class Prober:
         if finding is None:
             return probe.verdict != 'inconclusive'
         self._probing.findings.append(finding)
-        if finding.id in self._subject.settings.accept:
-            finding.status = 'accepted'
+        if finding.status == 'accepted':
             return True
         crashes = finding.description == BatchCrosstalk.description_of_crash
         if self._agrees:

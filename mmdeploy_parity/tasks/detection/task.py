@@ -204,6 +204,7 @@ class DetectionTask(DeployedTask[Detections]):
             export_image=self.subject.export_image,
             scratch=Path(self._scratch.name),
             progress=progress,
+            accept=self.subject.settings.accept,
         )
 
     @cached_property

@@ -48,6 +48,11 @@ def lost_guard():
     return chain(gate=op(lambda x: (x - 0.8).relu()), norm=op(lambda x: x / (x.sum(1, keepdim=True) + 1e-12)))
 
 
+def slightly_lost_guard():
+    """fp16 rounds the guard up by a few percent, which is between the limits of a pass and of a failure."""
+    return chain(norm=op(lambda x: 1e-5 * (x + 1) / ((x * ALIVE).abs() + 4.3e-7)))
+
+
 def flat_variance():
     def deviation(x):
         return (mean(x * x) - mean(x) * mean(x)).relu().sqrt()
@@ -153,8 +158,13 @@ def test_an_accepted_cause_hides_no_other(tmp_path):
     assert outcome.exit_code == 1
     assert (outcome.causes(), outcome.causes('accepted')) == ({'input_channel_order'}, {'fp16_overflow'})
     outcome = case.check('--accept', 'fp16_overflow', 'input_channel_order', '--no-explain')
-    assert outcome.exit_code == 0
+    assert (outcome.exit_code, outcome.stage['accepted_loss'] > 0.5, outcome.stage['unexplained']) == (1, True, False)
     assert outcome.stage['summary']['max_relative_l2'] < 0.02
+
+
+def test_an_undecided_gap_still_gets_its_cause(tmp_path):
+    outcome = TensorCase.write(tmp_path, slightly_lost_guard).check()
+    assert (outcome.exit_code, outcome.causes()) == (3, {'fp16_underflow'})
 
 
 def test_feeding_other_pictures_is_no_known_cause(tmp_path):

@@ -30,6 +30,7 @@ _SDK_HEADS = ('LinearClsHead', 'ConformerHead', 'MultiLabelLinearClsHead')
 @CAUSES.register_module('preprocessor_differs')
 class PreprocessorDiffers(CodebaseCause):
     id = 'preprocessor_differs'
+    summary = 'Images are normalised by another data_preprocessor'
     description = (
         "mmdeploy's wrapper normalises with the config's top-level data_preprocessor, while the classifier has one of "
         'its own. The two differ in this config.'
@@ -61,6 +62,7 @@ class PreprocessorDiffers(CodebaseCause):
 @CAUSES.register_module('sdk_interpolation')
 class SdkInterpolation(MendedInPipeline):
     id = 'sdk_interpolation'
+    summary = 'The SDK always resizes bilinearly'
     description = "ResizeEdge's interpolation, such as bicubic, does not reach the SDK, which resizes bilinearly."
 
     def locate(self, export: ExportedModel) -> str | None:
@@ -84,6 +86,7 @@ def _filter(step: dict[str, Any]) -> str:
 @CAUSES.register_module('sdk_resize_edge')
 class SdkResizeEdge(MendedInPipeline):
     id = 'sdk_resize_edge'
+    summary = 'The SDK resizes to another edge length'
     description = (
         'For ResizeEdge the SDK always takes the shorter edge, and then fits the image into that size once more '
         '(keep_ratio), which makes an edge a pixel shorter at some proportions.'
@@ -112,6 +115,7 @@ class SdkResizeEdge(MendedInPipeline):
 @CAUSES.register_module('sdk_center_crop')
 class SdkCropRounding(SdkOnlyCause):
     id = 'sdk_center_crop'
+    summary = "The SDK's centre crop lies a pixel off"
     description = (
         "Where CenterCrop's margin is odd, the SDK rounds up and mmcv to even, so crops can lie a pixel apart."
     )

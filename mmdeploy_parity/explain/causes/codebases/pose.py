@@ -54,6 +54,7 @@ def _restoring_outputs(export: ExportedModel, price: str, name: str, indices: An
 @CAUSES.register_module('flip_test_dropped')
 class FlipTestDropped(CodebaseCause):
     id = 'flip_test_dropped'
+    summary = "The mirror image's result is not averaged in"
     description = 'mmpose averages the results of an image and of its mirror image (flip_test). The export does not.'
     source = 'mmdeploy/codebase/mmpose/deploy/pose_detection.py'
     advice = 'Run with --fix, which mirrors inside the graph at twice the work, or accept it.'
@@ -75,6 +76,7 @@ class FlipTestDropped(CodebaseCause):
 @CAUSES.register_module('keypoint_indices_dropped')
 class KeypointIndicesDropped(CodebaseCause):
     id = 'keypoint_indices_dropped'
+    summary = 'output_keypoint_indices is ignored'
     description = "mmpose returns the keypoints that output_keypoint_indices lists. The export gives all of the head's."
     source = 'mmdeploy/codebase/mmpose/models/pose_estimators/base.py'
     advice = 'Run with --fix, which selects them inside the graph.'
@@ -96,6 +98,7 @@ class KeypointIndicesDropped(CodebaseCause):
 @CAUSES.register_module('sdk_box_padding')
 class SdkBoxPadding(MendedInPipeline):
     id = 'sdk_box_padding'
+    summary = 'The SDK always enlarges boxes by 1.25'
     description = "pipeline.json enlarges each box by 1.25, whatever the padding of the config's GetBBoxCenterScale."
 
     def locate(self, export: ExportedModel) -> str | None:
@@ -115,6 +118,7 @@ class SdkBoxPadding(MendedInPipeline):
 @CAUSES.register_module('sdk_udp')
 class SdkUdp(SdkOnlyCause):
     id = 'sdk_udp'
+    summary = 'The SDK crops without UDP, and decodes with it'
     description = "The SDK crops without use_udp, yet decodes with it, so points drift towards the box's far corner."
     advice = 'No setting turns it on. Use a model without UDP, crop in your own program, or accept it.'
 
@@ -128,6 +132,7 @@ class SdkUdp(SdkOnlyCause):
 @CAUSES.register_module('sdk_crop')
 class SdkWholePixelCrop(SdkOnlyCause):
     id = 'sdk_crop'
+    summary = 'The SDK crops on whole pixels'
     description = (
         'The SDK makes a box one pixel wider and higher, and crops and resizes on whole pixels where mmpose warps. '
         'The network sees a slightly shifted object.'
@@ -162,6 +167,7 @@ def _sdk_uses_dark(export: ExportedModel) -> bool:
 @CAUSES.register_module('sdk_dark_dropped')
 class SdkDarkDropped(MendedInPipeline):
     id = 'sdk_dark_dropped'
+    summary = 'The SDK decodes without DARK'
     description = 'The codec refines peaks by DARK (unbiased or use_dark). The SDK is set to decode without it.'
 
     def locate(self, export: ExportedModel) -> str | None:
@@ -184,6 +190,7 @@ class SdkDarkDropped(MendedInPipeline):
 @CAUSES.register_module('sdk_blur_kernel')
 class SdkBlurKernel(MendedInPipeline):
     id = 'sdk_blur_kernel'
+    summary = 'The SDK ignores blur_kernel_size'
     description = 'The SDK blurs heatmaps with a kernel of 11 before it refines peaks, whatever blur_kernel_size is.'
 
     def locate(self, export: ExportedModel) -> str | None:
@@ -208,6 +215,7 @@ class SdkBlurKernel(MendedInPipeline):
 @CAUSES.register_module('sdk_peak_not_refined')
 class SdkPeakNotRefined(SdkOnlyCause):
     id = 'sdk_peak_not_refined'
+    summary = 'The SDK leaves some peaks unrefined'
     description = "The SDK leaves a peak on its cell where it lies at the heatmap's edge or, under DARK, is very flat."
     advice = 'Accept it: such points are seldom visible.'
 
@@ -221,6 +229,7 @@ class SdkPeakNotRefined(SdkOnlyCause):
 @CAUSES.register_module('sdk_udp_refinement')
 class SdkUdpRefinement(SdkOnlyCause):
     id = 'sdk_udp_refinement'
+    summary = 'The SDK refines peaks near an edge wrongly'
     description = (
         "To refine a peak under UDP, the SDK mirrors the heatmap's edges where mmpose takes zeros, and reads past the "
         'right and lower edge. Points near an edge move, some of them far.'

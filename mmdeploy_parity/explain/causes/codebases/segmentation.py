@@ -88,6 +88,7 @@ class InputSizeChanged(_FixedShape):
 @CAUSES.register_module('slide_mode_dropped')
 class SlideModeDropped(CodebaseCause):
     id = 'slide_mode_dropped'
+    summary = 'The whole image replaces sliding windows'
     description = "mmseg averages the scores of sliding windows (mode='slide'). The export sees the whole image."
     source = 'mmdeploy/codebase/mmseg/models/segmentors/'
     advice = 'Run with --fix, which slides the windows inside the graph.'
@@ -128,6 +129,7 @@ def _has_stock_wrapper(export: ExportedModel) -> bool:
 @CAUSES.register_module('argmax_before_resize')
 class ArgmaxBeforeResize(CodebaseCause):
     id = 'argmax_before_resize'
+    summary = 'Labels are resized, not scores'
     description = (
         "mmseg resizes the scores to the image and then takes each pixel's class. The deployed model takes the class "
         'first and resizes the labels by nearest neighbour, so outlines are stepped and lie further right and down.'
@@ -182,6 +184,7 @@ def _pads(export: ExportedModel) -> bool:
 @CAUSES.register_module('padding_not_cropped')
 class PaddingNotCropped(CodebaseCause):
     id = 'padding_not_cropped'
+    summary = 'The padding is not cropped off the result'
     description = (
         "The data preprocessor's test_cfg pads the input, and mmseg crops that off the result. mmdeploy's wrapper "
         'resizes the result with its padding, so the map is squeezed towards the top left.'
@@ -215,6 +218,7 @@ class PaddingNotCropped(CodebaseCause):
 @CAUSES.register_module('sdk_padding_dropped')
 class SdkPaddingDropped(SdkOnlyCause):
     id = 'sdk_padding_dropped'
+    summary = 'The SDK does not pad the image'
     description = "The SDK does not pad as the data preprocessor's test_cfg says, so the network sees another size."
     advice = 'Run with --fix, which pads and crops inside the graph.'
 
@@ -231,6 +235,7 @@ class SdkPaddingDropped(SdkOnlyCause):
 @CAUSES.register_module('sdk_steps_dropped')
 class SdkStepsDropped(SdkOnlyCause):
     id = 'sdk_steps_dropped'
+    summary = 'The SDK skips the steps after the first Resize'
     description = "Of a segmentor's pipeline the SDK gets the first Resize alone, and no later step such as a padding."
     advice = 'Test and train without those steps, or accept it.'
 
@@ -248,6 +253,7 @@ class SdkStepsDropped(SdkOnlyCause):
 @CAUSES.register_module('sdk_align_corners')
 class SdkAlignCorners(SdkOnlyCause):
     id = 'sdk_align_corners'
+    summary = 'The SDK resizes scores without align_corners'
     description = "The SDK resizes the scores to the image without the head's align_corners=True."
     advice = 'Accept it: outlines move by less than a pixel of the input.'
 

@@ -59,6 +59,7 @@ class PipelineDiffers(CodebaseCause):
 @CAUSES.register_module('adaptive_pool_approximated')
 class AdaptivePoolApproximated(CodebaseCause):
     id = 'adaptive_pool_approximated'
+    summary = 'Adaptive pooling becomes one fixed kernel'
     description = (
         "Adaptive pooling, as in PSPNet and UPerNet, becomes pooling with one kernel, chosen at the export's size. It "
         "covers other cells wherever that size is not a multiple of the output's, or the input has another size."
@@ -118,6 +119,7 @@ def _with_kernels(kernels: dict[str, list[int]], model: Any) -> Iterator[None]:
 @CAUSES.register_module('sdk_normalize')
 class SdkNormalize(MendedInPipeline):
     id = 'sdk_normalize'
+    summary = 'The SDK has another mean, std or colour order'
     description = (
         "pipeline.json has another mean, std or colour order than the model's data preprocessor, as when the config's "
         'top-level data_preprocessor is not the one that the model uses.'

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from mmdeploy_parity.results.explanation import Attachment
+from mmdeploy_parity.results.explanation import PROGRAM_CODE, Attachment
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
@@ -35,8 +35,49 @@ def input_contract(model: RknnModel, inputs: Sequence[Arrays], *, takes_bgr: boo
     code += [']', f'outputs = rknn.inference(inputs, {options})  # {model.output_names!r}']
     return [
         Attachment(title='Input contract', text='\n'.join(lines)),
-        Attachment(title='Calling code', text='\n'.join(code)),
+        Attachment(title=PROGRAM_CODE[1], text='\n'.join(code)),
     ]
+
+
+def code_from_image_file(model: RknnModel, inputs: Sequence[Arrays], *, takes_bgr: bool | None) -> list[Attachment]:
+    """Return the whole way from ``cv2.imread`` to ``inference``, if every input is one picture, fed as its pixels."""
+    model = RknnModel(with_graph_layout(model)) if with_graph_layout(model) != model.build else model
+    for slot, port in enumerate(model.ports):
+        if not port.is_image or port.shape[0] * model.build.batch_size != 1:
+            return []
+        if _fed_values(port, (port.denormalise(row[slot]) for row in inputs))[0] != 'uint8':
+            return []
+    code, has_several = ['inputs = []'], len(model.ports) > 1
+    for slot, port in enumerate(model.ports):
+        path = f'paths[{slot}]' if has_several else 'path'
+        code += _reading(port, path, model.build, takes_bgr)
+    options = ', '.join(f'{key}={value!r}' for key, value in model.inference_options.items())
+    code.append(f'outputs = rknn.inference(inputs, {options})')
+    return [Attachment(title=PROGRAM_CODE[0], text='\n'.join(code))]
+
+
+def _reading(port: Port, path: str, build: RknnBuild, takes_bgr: bool | None) -> list[str]:
+    height, width, channels = port.shape[1:] if port.has_channels_last_graph else (*port.shape[2:], port.shape[1])
+    image = f'cv2.imread({path})'
+    remark = '' if takes_bgr is not None else '  # model_input does not state the colour order'
+    if takes_bgr is None:
+        takes_bgr = bool(build.config.get('quant_img_RGB2BGR'))
+    if channels == 1 or not takes_bgr:
+        image = f'cv2.cvtColor({image}, cv2.COLOR_BGR2{"GRAY" if channels == 1 else "RGB"})'
+    lines = [f'image = {image}{remark if channels == 3 else ""}']
+    if build.model_input.resize == 'letterbox':
+        lines += [
+            f'scale = min({height} / image.shape[0], {width} / image.shape[1])',
+            'rows, columns = (max(round(side * scale), 1) for side in image.shape[:2])',
+            f'image = cv2.copyMakeBorder(cv2.resize(image, (columns, rows)), 0, {height} - rows, 0, {width} - columns,',
+            '                           cv2.BORDER_CONSTANT, value=(114, 114, 114))',
+        ]
+    else:
+        lines.append(f'image = cv2.resize(image, ({width}, {height}))')
+    batch = 'image[None, ..., None]' if channels == 1 else 'image[None]'
+    if not (port.channels_last or port.has_channels_last_graph):
+        batch = f'{batch}.transpose(0, 3, 1, 2).copy()'
+    return [*lines, f'inputs.append({batch})  # uint8, not scaled or normalised']
 
 
 def with_graph_layout(model: RknnModel) -> RknnBuild:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from mmdeploy_parity.explain.causes.general import QuantDiffuseError
-from mmdeploy_parity.results.explanation import Experiment, Finding
+from mmdeploy_parity.explain.status import Contrast, tested_finding
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES
 from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import IN_FP16, BuildExperiments
@@ -19,7 +20,9 @@ def in_fp16(remedies: Sequence[Remedy]) -> list[Remedy]:
     return [*(remedy for remedy in remedies if remedy.family not in ('calibration', 'quantisation')), IN_FP16]
 
 
-def diffuse_error(experiments: BuildExperiments, proven: Sequence[Remedy], tried: Sequence[Remedy]) -> Finding | None:
+def diffuse_error(
+    experiments: BuildExperiments, proven: Sequence[Remedy], tried: Sequence[Remedy], accept: Collection[str]
+) -> Finding | None:
     """Return the finding, if the model that fails with its proven causes undone agrees in fp16.
 
     Args:
@@ -28,15 +31,14 @@ def diffuse_error(experiments: BuildExperiments, proven: Sequence[Remedy], tried
     int8, fp16 = experiments.judge(proven), experiments.judge(in_fp16(proven))
     if not (int8.fails and fp16.passes):
         return None
-    cause = QuantDiffuseError()
-    if doubt := _doubt(experiments, tried):
-        return cause.finding('suspected', _WHERE, evidence=f'The same model agrees in fp16, but {doubt}.')
-    evidence = (
-        'The same model agrees in fp16. No fault of the call or of the calibration data closes the gap, and nor does '
-        f'keeping the most harmful layers in fp16. {cause.advice}'
-    )
-    experiment = Experiment(method=IN_FP16.method, gap_with=int8.summary, gap_without=fp16.summary)
-    return cause.finding('proven', _WHERE, evidence=evidence, experiment=experiment)
+    rivals = _rivals(experiments, tried)
+    evidence = 'The same model agrees in fp16.'
+    if not rivals:
+        evidence += ' No fault of the call or of the calibration data closes the gap, and nor do a few layers in fp16.'
+    contrast = Contrast(IN_FP16.method, int8, fp16)
+    finding = tested_finding(QuantDiffuseError(), _WHERE, contrast, evidence=evidence, rivals=rivals, accept=accept)
+    finding.loss = None if rivals else contrast.loss
+    return finding
 
 
 def has_untestable_calibration(experiments: BuildExperiments) -> bool:
@@ -44,12 +46,12 @@ def has_untestable_calibration(experiments: BuildExperiments) -> bool:
     return len(experiments.case.inputs) == 1 and len(experiments.model.build.calibration) <= VERY_FEW_SAMPLES
 
 
-def _doubt(experiments: BuildExperiments, tried: Sequence[Remedy]) -> str | None:
-    """Say why a specific cause may yet be behind the gap."""
+def _rivals(experiments: BuildExperiments, tried: Sequence[Remedy]) -> list[str]:
+    """Name the specific causes that may yet be behind the gap."""
     if has_untestable_calibration(experiments):
-        return 'too little calibration data is not ruled out'
+        return ['too little calibration data']
     if not experiments.judge(tried).fails:
-        return 'a change of which no clear effect could be shown makes it agree in int8 too'
+        return ['a cause whose repair makes int8 agree too, though its effect was not clear']
     if experiments.refuses_fp16 and not fails_on_control(experiments, tried):
-        return 'on another chip, for which int8 agrees too'
-    return None if experiments.all_ran else 'not every experiment for a specific cause could be run'
+        return ['the chip, since the fp16 build is for another, on which int8 agrees too']
+    return [] if experiments.all_ran else ['a specific cause whose experiment could not be run']

@@ -12,6 +12,7 @@ from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments, host_nodes
 from mmdeploy_parity.runtimes.rknn.explain.fp16 import Site, emulate, scan
+from mmdeploy_parity.runtimes.rknn.explain.fp16_limits import exceeded_limit, is_near_limits
 from mmdeploy_parity.runtimes.rknn.explain.operators import (
     OWN_ERROR_LIMIT,
     bisect_graph,
@@ -38,7 +39,8 @@ class FloatSearch:
         )
         self._chosen: dict[type[Cause], list[Site]] = {}
         self._made: dict[tuple[Site, ...], Remedy] = {}
-        self._failing: dict[str, tuple[list[str], Values]] = {}
+        self._values: dict[str, Values] = {}
+        self._failing: dict[str, tuple[list[str], float] | None] = {}
 
     def run(self) -> list[Remedy]:
         """Return a remedy for each cause that may be at work. The caller finds out which are needed."""
@@ -69,9 +71,22 @@ class FloatSearch:
         overflows = tuple(site for site in self._scanned if site.cause is Fp16Overflow and not site.inside)
         return [self._remedy(overflows)] if overflows else []
 
+    def rivals(self, remedy: Remedy) -> list[str]:
+        """Name what else would explain an operator's error. It must be wrong alone, on values that fp16 holds."""
+        if not isinstance(remedy.cause, OperatorMismatch):
+            return []
+        key, graph = remedy.tensor, self._experiments.graph
+        with self._experiments.attempt('The build of one operator'):
+            failing = self._smallest_failing(key)
+            if failing is None or failing[0] != [key]:
+                return ['the nodes before it, since it is right when it is built alone']
+            return ["fp16's range"] if is_near_limits(graph, key, self._values[key]) else []
+        return ['the nodes before it, since it could not be built alone']
+
     def reproducer(self) -> Path | None:
         for site in self._chosen.get(OperatorMismatch, [])[:1]:
-            return write_reproducer(self._experiments, self._base, *self._failing[site.key])
+            if failing := self._failing.get(site.key):
+                return write_reproducer(self._experiments, self._base, failing[0], self._values[site.key])
         return None
 
     def _remedies(self) -> list[Remedy]:
@@ -118,19 +133,27 @@ class FloatSearch:
         return 1e-2 < float(abs(trace.expected[key]).mean()) < 1e3 and trace.own(key) < 10
 
     def _mismatch(self, key: str, values: Values, found: Sequence[Site]) -> list[Site]:
-        operator = self._experiments.graph.nodes[key].op_type
-        # Each confirmation takes a build, and a network repeats its layers.
-        for site in found:
-            if site.cause is OperatorMismatch and self._experiments.graph.nodes[site.key].op_type == operator:
-                self._failing[key] = self._failing[site.key]
-                return [Site(OperatorMismatch, key, frozenset([key]), f'{operator} is wrong on correct inputs.')]
-        failing = smallest_failing(self._experiments, self._base, key, values)
+        graph = self._experiments.graph
+        operator = graph.nodes[key].op_type
+        values = self._values.setdefault(key, values)
+        # Each confirmation takes a build, and a network repeats its layers. The one that is named gets its own.
+        if any(site.cause is OperatorMismatch and graph.nodes[site.key].op_type == operator for site in found):
+            return [Site(OperatorMismatch, key, frozenset([key]), f'{operator} departs on correct inputs.')]
+        failing = self._smallest_failing(key)
         if failing is None:
             return []
-        self._failing[key] = failing[0], values
+        if cause := exceeded_limit(graph, failing[0], values, failing[1]):
+            evidence = f"The values at {operator} are beyond what fp16 holds, in ONNX Runtime's rounding too."
+            nodes = frozenset([*failing[0], *graph.consumers.get(key, ())])
+            return [Site(cause, key, nodes, evidence)]
         company = f'with the {plural(len(failing[0]) - 1, "node")} before it' if failing[0][1:] else 'alone'
         evidence = f'Built {company} and given correct inputs, {operator} has a relative L2 error of {failing[1]:.2g}.'
         return [Site(OperatorMismatch, key, frozenset([key]), evidence)]
+
+    def _smallest_failing(self, key: str) -> tuple[list[str], float] | None:
+        if key not in self._failing:
+            self._failing[key] = smallest_failing(self._experiments, self._base, key, self._values[key])
+        return self._failing[key]
 
     def _drop_harmless(self, cause: type[Cause]) -> None:
         """Drop the leading sites that the run passes without, so that the first one left is a faulty one."""

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from mmdeploy_parity.compare.comparator import Judgement
-from mmdeploy_parity.results.explanation import Experiment
+from mmdeploy_parity.explain.status import BEYOND_ROUNDING, Contrast, decide_status
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import NOT_RUN, ON_CONTROL_CHIP, BuildExperiments
 from mmdeploy_parity.store.spool import Mapped
-
-# Where the verdict stays the same, only a gap this many times larger shows that a cause is at work.
-_CLEAR = 3.0
-# Any change to an int8 build shuffles its rounding, which can tip a verdict that is close.
-_BEYOND_CHANCE = 1.25
 
 
 def without(remedies: Sequence[Remedy], remedy: Remedy) -> list[Remedy]:
@@ -31,33 +27,41 @@ def needed(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> list[Re
     return kept
 
 
-def prove(experiments: BuildExperiments, remedies: Sequence[Remedy], remedy: Remedy) -> Experiment | None:
-    """Return the experiment in which ``remedy`` alone makes the difference, if it does."""
+def contrast_for(experiments: BuildExperiments, remedies: Sequence[Remedy], remedy: Remedy) -> Contrast | None:
+    """Return the two runs between which ``remedy`` alone is changed. None if they cannot be trusted."""
     if remedy.feed:  # Feeding the right arrays outright would undo its fault all the same.
         remedies = [other for other in remedies if not other.replaces_feed]
-    partial, whole = experiments.judge(without(remedies, remedy)), experiments.judge(remedies)
-    if matters(partial, whole, by_chance=experiments.model.build.quantises):
-        if (
-            remedy.fp16_tensors
-            and experiments.refuses_fp16
-            and not fails_on_control(experiments, without(remedies, remedy))
-        ):
-            return None
-        return Experiment(method=remedy.method, gap_with=partial.summary, gap_without=whole.summary)
-    if remedy.changes_feed:
-        # An open fault of the build can drown one of the feed. ONNX Runtime has none.
-        feeds = [other for other in remedies if other.changes_feed]
-        partial, whole = (_in_onnx(experiments, chosen) for chosen in (without(feeds, remedy), feeds))
-        if not partial.passes and matters(partial, whole, by_chance=False):
-            method = f'{remedy.method} Both runs were in ONNX Runtime.'
-            return Experiment(method=method, gap_with=partial.summary, gap_without=whole.summary)
-    return None
+    others = without(remedies, remedy)
+    margin = BEYOND_ROUNDING if experiments.model.build.quantises else 1
+    contrast = Contrast(remedy.method, experiments.judge(others), experiments.judge(remedies), margin)
+    if contrast.shows_effect:
+        is_on_other_chip = remedy.fp16_tensors and experiments.refuses_fp16
+        return None if is_on_other_chip and not fails_on_control(experiments, others) else contrast
+    if not remedy.changes_feed:
+        return None
+    # An open fault of the build can drown one of the feed. ONNX Runtime has none.
+    feeds = [other for other in remedies if other.changes_feed]
+    method = f'{remedy.method} Both runs were in ONNX Runtime.'
+    return Contrast(method, _in_onnx(experiments, without(feeds, remedy)), _in_onnx(experiments, feeds))
+
+
+def remedy_finding(
+    remedy: Remedy, contrast: Contrast | None, accept: Collection[str], rivals: Sequence[str] = ()
+) -> Finding:
+    """Return the finding of a remedy's cause. Its loss is what the remedy alone wins back."""
+    status = decide_status(remedy.id or '', contrast, rivals=rivals, accept=accept)
+    if contrast is None or not contrast.shows_effect:
+        finding = remedy.finding(status, 'Undoing it alone made no clear difference to the outputs.')
+    else:
+        doubt = f'The same could come of {" or ".join(rivals)}.' if rivals else ''
+        finding = remedy.finding(status, doubt, contrast.record())
+        finding.loss = contrast.loss
+    finding.in_program = remedy.changes_feed and not remedy.corrects_settings
+    return finding
 
 
 def matters(partial: Judgement, whole: Judgement, *, by_chance: bool) -> bool:
-    if whole.passes and not partial.passes:
-        return partial.gap > (_BEYOND_CHANCE if by_chance else 1) * whole.gap
-    return partial.gap > _CLEAR * whole.gap
+    return Contrast('', partial, whole, BEYOND_ROUNDING if by_chance else 1).shows_effect
 
 
 def fails_on_control(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> bool:

@@ -10,7 +10,7 @@ from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.general import CalibrationTooSmall
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.report.wording import describe_gap
-from mmdeploy_parity.results.explanation import Attachment, Finding, Status
+from mmdeploy_parity.results.explanation import Attachment, Finding
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
 from mmdeploy_parity.runtimes.rknn.explain.diffuse import diffuse_error, has_untestable_calibration, in_fp16
@@ -19,7 +19,7 @@ from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies, output_ord
 from mmdeploy_parity.runtimes.rknn.explain.float_search import FloatSearch
 from mmdeploy_parity.runtimes.rknn.explain.int8_search import enough_alone, int8_suspects, search_int8
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fault
-from mmdeploy_parity.runtimes.rknn.explain.proof import needed, prove
+from mmdeploy_parity.runtimes.rknn.explain.proof import contrast_for, needed, remedy_finding
 from mmdeploy_parity.runtimes.rknn.explain.ties import tie_remedy
 from mmdeploy_parity.runtimes.rknn.explain.trace import layer_errors, trace_layers
 
@@ -173,18 +173,16 @@ class _BuildSearch:
 
     def _report(self, remedies: Sequence[Remedy], remedy: Remedy) -> Finding | None:
         """Run a remedy's experiment, and save its finding."""
-        experiment = prove(self._experiments, remedies, remedy)
+        contrast = contrast_for(self._experiments, remedies, remedy)
+        has_effect = contrast is not None and contrast.shows_effect
         if remedy.cause is None:
-            if experiment:
+            if has_effect:
                 self._experiments.note(remedy.evidence)
             return None
-        if experiment:
-            status: Status = 'accepted' if remedy.id in self._search.accept else 'proven'
-            finding = remedy.finding(status, experiment=experiment)
-        elif remedy.cause.sign == 'weak':
+        if remedy.cause.sign == 'weak' and not has_effect:
             return None
-        else:
-            finding = remedy.finding('suspected', 'Undoing it alone made no clear difference to the outputs.')
+        rivals = self._floats.rivals(remedy) if self._floats else []
+        finding = remedy_finding(remedy, contrast, self._search.accept, rivals)
         self._keep(finding)
         self._search.save()
         return finding
@@ -199,14 +197,11 @@ class _BuildSearch:
             evidence = 'There is very little calibration data. A proof takes two test samples or more.'
             where = ', '.join(experiments.model.input_names)
             self._keep(CalibrationTooSmall().finding('suspected', where, evidence=evidence))
-        finding = diffuse_error(experiments, proven, tried)
+        # A build in fp16 would also set aside the int8 faults that the user has not accepted.
+        hides_others = any(remedy not in in_fp16(proven) for remedy in proven if remedy not in accepted)
+        finding = diffuse_error(experiments, proven, tried, () if hides_others else self._search.accept)
         if finding is None:
             return accepted
         self._keep(finding)
-        result.unexplained = finding.status != 'proven'
-        # A build in fp16 would also set aside the int8 faults that the user has not accepted.
-        hides_others = any(remedy not in in_fp16(proven) for remedy in proven if remedy not in accepted)
-        if result.unexplained or hides_others or finding.id not in self._search.accept:
-            return accepted
-        finding.status = 'accepted'
-        return in_fp16(accepted)
+        result.unexplained = finding.status == 'suspected'
+        return in_fp16(accepted) if finding.status == 'accepted' else accepted

@@ -18,7 +18,9 @@ def as_warnings(remedies: Sequence[Remedy], accept: Collection[str]) -> Explanat
     warnings = Explanation(unexplained=False)
     named = [remedy for remedy in remedies if remedy.cause]
     for remedy in named:
-        warnings.findings.append(remedy.finding('accepted' if remedy.id in accept else 'suspected', _UNTESTED))
+        finding = remedy.finding('accepted' if remedy.id in accept else 'suspected', _UNTESTED)
+        finding.in_program = remedy.changes_feed and not remedy.corrects_settings
+        warnings.findings.append(finding)
     suspected = [finding.id for finding in warnings.findings if finding.status == 'suspected']
     if suspected:
         warnings.notes.append(f'Warning: {", ".join(suspected)} may do harm on other inputs. --fix repairs that.')

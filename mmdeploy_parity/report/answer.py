@@ -1,0 +1,168 @@
+"""What the terminal says by default: the verdict, the causes, the next step, what to ship and where the report is."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mmdeploy_parity.report import wording
+from mmdeploy_parity.report.advice import after_repair, next_step
+from mmdeploy_parity.report.headlines import repair_headline, stage_headline, subject
+from mmdeploy_parity.report.text import percent
+from mmdeploy_parity.results.base import Verdict
+from mmdeploy_parity.results.explanation import PROGRAM_CODE, Attachment, Finding
+from mmdeploy_parity.results.report import RepairResult, Report, StageResult
+
+Rows = list[tuple[str, str]]
+Table = list[Sequence[str]]
+
+_MOST_CAUSES = 6
+_MOST_NOTES = 2
+_PLACE_WIDTH = 60
+# A sentence of ``not_checked`` names its subject first, and gives the reason after one of these.
+_END_OF_SUBJECT = re.compile(r': |\. |, which ')
+
+
+@dataclass
+class Block:
+    """A verdict with its headline, and what is printed beneath it.
+
+    Attributes:
+        table: Its first row is the heading.
+        texts: Attachments that are printed as they are, such as code.
+    """
+
+    verdict: Verdict
+    headline: str
+    table: Table = field(default_factory=list)
+    rows: Rows = field(default_factory=list)
+    texts: list[Attachment] = field(default_factory=list)
+
+
+def short_answer(report: Report, page: Path) -> list[Block]:
+    """Return the blocks to print. The last one has the verdict of the exit code."""
+    stages, listed = _stages_to_show(report), set[tuple[str, str]]()
+    blocks = []
+    for stage in stages:
+        causes = [cause for cause in stage.causes if (cause.id, cause.status) not in listed]
+        listed.update((cause.id, cause.status) for cause in causes)
+        blocks.append(Block(stage.verdict, stage_headline(stage), _cause_table(causes), _loose_ends(stage)))
+    repair = report.repair
+    if repair and (repair.stages or repair.verdict != 'pass'):
+        blocks.append(_repair_block(repair))
+    if not blocks or (report.final_verdict not in {block.verdict for block in blocks}):
+        blocks.append(Block(report.final_verdict, report.error or 'The run has not finished.'))
+    last = blocks[-1]
+    last.rows += _closing_rows(report, stages, page)
+    last.texts += _program_code(report)
+    return blocks
+
+
+def _stages_to_show(report: Report) -> list[StageResult]:
+    """Show what did not pass. If all did, an export that a later model was made from needs no line."""
+    if open_stages := [stage for stage in report.stages if stage.verdict != 'pass']:
+        return open_stages
+    has_later_model = any(stage.after != 'torch2onnx' and stage.model_files for stage in report.stages)
+    return [stage for stage in report.stages if not (has_later_model and stage.after == 'torch2onnx')]
+
+
+def _cause_table(causes: Sequence[Finding]) -> Table:
+    if not causes:
+        return []
+    table: Table = [('Cause', 'Harms', 'What happens')]
+    for cause in causes[:_MOST_CAUSES]:
+        status = '' if cause.status == 'proven' else f' ({cause.status})'
+        place = textwrap.shorten(cause.where, _PLACE_WIDTH, placeholder=' ...')
+        happens = cause.summary or cause.description.rstrip('.')
+        table.append((f'{cause.id}{status}', '' if cause.loss is None else percent(cause.loss), f'{happens}: {place}'))
+    if more := causes[_MOST_CAUSES:]:
+        table.append((f'and {len(more)} more', '', 'See the report'))
+    return table
+
+
+def _loose_ends(stage: StageResult) -> Rows:
+    """Where no cause accounts for a gap, what is known of it is all that the user has to go on."""
+    if not (stage.unexplained or stage.error):
+        return []
+    of_figures = wording.summary_notes(stage)
+    notes = [note for note in stage.notes if note not in of_figures]
+    return [('Starts in', step) for step in wording.blame(stage)] + [('Note', note) for note in notes[-_MOST_NOTES:]]
+
+
+def _repair_block(repair: RepairResult) -> Block:
+    block = Block(repair.verdict, repair_headline(repair), wording.build_table(repair))
+    if latency := wording.shipped_latency(repair):
+        block.headline += f' It takes {latency[1] / latency[0]:.1f} times as long.'
+    if repair.choice:
+        block.rows.append(('Chosen', repair.choice))
+    if repair.applied and (repair.remaining or repair.verdict != 'pass'):
+        block.rows.append(('Repaired', ', '.join(repair.applied)))
+    block.rows += [('Remains', f'{cause}: {repair.reasons.get(cause, "")}') for cause in repair.remaining]
+    return block
+
+
+def _closing_rows(report: Report, shown: Sequence[StageResult], page: Path) -> Rows:
+    final = report.repair or (report.stages[-1] if report.stages else None)
+    rows = [('Next', advice) for advice in _next_steps(report)]
+    if report.final_verdict == 'pass':
+        rows += _what_to_ship(report)
+    elif passed := [subject(stage) for stage in report.stages if stage.verdict == 'pass' and stage not in shown]:
+        rows.append(('Passed', ', '.join(passed)))
+    files = (item for item in _attachments(report) if item.path and not item.is_script)
+    rows += [(item.title, _near(page.parent / str(item.path))) for item in files]
+    if report.pending:
+        rows.append(('Not run', f'the stages after {", ".join(report.pending)}'))
+    if final and final.not_checked:
+        subjects = [_END_OF_SUBJECT.split(sentence)[0].rstrip('.') for sentence in final.not_checked]
+        rows.append(('Not checked', f'{". ".join(dict.fromkeys(subjects))}.'))
+    return [*rows, ('Report', _near(page))]
+
+
+def _next_steps(report: Report) -> list[str]:
+    """The first stage with a gap hands it on to the later ones, so it is the one to mend first."""
+    repair = report.repair
+    if repair and (advice := after_repair(repair)):
+        return [advice]
+    if repair and (repair.stages or repair.verdict != 'fail'):
+        return []
+    steps = (next_step(stage, may_fix=repair is None) for stage in report.stages)
+    return list(filter(None, steps))[:1]
+
+
+def _what_to_ship(report: Report) -> Rows:
+    repair = report.repair if report.repair and report.repair.stages else None
+    files = repair.model_files if repair else [file for stage in report.stages[::-1] for file in stage.model_files]
+    if not files or (repair and not repair.changes_model):
+        return []
+    scripts = [_near(Path(str(item.path))) for item in _attachments(report) if item.is_script]
+    rows = [('Ship', ', called as in '.join([_near(Path(files[0])), *scripts[:1]]))]
+    if repair is None:
+        return rows
+    if any(build.chosen and not build.same_outputs for build in repair.builds):
+        rows.append(('Outputs', 'They have changed. The report has the code that reads them.'))
+    sources = [repair.convert_script or repair.rknn_settings, repair.deploy_cfg, repair.model_cfg]
+    if made_from := [Path(file).name for file in sources if file]:
+        rows.append(('Made from', f'{", ".join(made_from)} in the same folder'))
+    return rows
+
+
+def _attachments(report: Report) -> list[Attachment]:
+    """Those of the model that the exit code is about."""
+    if report.repair and report.repair.stages:
+        return report.repair.attachments
+    return [item for stage in report.stages for item in stage.attachments]
+
+
+def _program_code(report: Report) -> list[Attachment]:
+    if not any(cause.in_program for stage in report.stages for cause in stage.causes_with('proven')):
+        return []
+    by_title = {item.title: item for item in _attachments(report)}
+    return [by_title[title] for title in PROGRAM_CODE if title in by_title][:1]
+
+
+def _near(path: Path) -> str:
+    """Return a path as the user would type it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
