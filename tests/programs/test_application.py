@@ -156,7 +156,8 @@ def test_a_file_from_windows_that_covers_some_images(exported, tmp_path, entries
         {**entry, 'image_id': f'D:\\图片\\{entry["image_id"]}'} for entry in entries if entry['image_id'] != '02.jpg'
     ]
     outcome = check_results(exported, tmp_path, some, FEW_IMAGES[:4], 'gbk')
-    assert (outcome.exit_code, [stage['summary']['samples'] for stage in outcome.report['stages']]) == (0, [4, 3])
+    assert (outcome.exit_code, [stage['summary']['samples'] for stage in outcome.report['stages']]) == (3, [4, 3])
+    assert (outcome.stage['summary']['share'], 'no entry for 1 image' in outcome.stage['reason']) == (1, True)
     assert outcome.stage['not_checked'][0].startswith('1 of 4 images (02.jpg)')
 
 

@@ -85,8 +85,10 @@ class ResultsModel(UsersProgram):
 
     def _doubt_cut_off(self, evidence: Evidence) -> str | None:
         cut_off = evidence.comparator.criteria.score_threshold
+        absent, reference, threshold = self._coverage
         found = [evidence.reference[name] for name in evidence.names]
-        covered, objects = _count(found, cut_off), _count(found, self._coverage.threshold)
+        found += [reference[name] for name in absent if name in reference]
+        covered, objects = _count(found, cut_off), _count(found, threshold)
         if covered >= _LEAST_COVERED * objects:
             return None
         return (
