@@ -20,7 +20,6 @@ from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import check_ids
 from mmdeploy_parity.files import absolute, require_file
 from mmdeploy_parity.repair.budget import Budget
-from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.results.report import Report
 from mmdeploy_parity.runners.module import evaluating
 from mmdeploy_parity.runtimes.own import Runtime
@@ -52,6 +51,8 @@ def check_module(
     bundle: str | Path | None = None,
     recorded: str | Path | None = None,
     rknn_python: str | Path | None = None,
+    max_accepted_loss: float | None = None,
+    verbose: bool = False,
 ) -> Report:
     """Compare a module with its ONNX export and its RKNN build, print the summary, and write the report.
 
@@ -74,6 +75,8 @@ def check_module(
         bundle: A folder in which to write what it takes to run the check on a board.
         recorded: The folder with the outputs that a board recorded.
         rknn_python: An interpreter that has rknn-toolkit2.
+        max_accepted_loss: The share of the results that the accepted causes may harm. By default 0.5.
+        verbose: Whether to print each step, and every figure of the report.
 
     Returns:
         The content of ``report.json``. A model that differs raises nothing: read ``verdict``.
@@ -90,7 +93,10 @@ def check_module(
     if fix and not explain:
         raise InputError('fix=True repairs the causes that it finds, so it cannot go with explain=False.')
     accepted = accept if isinstance(accept, str) else list(accept)
-    options = dict(accept=accepted, explain=explain, explain_seconds=explain_seconds, rknn_python=rknn_python)
+    options: dict[str, Any] = dict(
+        accept=accepted, explain=explain, explain_seconds=explain_seconds, rknn_python=rknn_python
+    )
+    options.update(max_accepted_loss=max_accepted_loss, verbose=verbose)
     settings = parse_settings(ParitySettings, options, 'check_module')
     check_ids(settings.accept, detectors=False)
     file = require_file(onnx_file, 'ONNX model') if onnx_file else None
@@ -106,5 +112,5 @@ def check_module(
         else:
             mention_earlier_repair(run, run.folder.path)
             check.check(run)
-    Terminal().summary(run.report, run.folder.page)
+    run.print_summary()
     return run.report

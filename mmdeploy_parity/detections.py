@@ -8,6 +8,8 @@ import numpy as np
 
 # Scores run from 0 to 1, and int8 can overshoot by a few steps.
 HIGHEST_SCORE = 1.05
+# How many of the candidates are kept that a limit on their number has cut off.
+MAX_RUNNERS_UP = 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Detections:
     """Boxes ``(x1, y1, x2, y2)`` with their scores, labels and, for instance segmentation, masks.
 
     Attributes:
-        suppressed: The candidates that NMS removed, where they are known. They tell a tie from a fault.
+        suppressed: The candidates that NMS or the limit on their number removed, where they are known. They tell a
+            tie from a fault.
         finite: Whether the model's raw outputs were free of NaN and infinity, which post-processing can hide.
     """
 

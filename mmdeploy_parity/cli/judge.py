@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmdeploy_parity.cli.common import execute
+from mmdeploy_parity.cli.common import add_verbose_argument, execute
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute
 
@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='DIR',
         help='where the new report goes (default: RUN_judged, or OTHER_judged)',
     )
+    add_verbose_argument(parser)
 
 
 def run(options: argparse.Namespace) -> int:

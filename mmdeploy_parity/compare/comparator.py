@@ -129,7 +129,7 @@ class Comparator(ABC, Generic[P]):
         raise NotImplementedError(f'Stored {self.kind} cannot be read back.')
 
     def signals(self, prediction: P) -> Sequence[np.ndarray]:
-        """Return the numbers by which a prediction could tell one sample from another."""
+        """Return the numbers by which a prediction could tell one sample from another, other than by its size."""
         return []
 
     def unused_limits(self, overrides: Tolerance | None) -> list[str]:
@@ -181,14 +181,19 @@ class Comparator(ABC, Generic[P]):
             )
         return Judgement('inconclusive', reason, summary, judgement.gap)
 
+    def following(self, names: Sequence[str], reference: Mapping[str, P], converted: Mapping[str, P]) -> float | None:
+        """Return how much of the reference's change from sample to sample the converted model makes too."""
+        some = spread_over(names, _CONTROL_SAMPLES)
+        return max(
+            slopes((self.signals(reference[name]), self.signals(converted[name])) for name in some), default=None
+        )
+
     def _control(
         self, names: Sequence[str], reference: Mapping[str, P], converted: Mapping[str, P], summary: Summary
     ) -> Control:
         """Hold each sample's result against another's reference, unless the results plainly follow their own."""
-        some = spread_over(names, _CONTROL_SAMPLES)
-        found = slopes((self.signals(reference[name]), self.signals(converted[name])) for name in some)
-        control = Control(samples=len(names), following=max(found, default=None))
-        if max(found, default=0) >= FOLLOWS:
+        control = Control(samples=len(names), following=self.following(names, reference, converted))
+        if (control.following or 0) >= FOLLOWS:
             return control
         if self.decide(summary, leans=True).fails:
             # Wrong results fail under this tolerance too, but `judge` may apply a wider one to these figures.

@@ -14,7 +14,7 @@ T = TypeVar('T')
 # A model ignores its input if it makes less than this share of the reference's changes.
 FOLLOWS = 0.25
 
-_MOST_VALUES = 1 << 14
+_MOST_VALUES = 1 << 12
 # Values that vary by a smaller share of their size differ only by fp32's rounding.
 _ROUNDING = 3e-7
 _NOISY_TRIES = 4
@@ -37,20 +37,39 @@ def slopes(samples: Iterable[tuple[Arrays, Arrays]]) -> list[float]:
 
     That is the slope of a regression, which neither noise nor a constant error lowers.
     """
-    groups: defaultdict[tuple, list[np.ndarray]] = defaultdict(list)
+    groups: defaultdict[tuple, _Regression] = defaultdict(_Regression)
     for reference, converted in samples:
         for position, (ours, theirs) in enumerate(zip(reference, converted)):
             if ours.size and ours.size == theirs.size:
-                groups[position, ours.shape].append(np.stack([_thinned(ours), _thinned(theirs)]))
-    found = []
-    for rows in groups.values():
-        values = np.stack(rows)
-        if not np.isfinite(values).all():
-            continue
-        ours, theirs = (values - values.mean(axis=0)).swapaxes(0, 1)
-        if (np.abs(ours) > _ROUNDING * np.abs(values[0, 0])).any():
-            found.append(float(np.sum(ours * theirs) / np.sum(ours * ours)))
-    return found
+                groups[position, ours.shape].add(np.stack([_thinned(ours), _thinned(theirs)]))
+    return [group.slope for group in groups.values() if group.varies]
+
+
+class _Regression:
+    """Running sums of the changes since the first sample, so that a large offset does not swallow the digits."""
+
+    def __init__(self) -> None:
+        self.varies = False
+        self._count = 0
+        self._first = self._sums = np.zeros(0)
+        self._products = np.zeros(2)
+
+    def add(self, both: np.ndarray) -> None:
+        """Take the reference's values in one row, and the converted model's in another."""
+        if not np.isfinite(both).all():
+            return
+        if not self._count:
+            self._first, self._sums = both, np.zeros_like(both)
+        changes = both - self._first
+        self.varies |= bool((np.abs(changes[0]) > _ROUNDING * np.abs(self._first[0])).any())
+        self._count += 1
+        self._sums += changes
+        self._products += changes @ changes[0]
+
+    @property
+    def slope(self) -> float:
+        variance, covariance = self._products - self._sums @ self._sums[0] / self._count
+        return float(covariance / variance) if variance > 0 else 0.0
 
 
 def altered(arrays: Arrays) -> Iterator[list[np.ndarray]]:

@@ -164,9 +164,8 @@ class DetectionComparator(Comparator[Detections]):
         return decide(summary, self.criteria, leans=leans)
 
     def signals(self, prediction: Detections) -> Sequence[np.ndarray]:
-        """Sums, since the order and the number of boxes are free."""
-        weights = np.where(prediction.scores >= self.criteria.score_threshold, prediction.scores, 0).astype(np.float64)
-        return [weights @ prediction.boxes, np.array(weights.sum())]
+        """A sum, since the order and the number of boxes are free. Boxes would vary with the image's size alone."""
+        return [np.array(prediction.scores[prediction.scores >= self.criteria.score_threshold].sum(dtype=np.float64))]
 
     def is_close_call(self, summary: DetectionSummary) -> bool:
         return summary.too_close_to_call

@@ -39,12 +39,22 @@ def weigh_harm(harm: Harm, detections: int, tolerance: Tolerance, weighing: Weig
     _weigh_cuts(harm, detections, tolerance, weighing)
     _weigh_boxes(harm, tolerance, weighing)
     _weigh_scores(harm, tolerance, weighing)
+    return _agreement(harm)
+
+
+def _agreement(harm: Harm) -> str:
+    """Say what became of every object, in counts that add up."""
     mean_iou = f', at a mean IoU of {1 - harm.overlap_error.value:.2f}' if harm.overlap_error else ''
-    agreement = f'{harm.kept} of {harm.objects} objects are kept{mean_iou}'
-    lost, invented = (share.value if share else 0 for share in (harm.loss, harm.invention))
-    if not (lost or invented):
-        return f'{agreement}, and none is invented.'
-    return f'{agreement}. Beyond rounding, {lost:.1%} are lost and {invented:.1%} invented; {limit:.0%} is allowed.'
+    kept = f'{harm.kept} of {harm.objects} objects are kept{mean_iou}'
+    invented = f'{_are(harm.invented) if harm.invented else "none is"} invented'
+    at_a_cut = harm.objects - harm.kept - harm.lost - harm.relabelled
+    counts = {'lost': harm.lost, 'relabelled': harm.relabelled, 'tipped over a cut by rounding': at_a_cut}
+    fates = [f'{_are(count)} {fate}' for fate, count in counts.items() if count]
+    return f'{kept}; {", ".join(fates)}, and {invented}.' if fates else f'{kept}, and {invented}.'
+
+
+def _are(count: int) -> str:
+    return '1 is' if count == 1 else f'{count} are'
 
 
 def _counted(share: Estimate, everything: int) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmdeploy_parity.compare.boxes import box_iou, boxes_agree, corner_shift
 from mmdeploy_parity.compare.pairing import row_blocks
-from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.detections import MAX_RUNNERS_UP, Detections
 from mmdeploy_parity.results.detections import SelectionRules
 from mmdeploy_parity.settings import Tolerance
 
@@ -42,7 +42,8 @@ class Ties:
 
     def explain_gain(self, index: int) -> bool:
         """Whether the converted model may have kept this box of its own by rounding."""
-        return self._at_a_cut(float(self._converted.scores[index]), self._reference) or self._won_in_nms(index)
+        is_at_a_cut = self._at_a_cut(float(self._converted.scores[index]), self._reference)
+        return (is_at_a_cut and self._may_be_a_candidate(index)) or self._won_in_nms(index)
 
     def explain_swap(self, reference_index: int, converted_index: int) -> bool:
         """Whether two paired boxes differ because they are two candidates, of which each model kept one."""
@@ -55,6 +56,18 @@ class Ties:
             return True
         is_full = len(other_side) > 0 and len(other_side) == self._rules.max_count
         return is_full and abs(score - other_side.scores.min()) <= self._tie_width()
+
+    def _may_be_a_candidate(self, index: int) -> bool:
+        """A box that wins a tie in rank is one that the reference had too. A moved box has the same score."""
+        box, known = self._converted.take(np.array([index])), self._reference.suppressed
+        # Lower precisions reorder more candidates than are kept, and those under the floor are not kept at all.
+        is_exact = self._tolerance.min_iou is None
+        is_at_floor = abs(box.scores[0] - self._rules.score_floor) <= self._score_slack
+        if not known or not self._rules.knows_runners_up or not is_exact or is_at_floor:
+            return True
+        if np.count_nonzero(np.abs(known.scores - box.scores[0]) <= self._tie_width()) >= MAX_RUNNERS_UP:
+            return True  # More may tie than were kept.
+        return bool(self._agreement(known, box).any())
 
     def _lost_in_nms(self, box: Detections) -> bool:
         if self._rules.nms_iou is None:

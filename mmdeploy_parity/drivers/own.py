@@ -11,7 +11,6 @@ from mmdeploy_parity.check.conclude import without_outputs
 from mmdeploy_parity.check.pipeline import check_model
 from mmdeploy_parity.check.run import open_run
 from mmdeploy_parity.errors import InputError, RunnerError
-from mmdeploy_parity.report.terminal import Terminal
 from mmdeploy_parity.results.report import Report
 from mmdeploy_parity.runtimes.own import OwnModel, Runtime
 from mmdeploy_parity.settings import ParitySettings, Tolerance, parse_settings
@@ -57,5 +56,5 @@ def check_task(
         except RunnerError as error:
             result = without_outputs(blank, run.explain_error(error), crashed=True)
         run.finish(result)
-    Terminal().summary(run.report, run.folder.page)
+    run.print_summary()
     return run.report

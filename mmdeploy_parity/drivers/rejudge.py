@@ -24,6 +24,8 @@ from mmdeploy_parity.store.stored_run import StoredRun
 
 UNSTATED = 'Unknown: the stored run does not say.'
 
+_MENDED = '_accepted.npz'
+
 
 class Changes(Settings):
     """What replaces the stored settings, for the stages after one step or for all."""
@@ -83,7 +85,7 @@ def _refuse_unused_limits(stages: Sequence[StageResult], changes: Changes) -> No
 def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: Run) -> StageResult:
     stage = old.model_copy(deep=True)
     stage.not_checked = old.not_checked or [UNSTATED]
-    stage.attachments = [item for item in old.attachments if not item.path]
+    stage.attachments = [item for item in old.attachments if item.text]
     if old.error or not old.tolerance:  # A crash, or a stage that keeps nothing to judge.
         return stage
     if changes.after in (None, stage.after):
@@ -93,7 +95,7 @@ def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: R
         if shown.thumbnail and not comparator.packs_all:
             stored.copy(shown.thumbnail, run.files)
     if comparator.packs_all and stage.outputs:
-        for file in (stage.outputs.reference, stage.outputs.converted, stage.outputs.samples):
+        for file in (stage.outputs.reference, stage.outputs.converted, stage.outputs.samples, shipped_file(stage)):
             stored.copy(file, run.files)
         sides = (stored.predictions(file, comparator) for file in (stage.outputs.reference, stage.outputs.converted))
         judgement = judge_stored(stage, *sides, stored=stored, run=run)
@@ -114,7 +116,8 @@ def _what_still_holds(old: StageResult, stage: StageResult, judgement: Judgement
     widened = getattr(judgement.summary, 'disagreeing', 0) > getattr(old.summary, 'disagreeing', 0)
     explanation = Explanation(old.causes, old.ladder, old.layers)
     explanation.unexplained = old.verdict != 'fail' or old.unexplained or widened
-    if verdict == 'pass' and old.verdict != 'pass':
+    failed_only_by_loss = old.loses_too_much and not (old.unexplained or old.causes_with('proven'))
+    if verdict == 'pass' and old.verdict != 'pass' and not failed_only_by_loss:
         explanation = Explanation([cause for cause in old.causes if cause.status == 'accepted'])
         stage.attachments = []
         if named := ', '.join(cause.id for cause in old.causes if cause.status == 'proven'):
@@ -128,6 +131,13 @@ def _what_still_holds(old: StageResult, stage: StageResult, judgement: Judgement
         before, now = (f'Scores below {threshold or 0:g}' for threshold in (old.score_threshold, stage.score_threshold))
         stage.not_checked = [text.replace(before, now) for text in stage.not_checked]
     return explanation
+
+
+def shipped_file(stage: StageResult) -> str:
+    """Name the converted model's own results. Under accepted causes, the verdict rests on a mended copy of them."""
+    assert stage.outputs
+    mended = stage.outputs.converted
+    return f'{mended.removesuffix(_MENDED)}.npz' if mended.endswith(_MENDED) else mended
 
 
 def judge_stored(

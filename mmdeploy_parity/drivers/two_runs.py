@@ -8,7 +8,7 @@ from dataclasses import replace
 from mmdeploy_parity.check.conclude import conclude, without_outputs
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.kinds import comparator_of
-from mmdeploy_parity.drivers.rejudge import Changes, judge_stored, take_over
+from mmdeploy_parity.drivers.rejudge import Changes, judge_stored, shipped_file, take_over
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.accuracy import Accuracy
@@ -117,9 +117,9 @@ def _compare(
     }
     ours = second.samples(old.outputs.samples)
     before, pytorch = (
-        first.predictions(name, comparator) for name in (baseline.outputs.converted, baseline.outputs.reference)
+        first.predictions(name, comparator) for name in (shipped_file(baseline), baseline.outputs.reference)
     )
-    converted, left_out = second.predictions(old.outputs.converted, comparator), {*old.left_out}
+    converted, left_out = second.predictions(shipped_file(old), comparator), {*old.left_out}
     reference = {}
     for name in converted:
         twin = theirs.get(_identity(name, ours[name], old)) if name in ours and name not in left_out else None

@@ -12,12 +12,17 @@ Outcome = Literal['matched', 'shifted', 'rescored', 'relabelled', 'missing', 'ex
 
 
 class SelectionRules(Result):
-    """The cuts that a detector makes among its candidates. Rounding can tip a box over any of them."""
+    """The cuts that a detector makes among its candidates. Rounding can tip a box over any of them.
+
+    Attributes:
+        knows_runners_up: Whether the reference's suppressed candidates include those that ``max_count`` cut off.
+    """
 
     score_floor: float = 0.0
     max_count: Optional[int] = None
     nms_iou: Optional[float] = None
     class_agnostic: bool = False
+    knows_runners_up: bool = False
 
 
 class LostGroup(Result):

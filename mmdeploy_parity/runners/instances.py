@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from mmcv.ops import batched_nms
 
-from mmdeploy_parity.detections import Detections, Mask
+from mmdeploy_parity.detections import MAX_RUNNERS_UP, Detections, Mask
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.runners.module import as_array
 from mmdeploy_parity.upstream.mmdet_fixes import batched_nms_replaced, modules_that_call
@@ -44,7 +44,7 @@ class NmsWatcher:
         return result
 
     def suppressed(self, final_boxes: np.ndarray, scale_factor: tuple[float, ...]) -> Detections | None:
-        """Return the strongest suppressed candidates in the final boxes' pixels, if that NMS made those boxes."""
+        """Return the strongest candidates that were suppressed or cut off by rank, if that NMS made the final boxes."""
         if self._last is None or not len(final_boxes) or not len(self._last.kept):
             return None
         boxes, scores, labels, kept = (tensor.cpu().numpy() for tensor in self._last)
@@ -53,6 +53,7 @@ class NmsWatcher:
             if np.allclose(boxes[kept[0]] / scale, final_boxes[0], atol=1e-2):
                 losers = np.setdiff1d(np.arange(len(scores)), kept)
                 strongest = losers[np.argsort(-scores[losers])[:MAX_SUPPRESSED]]
+                strongest = np.concatenate([strongest, kept[len(final_boxes) :][:MAX_RUNNERS_UP]])
                 return Detections(boxes[strongest] / scale, scores[strongest], labels[strongest].astype(np.int64))
         return None
 

@@ -71,4 +71,5 @@ class ReferenceDetector:
             max_count=test_cfg.get('max_per_img'),
             nms_iou=nms.get('iou_threshold') if nms.get('type', 'nms') == 'nms' else None,
             class_agnostic=nms.get('class_agnostic', False),
+            knows_runners_up='max_per_img' in test_cfg,
         )

@@ -15,6 +15,7 @@ from mmdeploy_parity.compare.comparator import Judgement, P
 from mmdeploy_parity.compare.raw import are_finite
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.explanation import Explanation
+from mmdeploy_parity.explain.status import carried_over
 from mmdeploy_parity.files import read_text
 from mmdeploy_parity.results.explanation import Finding, LadderStep
 from mmdeploy_parity.runners.engine import Arrays
@@ -136,9 +137,7 @@ class RecordedModel(ConvertedModel):
             # NaN equals nothing, not even the simulator's NaN on the same samples.
             gap = finding.experiment.gap_with if finding.experiment else None
             is_shared = broken > 0 and gap is not None and gap.non_finite_samples == broken
-            if finding.status == 'proven' and not is_shared:
-                finding = finding.model_copy(update={'status': 'suspected'})
-            findings.append(finding)
+            findings.append(finding if is_shared else carried_over(finding, "the board's own arithmetic"))
         return replace(explanation, findings=findings)
 
     def remarks(self, evidence: Evidence, judgement: Judgement, findings: Sequence[Finding]) -> Explanation:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -70,9 +70,10 @@ def read_results(
     _require_one_folder_each(ids, file)
     if not tables:
         rule = "Without a COCO file as --test-img, it is the file's name" if image_ids is None else 'The ids look like'
-        raise InputError(
-            f'No image_id in {file} is that of a test image: the first is {foreign[0]}. {rule}: {next(iter(names))}'
-        )
+        example = samples[0].name if image_ids is None else next(iter(names))
+        raise InputError(f'No image_id in {file} is that of a test image: the first is {foreign[0]}. {rule}: {example}')
+    if image_ids is None:
+        _refuse_counted_ids(rows, foreign, [sample.name for sample in samples if sample.name not in tables], file)
     label_of = _labeller(categories)
     arrays = {sample.name: np.array(tables[sample.name]) for sample in samples if sample.name in tables}
     used = {int(category) for table in arrays.values() for category in table[:, 5]}
@@ -119,18 +120,30 @@ def _key(image_id: Any) -> str:
 
 
 def _by_file_name(samples: Sequence[ImageSample]) -> dict[str, str]:
-    """Return the samples' names by each spelling that only one of them has."""
-    spellings = [(spelling, sample.name) for sample in samples for spelling in _spellings(sample)]
-    counts = Counter(spelling for spelling, _ in spellings)
-    unique = {spelling: name for spelling, name in spellings if counts[spelling] == 1}
-    return {**unique, **{sample.name: sample.name for sample in samples}}
+    """Return the samples' names by each spelling that only one of them has. The more exact spellings prevail."""
+    names: dict[str, str] = {}
+    for spell in (_number, lambda path: readable_name(path.stem), lambda path: readable_name(path.name)):
+        spellings = [(spell(sample.path), sample.name) for sample in samples]
+        counts = Counter(spelling for spelling, _ in spellings)
+        names.update((spelling, name) for spelling, name in spellings if counts[spelling] == 1)
+    return {**names, **{sample.name: sample.name for sample in samples}}
 
 
-def _spellings(sample: ImageSample) -> set[str]:
-    stem = readable_name(sample.path.stem)
-    # A number in JSON has no leading zeros: COCO's 000000000139.jpg has the id 139.
-    number = str(int(stem)) if stem.isdecimal() else stem
-    return {sample.name, readable_name(sample.path.name), stem, number}
+def _number(path: Path) -> str:
+    """A number in JSON has no leading zeros: COCO's 000000000139.jpg has the id 139."""
+    return str(int(path.stem)) if path.stem.isdecimal() else readable_name(path.stem)
+
+
+def _refuse_counted_ids(ids: Collection[str], foreign: Sequence[str], absent: Sequence[str], file: Path) -> None:
+    """Ids that count the images, as a COCO file's often do, match the numbers in some file names by accident."""
+    if not (foreign and absent and all(image_id.isdecimal() for image_id in ids)):
+        return
+    if max(map(int, ids)) <= len(ids) + len(absent):
+        raise InputError(
+            f'The image ids in {file} may count the images or be the numbers in their names: no test image has the '
+            f"number {foreign[0]}, and no id is that of {absent[0]}. Write each file's name as its image_id, or give "
+            '--test-img the COCO file that defines the ids.'
+        )
 
 
 def _require_one_folder_each(ids: Mapping[str, Sequence[str]], file: Path) -> None:

@@ -55,11 +55,11 @@ def hand_out(job: Job, evidence: Evidence[Detections]) -> list[Attachment]:
         return [Attachment(title=CONTRACT_TITLE, text=text), Attachment(title=SCRIPT, text=withheld)]
     interface = _interface(job, model, program)
     try:
-        text = _Script(job, evidence, program, interface).hand_over(_folder_beside(job))
+        handed = _Script(job, evidence, program, interface).hand_over(_folder_beside(job))
     except _WithheldError as error:
         withdraw_script(job)
-        text = f'Not written: {error}'
-    return [Attachment(title=CONTRACT_TITLE, text=contract(program, interface)), Attachment(title=SCRIPT, text=text)]
+        handed = Attachment(title=SCRIPT, text=f'Not written: {error}')
+    return [Attachment(title=CONTRACT_TITLE, text=contract(program, interface)), handed]
 
 
 def _preprocessor(job: Job) -> Mapping:
@@ -119,7 +119,7 @@ class _Script:
         if isinstance(model, HostedModel):
             self._require_plain_build(model)
 
-    def hand_over(self, beside: OwnedFolder | None) -> str:
+    def hand_over(self, beside: OwnedFolder | None) -> Attachment:
         """Check the script and write it, and return what the user should know about it."""
         files = self._job.run.files
         folder = beside if beside and self._can_hold(beside) else files
@@ -135,7 +135,8 @@ class _Script:
             lines.append("It ran with the ONNX model. Its call of the board's runtime has not been run.")
         if 'masks' in self._interface.outputs:
             lines.append('It gives boxes, and no masks.')
-        return '\n'.join([str(folder.path / SCRIPT), *lines])
+        path = str(folder.path / SCRIPT)
+        return Attachment(title=SCRIPT, text='\n'.join([path, *lines]), path=path)
 
     def _can_hold(self, folder: OwnedFolder) -> bool:
         file = folder.path / SCRIPT

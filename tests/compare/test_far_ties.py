@@ -8,6 +8,7 @@ from mmdeploy_parity.compare.detections import DetectionComparator
 from mmdeploy_parity.compare.final.keypoints import FinalKeypoints, stored_keypoints
 from mmdeploy_parity.compare.measures.base import View
 from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.results.detections import SelectionRules
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.tasks.meaning import Meaning
 from tests.properties.results import right_results
@@ -86,3 +87,15 @@ def test_a_decoders_weakest_box_is_not_excused_in_a_far_place():
     comparator = DetectionComparator(Criteria(Tolerance.for_precision('fp16')))
     judgement = judge(comparator, map(found, reference), map(found, converted))
     assert (judgement.passes, judgement.summary.harm.lost, judgement.summary.harm.invented) == (False, 1, 1)
+
+
+@pytest.mark.parametrize(('place', 'verdict'), [(500, 'pass'), (700, 'fail')])
+def test_the_last_of_a_full_list_ties_only_with_a_runner_up_of_the_reference(place, verdict):
+    def row_of_boxes(*lefts, **more):
+        boxes = np.array([[left, 0, left + 20, 20] for left in lefts], np.float32)
+        return Detections(boxes, np.full(len(lefts), 0.6), np.zeros(len(lefts), int), **more)
+
+    lefts = range(0, 300, 30)
+    comparator = DetectionComparator(Criteria(rules=SelectionRules(max_count=10, knows_runners_up=True)))
+    reference = row_of_boxes(*lefts, suppressed=row_of_boxes(500))
+    assert judge(comparator, [reference], [row_of_boxes(*lefts[1:], place)]).verdict == verdict

@@ -20,11 +20,11 @@ IMAGES = FEW_IMAGES[:4]
 YOLOV3 = Case.of('yolov3')
 
 
-def stored(outcome):
-    """Return PyTorch's results in a run's first stage, by the image's name."""
+def stored(outcome, side):
+    """Return one side's results in a run's first stage, by the image's name."""
     opened = StoredRun.open(outcome.report_dir)
     stage = opened.report.stages[0]
-    return opened.predictions(stage.outputs.reference, comparator_of(stage))
+    return opened.predictions(getattr(stage.outputs, side), comparator_of(stage))
 
 
 def verdicts(outcome):
@@ -48,7 +48,7 @@ def plain(exported, tmp_path_factory):
 
 @pytest.fixture(scope='module')
 def right(plain):
-    found = stored(plain)
+    found = stored(plain, 'converted')
     return {name: dict(boxes=one.boxes, scores=one.scores, labels=one.labels) for name, one in found.items()}
 
 
@@ -78,9 +78,9 @@ def emptied(results):
     return {**results, name: {key: values[:0] for key, values in results[name].items()}}
 
 
-# Each comes with a cause that is near it, and must not excuse it.
+# A cause that is near a corruption must not excuse it. Tiny boxes all lie within half a pixel of any fractions.
 CORRUPTIONS = {
-    'labels': (changed('labels', lambda labels: labels + 2), 'app_label_offset'),
+    'labels': (changed('labels', lambda labels: labels + 2), None),
     'scores': (changed('scores', lambda scores: 100 * scores), None),
     'places': (changed('boxes', lambda boxes: boxes / 1000), 'app_box_format'),
     'missing image': (emptied, None),
@@ -122,10 +122,15 @@ def test_a_cut_off_that_leaves_few_objects_does_not_pass(right, check, tmp_path)
     assert (stage['verdict'], 'no score below' in stage['reason']) == ('inconclusive', True)
 
 
-def test_paths_that_end_alike_are_refused(right, check, tmp_path):
-    rows = entries(right, lambda name: f'day/{name}') + entries(right, lambda name: f'night/{name}')
-    outcome = check('--results', write_results(tmp_path, rows))
-    assert (outcome.exit_code, 'either could be' in outcome.report['error']) == (2, True)
+def test_an_accepted_cause_that_harms_every_result_fails_unless_that_is_allowed(right, plain, check, tmp_path):
+    results = write_results(tmp_path, entries(changed('labels', lambda labels: labels + 1)(right)))
+    outcome = check('--results', results, '--accept', 'app_label_offset')
+    assert (outcome.exit_code, outcome.stage['accepted_loss']) == (1, 1)
+    judged = Outcome(run('judge', outcome.report_dir), tmp_path / 'report_judged')
+    assert (judged.exit_code, judged.stage['accepted_loss'], judged.stage['unexplained']) == (1, 1, False)
+    assert run('judge', outcome.report_dir, '--tolerance', 'max_accepted_loss=1') == 0
+    # Two runs are compared as they ship, and not with their accepted causes undone.
+    assert run('judge', plain.report_dir, judged.report_dir) == 1
 
 
 def edited_copy(outcome, folder, file, edit):
@@ -168,7 +173,7 @@ def test_an_application_fails_on_the_image_that_is_corrupted(case, stock, read, 
     monkeypatch.chdir(ROOT)
     deployed = case.deploy(tmp_path / 'out', '--no-explain', images=IMAGES[:2])
     assert verdicts(deployed) == [stock]
-    right = {name: read(found) for name, found in stored(deployed).items()}
+    right = {name: read(found) for name, found in stored(deployed, 'reference').items()}
     results = {**right, IMAGES[0].name: corrupt(right[IMAGES[0].name])}
     files = [tmp_path / 'out' / 'end2end.onnx']
     outcome = case.check(files, tmp_path / 'report', *app(results), '--no-explain', images=IMAGES[:2])

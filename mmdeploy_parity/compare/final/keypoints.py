@@ -43,6 +43,10 @@ class FinalKeypoints(FinalComparator, KeypointComparator):
         has_scores = np.array(scores.size > 0)
         return [points, scores if has_scores else np.ones(points.shape[:2]), size, spreads, has_scores]
 
+    def signals(self, prediction: Arrays) -> Arrays:
+        """The places would vary with the object's box alone."""
+        return prediction[1:2]
+
     def further_numbers(self, ours: Arrays, theirs: Arrays) -> tuple[np.ndarray, np.ndarray]:
         count = int(ours[4] and theirs[4])  # A program need not return scores.
         return ours[1][..., None][..., :count], theirs[1][..., None][..., :count]

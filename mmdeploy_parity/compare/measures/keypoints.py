@@ -79,6 +79,9 @@ class KeypointComparator(TaskComparator):
             further = np.concatenate([further, scores[..., None]], axis=-1)
         return [points, scores, np.array((view.image or (1, 1))[::-1], np.float64), further]
 
+    def signals(self, prediction: Arrays) -> Arrays:
+        return [prediction[0] / prediction[2]] if len(prediction) >= self.parts else []
+
     def further_numbers(self, ours: Arrays, theirs: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Return what each side says of a point beside its place, as ``(batch, points, numbers)``."""
         return ours[3], theirs[3]
