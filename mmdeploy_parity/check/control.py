@@ -44,6 +44,8 @@ def input_limits(evidence: Evidence) -> list[Limit]:
         return []
     try:
         feed = [np.asarray(array) for array in evidence.task.feed(evidence.samples[0])]
+        if any(array.dtype.kind not in 'fiub' for array in feed):  # Such as text, which cannot be altered blindly.
+            return []
         outputs = [np.array(output) for output in engine(feed)]
         if not all(are_identical(outputs, engine(other)) for other in altered(feed)):
             return []

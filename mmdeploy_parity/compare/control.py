@@ -77,6 +77,7 @@ def altered(arrays: Arrays) -> Iterator[list[np.ndarray]]:
     yield [np.flip(array).copy() for array in arrays]
     yield [np.zeros_like(array) for array in arrays]
     yield [_mirrored(array) for array in arrays]
+    yield [_raised(array) for array in arrays]  # The others leave an array of zeros as it is.
     generator = np.random.default_rng(0)
     for _ in range(_NOISY_TRIES):
         yield [_noise(array, generator) for array in arrays]
@@ -98,6 +99,12 @@ def _mirrored(array: np.ndarray) -> np.ndarray:
         return array
     values = array.astype(np.float64)
     return np.asarray(values.max() + values.min() - values).astype(array.dtype)
+
+
+def _raised(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind == 'b':
+        return np.asarray(~array)
+    return np.asarray(array + 1, array.dtype) if array.dtype.kind in 'fiu' else array
 
 
 def _noise(array: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +12,13 @@ import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Rung, Task
 from mmdeploy_parity.compare.comparator import Comparator, Criteria, Judgement
+from mmdeploy_parity.compare.control import altered
 from mmdeploy_parity.compare.measures.base import View
-from mmdeploy_parity.compare.tensors import TensorComparator
-from mmdeploy_parity.errors import InputError, MalformedOutputError
+from mmdeploy_parity.compare.tensors import TensorComparator, relative_l2
+from mmdeploy_parity.compare.weighing import TENTH
+from mmdeploy_parity.errors import InputError, MalformedOutputError, RunnerError, log_error
 from mmdeploy_parity.graph.probabilities import squashing_operators
+from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runners.onnx import load_graph
 from mmdeploy_parity.samples.images import ImageSample
@@ -67,7 +70,7 @@ class TensorTask(Task):
         return self.meaning.read(outputs, self._view(sample))
 
     def probe(self, evidence: Evidence, judgement: Judgement) -> Probing:
-        return Probing(limits=self.meaning.control.limits())
+        return Probing(limits=[*self.meaning.control.limits(), *self._frozen_outputs(evidence)])
 
     def picture(self, sample: Any) -> np.ndarray | None:
         return sample.image and sample.image.read()
@@ -82,6 +85,24 @@ class TensorTask(Task):
         if unread := [names[n] if n < len(names) else f'output {n}' for n in self.meaning.unread]:
             sentences.append(f'The outputs that the task does not read: {", ".join(unread)}.')
         return sentences + self.meaning.not_checked()
+
+    def _frozen_outputs(self, evidence: Evidence) -> list[Limit]:
+        """An output that was traced as a constant is right on the export's sample, so try another input too."""
+        engine, sample = evidence.converted.rung.engine, evidence.samples[0]
+        if engine is None or evidence.comparator.criteria.samples_differ or not isinstance(sample, TensorSample):
+            return []
+        flipped = replace(sample, inputs=lambda: next(altered(sample.inputs())))
+        try:
+            expected = zip(self.reference_outputs(sample), self.reference_outputs(flipped))
+            found = zip(engine(self.feed(sample)), engine(self.feed(flipped)))
+        except (InputError, RunnerError) as error:  # Not every model takes its inputs in another order.
+            log_error(error)
+            return []
+        for name, ours, theirs in zip(evidence.converted.model.output_names(), expected, found):
+            if np.array_equal(*theirs) and relative_l2(*ours) > TENTH:
+                reason = f"{name} stays the same on another input, and the reference's does not. Give more samples."
+                return [Limit(verdict='inconclusive', reason=reason)]
+        return []
 
     def _reference_prediction(self, sample: Any) -> Any:
         outputs = self.reference_outputs(sample)

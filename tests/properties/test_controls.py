@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import softmax
 
+from mmdeploy_parity.api import Runtime, check_module, check_task
 from mmdeploy_parity.check.control import IGNORES_INPUT
-from mmdeploy_parity.drivers.own import check_task
-from mmdeploy_parity.runtimes.own import Runtime
 from tests.properties.own import Given, check, unlike_inputs
 from tests.properties.results import FORMS, right_results
 
@@ -52,3 +52,20 @@ def test_a_frozen_model_does_not_pass_on_the_sample_that_it_was_traced_with(tmp_
     task = Given('classification', lambda result: result, lambda _, output: output)
     (stage,) = check_task(task, frozen, [(unlike_inputs(1), scores)], report_dir=tmp_path).stages
     assert (stage.verdict, stage.reason) == ('inconclusive', IGNORES_INPUT)
+
+
+def test_an_input_of_zeros_is_altered_too(tmp_path):
+    right = right_results('classification', 0, 1)
+    assert check(tmp_path, 'classification', right, right, inputs=np.zeros((1, 1), int)).verdict == 'pass'
+
+
+class HalfFrozen(torch.nn.Module):
+    """The tracer cannot see through NumPy, so it stores the second output."""
+
+    def forward(self, x):
+        return 2 * x, torch.from_numpy(x.detach().numpy() + 1)
+
+
+def test_one_frozen_output_does_not_pass_on_the_exports_sample(tmp_path):
+    (stage,) = check_module(HalfFrozen(), [torch.arange(8.0)[None]], report_dir=tmp_path).stages
+    assert (stage.verdict, 'stays the same on another input' in stage.reason) == ('inconclusive', True)
