@@ -18,7 +18,15 @@ setup(
         'mmdeploy_parity.configs._base_',
     ],
     package_dir={'mmdeploy_parity': 'mmdeploy_parity', 'mmdeploy_parity.configs': 'configs'},
-    package_data={'mmdeploy_parity': ['py.typed', 'report/templates/*', 'tasks/detection/*.jinja', '*.json']},
+    package_data={
+        'mmdeploy_parity': [
+            'py.typed',
+            'report/templates/*',
+            'tasks/detection/*.jinja',
+            'runtimes/rknn/*.jinja',
+            '*.json',
+        ]
+    },
     # torch, mmcv, mmdet and mmdeploy are left out on purpose: their pins conflict with the RKNN toolkit's,
     # and pip must not replace the builds that work on the user's machine.
     install_requires=[

@@ -90,7 +90,8 @@ class Weighing:
         if worst.samples_needed > _MOST_SAMPLES:
             remedy = f'That is so near the limit that it would take over {_MOST_SAMPLES:,} {self._noun}s to settle.'
         else:
-            remedy = f'About {worst.samples_needed:,} {self._noun}s like these would settle it.'
+            more = worst.samples_needed - self._samples
+            remedy = f'About {worst.samples_needed:,} {self._noun}s like these would settle it: {more:,} more.'
         return 'inconclusive', f'{worst.statement} {remedy}'
 
     def _is_over(self, estimate: Estimate, limit: float, statement: str) -> bool:

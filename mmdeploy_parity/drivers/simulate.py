@@ -132,6 +132,8 @@ def simulate(
     feed = calling.fed or (lambda sample: calling.right_feed(built, checker.task.feed(sample)))
     if built.build.batch_size > 1 and (board.bundle or board.recorded):
         raise InputError('A bundle runs one sample at a time. Remove build.rknn_batch_size to check a board.')
+    if built.build.host_tail and board.recorded:
+        raise InputError('A board records the heads. Remove hybrid.host_tail, and judge those with no --task.')
     bundle = Bundle(board.bundle, run.files.inputs) if board.bundle else None
     recording = _read_recording(checker, built, feed, board.recorded) if board.recorded else None
     run.expect(['onnx2rknn', 'to_backend'] if recording else ['onnx2rknn'])

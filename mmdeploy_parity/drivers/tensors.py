@@ -41,10 +41,10 @@ def check_tensors(
     if not repairing:
         mention_earlier_repair(run, run.folder.path)
     try:
-        engine = OnnxEngine(built.onnx)
+        engine = OnnxEngine(built.whole)
     except RunnerError as error:
         raise InputError(f'{onnx_file} cannot serve as the reference. {describe(error)}') from error
-    source = OnnxModel([onnx_file], graph=built.onnx)
+    source = OnnxModel([onnx_file], graph=built.whole)
     checker = Checker(OnnxTask(source, engine, meaning, takes_bgr=samples.takes_bgr), samples.samples, run, settings)
     calling = Calling(samples.fed if fed else None, host_may_normalise=bool(fed), doubts=samples.doubts)
     simulation = simulate(checker, with_raw_pixels_assumed(checker, built), source, calling, board)

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mmdeploy_parity.graph.walk import needed_nodes, node_inputs
-from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs
+from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, opset_of
 
 Values = dict[str, np.ndarray]
 
@@ -27,6 +27,7 @@ class FixedGraph:
 
     def __init__(self, model: onnx.ModelProto, sample: Sequence[np.ndarray]):
         self._model = model
+        self.opset = opset_of(model)
         self.inputs = [value.name for value in graph_inputs(model)]
         self.outputs = [value.name for value in model.graph.output]
         self.nodes: dict[str, onnx.NodeProto] = {}
@@ -61,7 +62,7 @@ class FixedGraph:
         return tensor in self._types and self._types[tensor][0] == onnx.TensorProto.FLOAT
 
     def shape(self, tensor: str) -> tuple[int, ...]:
-        return self._types[tensor][1]
+        return self.constants[tensor].shape if tensor in self.constants else self._types[tensor][1]
 
     def conform(self, tensor: str, array: np.ndarray) -> np.ndarray:
         """Give values the type and the shape that a tensor has in this graph."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from mmdeploy_parity.check.calibration import copy_calibration, write_calibration, write_dataset_list
+from mmdeploy_parity.check.calibration import write_calibration, write_dataset_list
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.deploy import deploy, written_names
+from mmdeploy_parity.drivers.repair.handover import Handover, save_calibration
 from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
@@ -16,7 +19,6 @@ from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.codebases.classification import HEAD_CRASH
 from mmdeploy_parity.explain.causes.crashes import foretell_crash
 from mmdeploy_parity.explain.causes.detector import faithful_repair
-from mmdeploy_parity.explain.programs.slips import POST_PROCESSING, PREPROCESSING
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.repair.price import latency_ms
@@ -29,9 +31,10 @@ from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes import recorded
 from mmdeploy_parity.runtimes.backend import DeployOptions
 from mmdeploy_parity.runtimes.programs import application, results, sdk
+from mmdeploy_parity.runtimes.rknn import convert_script
 from mmdeploy_parity.runtimes.rknn.backend import RknnBackend, calibration_feed
 from mmdeploy_parity.runtimes.rknn.record import find_record
-from mmdeploy_parity.runtimes.rknn.repair.fit import fit_repair, moved_out_of
+from mmdeploy_parity.runtimes.rknn.repair.fit import Fit, fit_repair
 from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.samples.images import ImageSample, find_images
@@ -44,6 +47,9 @@ from mmdeploy_parity.tasks.detection.task import DetectionTask
 
 _MAX_ADDED_TO_CALIBRATION = 200
 _CALIBRATION = 'calibration'
+_EDITED_GRAPH = 'edited.onnx'
+_QUANTISATION = 'backend_config.quantization_config'
+_HOST_NORMALISES = 'As in stock mmdeploy, the host applies mean and std for an fp16 model: see its infer.py.'
 _USERS_PROGRAMS = (application.RUNTIME, results.RUNTIME)
 
 
@@ -58,10 +64,12 @@ class ConfigConversion(Conversion):
         self._graph: Path | None = None
         self._build_changes: list[str] = []
         self._fitted: set[str] = set()
+        self._files = Handover()
 
     @property
     def written_names(self) -> list[str]:
-        return [*CONFIG_NAMES, *written_names(self._job, self._options)]
+        script = [convert_script.NAME] if isinstance(self._job.new_backend(), RknnBackend) else []
+        return [*CONFIG_NAMES, *script, *written_names(self._job, self._options)]
 
     def propose(self, latest: Report, repair: Repairing) -> bool:
         if self._build:  # It was fitted to this very export, which no further change may touch.
@@ -71,26 +79,40 @@ class ConfigConversion(Conversion):
         has_news = self._recipe.extend(
             found_causes(_of_the_model(latest)), self._latest.export, _own_repairs(self._latest)
         )
+        has_news = has_news or self._may_be_stale(latest)
         return avoids_crash or has_news or self._avoids_sdk_crash(latest) or self._fit_build(latest, repair)
 
     def save_and_check(self, recheck: Run, folder: FixedDir) -> None:
         job = self._job
+        if self._graph and self._build and self._build.is_hybrid:  # Its tensors are those of the edited graph.
+            with folder.writing(_EDITED_GRAPH) as file:
+                shutil.copyfile(self._graph, file)
+            self._recipe.deploy_cfg[f'{_QUANTISATION}.edited_onnx'] = str(folder.path / _EDITED_GRAPH)
+        dataset = self._save_calibration(recheck, folder)
+        if dataset:
+            self._recipe.deploy_cfg[f'{_QUANTISATION}.dataset'] = str(dataset)
         deployment = self._save_configs(folder)
-        if self._build and self._build.quantises:
-            rows = copy_calibration(self._build.calibration, folder, _CALIBRATION)
-        elif images := self._calibration_images():
-            rows = write_calibration(images, calibration_feed(deployment), folder, _CALIBRATION, recheck)
-        else:
-            rows = []
-        if rows:
-            dataset = write_dataset_list(rows, folder, _CALIBRATION)
-            self._recipe.deploy_cfg['backend_config.quantization_config.dataset'] = str(dataset)
-            deployment = self._save_configs(folder)
         settings = job.settings.model_copy(update=dict(quant_image_dir=None, app=None, results=None, recorded=None))
         image = job.export_image or job.samples[0]
         self._latest = Job(deployment, settings, recheck, image, original=job, fitted=self._fitted)
         with folder.lending(written_names(self._latest, self._options)):
             deploy(self._latest, image.path, folder.work_dir, self._options, graph=self._graph)
+        self._save_script(recheck, folder, dataset)
+
+    def _save_calibration(self, recheck: Run, folder: FixedDir) -> Path | None:
+        if self._build:
+            return save_calibration(self._build, folder)
+        images = self._calibration_images()
+        if not images:
+            return None
+        rows = write_calibration(images, calibration_feed(self._save_configs(folder)), folder, _CALIBRATION, recheck)
+        return write_dataset_list(rows, folder, _CALIBRATION)
+
+    def _save_script(self, recheck: Run, folder: FixedDir, dataset: Path | None) -> None:
+        files = [Path(file) for stage in recheck.report.stages for file in stage.model_files if file.endswith('.rknn')]
+        record = find_record(files[0]) if len(set(files)) == 1 else None
+        if record:
+            self._files.save(record.build, record.edits, folder, dataset or save_calibration(record.build, folder))
 
     def describe(self, result: RepairResult) -> None:
         result.changes = self._recipe.changes(self._job.deployment)
@@ -99,6 +121,7 @@ class ConfigConversion(Conversion):
             result.model_cfg = str(self._latest.deployment.model_cfg.filename)
             result.price = _price(self._job, self._latest)
             result.price.notes = self._recipe.prices
+        self._files.describe(result)
         if self._build_changes:
             result.attachments.append(Attachment(title='Changes to the build', text='\n'.join(self._build_changes)))
         if self._latest.pipeline_changes:
@@ -132,6 +155,11 @@ class ConfigConversion(Conversion):
             return False
         return self._recipe.add(crash.cause, faithful_repair(job.export, job.export.heads[-1]))
 
+    def _may_be_stale(self, latest: Report) -> bool:
+        """Whether the user's file departs at a known place for no known cause, which a fresh export may end."""
+        exports = [stage for stage in latest.stages if stage.after == 'torch2onnx' and stage.unexplained]
+        return self._latest is self._job and any(layer.departs for stage in exports for layer in stage.layers)
+
     def _avoids_sdk_crash(self, latest: Report) -> bool:
         has_crashed = any(stage.runtime == sdk.RUNTIME and stage.error for stage in latest.stages)
         return has_crashed and self._latest is self._job and bool({PAD_CRASH, HEAD_CRASH} & set(latest.notices))
@@ -162,40 +190,46 @@ class ConfigConversion(Conversion):
         failed = [stage for stage in builds if stage.verdict == 'fail' or stage.leans_to_fail]
         failed = [stage for stage in failed if stage.runtime != recorded.RUNTIME]  # No rebuild can be tried on a board.
         proven = [cause for cause in found_causes(failed, 'accepted') if find_cause(cause).family != 'imitated']
-        of_build = [cause for cause in proven if find_cause(cause).build_repairs]
-        if not (evidence and failed and (of_build or failed[-1].unexplained or failed[-1].leans_to_fail)):
+        model = evidence.converted.model if evidence else None
+        if not (evidence and failed and isinstance(model, SimulatedModel)):
             return False
-        model = evidence.converted.model
-        if not isinstance(model, SimulatedModel):
+        of_build = [cause for cause in proven if model.has_build_repair(find_cause(cause))]
+        if not (of_build or failed[-1].unexplained or failed[-1].leans_to_fail):
             return False
         with repair.run.terminal.step('Repairing the RKNN build'):
-            # mmdeploy's post-processing reads the outputs as they are, so they cannot be split.
-            python = self._job.settings.rknn_python
-            found = fit_repair(
+            fit = fit_repair(
                 evidence,
                 proven,
                 repair.scratch,
                 repair.budget,
-                may_split=False,
-                python=python,
+                doomed=repair.folder.path,
+                may_cut=False,  # mmdeploy's post-processing reads the outputs as they are.
+                python=self._job.settings.rknn_python,
                 progress=Progress(repair.run.terminal),
             )
-        if not (found and found[0].passes and found[0].edited_build.changes):
+        if not (fit and (fit.passes or fit.choice) and fit.edited.changes):
             self.reasons.update(dict.fromkeys(of_build, 'No build that was tried passes.'))
             return False
-        mended, fitted = found
-        before, build = model.built.build, mended.edited_build.build
-        settings = {f'common_config.{key}': new for key, new in build.config.items() if before.config.get(key) != new}
-        if build.fp16_tensors:
-            settings['quantization_config.fp16_tensors'] = build.fp16_tensors
-        self._recipe.deploy_cfg.update({f'backend_config.{key}': value for key, value in settings.items()})
-        for cause in mended.repaired:
-            self._recipe.add(cause, Repair())
-        self._graph = build.onnx_file if build.onnx_file != before.onnx_file else None
-        self._build = moved_out_of(repair.folder.path, build, repair.scratch)
-        self._build_changes = list(mended.edited_build.changes)
-        self._fitted |= fitted
+        self._take(fit, model.built.build)
         return True
+
+    def _take(self, fit: Fit, before: RknnBuild) -> None:
+        build, settings = fit.edited.build, self._recipe.deploy_cfg
+        for key, value in build.config.items():
+            if before.config.get(key) != value:
+                settings[f'backend_config.common_config.{key}'] = value
+        for key in ('fp16_tensors', 'tensor_ranges'):
+            if getattr(build, key) != getattr(before, key):
+                settings[f'{_QUANTISATION}.{key}'] = getattr(build, key)
+        self._files.choice = fit.choice
+        if fit.choice and not build.quantises:
+            settings.update({f'{_QUANTISATION}.do_quantization': False, f'{_QUANTISATION}.dataset': None})
+            self._files.choice = replace(fit.choice, reason=f'{fit.choice.reason} {_HOST_NORMALISES}')
+        for cause in fit.repaired:
+            self._recipe.add(cause, Repair())
+        self._graph = build.onnx_file if fit.edited.has_new_graph else None
+        self._build, self._build_changes = build, list(fit.edited.changes)
+        self._fitted = self._fitted | fit.fitted if build.quantises or not fit.choice else set()
 
 
 def _own_repairs(job: Job) -> Mapping[str, Repair | NoRepair]:
@@ -207,7 +241,7 @@ def _of_the_model(report: Report) -> list[StageResult]:
 
 
 def _is_slip(finding: Finding) -> bool:
-    return finding.status != 'accepted' and finding.where in (PREPROCESSING, POST_PROCESSING)
+    return finding.in_program and finding.status != 'accepted'
 
 
 def _has_own_fault(stage: StageResult) -> bool:

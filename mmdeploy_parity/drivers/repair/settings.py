@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import onnx
-
-from mmdeploy_parity.check.calibration import copy_calibration, write_dataset_list
 from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.drivers.repair import handover
 from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
 from mmdeploy_parity.drivers.simulate import Board, Simulation, simulate
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.repair.price import latency_ms
-from mmdeploy_parity.repair.split import SplitOutputs
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import ConfigChange, RepairResult, Report
-from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
+from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.runtimes.rknn import convert_script
 from mmdeploy_parity.runtimes.rknn.explain.contract import with_graph_layout
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fault, recalibrated
 from mmdeploy_parity.runtimes.rknn.repair.edits import EditedBuild, settings_of
@@ -33,11 +30,9 @@ from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
 from mmdeploy_parity.store.fixed_dir import FixedDir
 from mmdeploy_parity.store.spool import Mapped
 
-_SETTINGS = 'rknn.json'
-
 
 def written_names(onnx_name: str) -> list[str]:
-    return [onnx_name, f'{Path(onnx_name).stem}.rknn', _SETTINGS]
+    return [onnx_name, f'{Path(onnx_name).stem}.rknn', handover.SETTINGS, convert_script.NAME]
 
 
 class SettingsConversion(Conversion):
@@ -52,7 +47,7 @@ class SettingsConversion(Conversion):
         self._first = self._latest = simulation
         self._build = simulation.built.build
         self._changes: list[str] = []
-        self._split: SplitOutputs | None = None
+        self._files = handover.Handover()
         self._fitted: set[str] = set()
         self._has_fitted = False
         self._has_edited_graph = False
@@ -71,12 +66,16 @@ class SettingsConversion(Conversion):
 
     def save_and_check(self, recheck: Run, folder: FixedDir) -> None:
         first = self._first.checker
-        onnx_name, rknn_name, _ = written_names(self._first.built.build.onnx_file.name)
-        settings_file = _save_build(self._build, folder, onnx_name)
+        onnx_name, rknn_name, *_ = written_names(self._first.built.build.onnx_file.name)
+        dataset = handover.save_calibration(self._build, folder)
+        settings_file = handover.save_build(self._build, folder, onnx_name, dataset)
         built = RknnModel(read_build(settings_file, folder.path / onnx_name))
         checker = Checker(first.task, first.samples, recheck, first.settings, fitted=self._fitted)
-        calling = replace(self._first.calling, fed=None, join=self._split.join if self._split else list)
+        calling = replace(self._first.calling, fed=None)
         self._latest = simulate(checker, built, self._first.source, calling, Board(), (folder, rknn_name))
+        repaired = self._latest.evidence and self._latest.evidence.converted.model
+        if isinstance(repaired, SimulatedModel):
+            self._files.save(built.build, repaired.simulator.edits, folder, dataset)
 
     def describe(self, result: RepairResult) -> None:
         first, latest = self._first, self._latest
@@ -85,23 +84,24 @@ class SettingsConversion(Conversion):
             return
         build, checker = repaired.built.build, first.checker
         result.model_files = [str(repaired.files[0]), str(build.onnx_file)]
-        result.rknn_settings = str(build.onnx_file.with_name(_SETTINGS))
+        result.rknn_settings = str(build.onnx_file.with_name(handover.SETTINGS))
+        self._files.describe(result)
         result.changes += _changed_settings(first.built.build, build)
-        contract, code = repaired.contract(checker.task, checker.samples)
-        if self._split:
-            code.text += f'\n{self._split.calling_code}'
+        contract, *codes = repaired.contract(checker.task, checker.samples)
+        for code in codes if build.host_tail else []:
+            code.text += f'\n{handover.JOINING_CODE}'
         if self._changes:
             result.attachments.append(Attachment(title='Changes', text='\n'.join(self._changes)))
-        result.attachments += [contract, code]
+        result.attachments += [contract, *codes]
         for stage in result.stages:  # Their calling code lacks the join.
             stage.attachments = [item for item in stage.attachments if item.path]
         if first.file_bytes:
             result.price.file_bytes = first.file_bytes, latest.file_bytes
         if build.quantises:
-            result.price.layers_out_of_int8 = len(repaired.simulator.kept_in_fp16)
+            result.price.layers_out_of_int8 = len(repaired.simulator.edits.fp16)
         if self._has_edited_graph:
             inputs = checker.task.feed(checker.samples[0])
-            before, after = latency_ms([(OnnxEngine(model.onnx), inputs) for model in (first.built, repaired.built)])
+            before, after = latency_ms([(OnnxEngine(model.whole), inputs) for model in (first.built, repaired.built)])
             result.price.onnxruntime_latency_ms = before, after
 
     def _avoid_crash(self) -> None:
@@ -121,7 +121,7 @@ class SettingsConversion(Conversion):
         if of_call and self._correct_settings(evidence, repair.scratch):
             return
         of_build = [cause for cause in new if cause not in of_call]
-        if stage.verdict != 'fail' and of_build:
+        if not stage.has_gap and of_build:
             self._recalibrate(evidence, of_build, repair.scratch)
         elif not self._has_fitted and (stage.unexplained or stage.leans_to_fail or of_build):
             self._fit(evidence, found, repair)
@@ -149,7 +149,6 @@ class SettingsConversion(Conversion):
             self.causes += warned
 
     def _fit(self, evidence: Evidence, found: list[str], repair: Repairing) -> None:
-        self._has_fitted = True
         python = self._first.checker.settings.rknn_python
         with repair.run.terminal.step('Repairing the RKNN model'):
             fit = fit_repair(
@@ -157,16 +156,18 @@ class SettingsConversion(Conversion):
                 found,
                 repair.scratch,
                 repair.budget,
-                may_split=True,
+                doomed=repair.folder.path,
+                may_cut=True,
                 python=python,
                 progress=Progress(repair.run.terminal),
             )
-        if fit and fit[0].edited_build.changes:
-            mended, fitted = fit
-            self._has_edited_graph = mended.edited_build.build.onnx_file != self._latest.built.build.onnx_file
-            self._split = mended.edited_build.split
-            self._take(mended.edited_build, fitted)
-            self.causes += [cause for cause in mended.repaired if cause not in self.causes]
+        # A build whose calibration is mended may still need the search within int8.
+        self._has_fitted = not (fit and fit.passes and fit.edited.build.quantises) or fit.choice is not None
+        if fit and fit.edited.changes:
+            self._has_edited_graph |= fit.edited.has_new_graph
+            self._files.choice = fit.choice
+            self._take(fit.edited, fit.fitted)
+            self.causes += [cause for cause in fit.repaired if cause not in self.causes]
 
     def _take(self, edited: EditedBuild, fitted: set[str]) -> None:
         self._build = edited.build
@@ -177,17 +178,6 @@ class SettingsConversion(Conversion):
         for cause in map(find_cause, found_causes(latest.stages, 'suspected')):
             if cause.id not in self.causes:
                 self.reasons[cause.id] = f'No repair passed. {cause.advice}' if cause.build_repairs else cause.advice
-
-
-def _save_build(build: RknnBuild, folder: FixedDir, onnx_name: str) -> Path:
-    """Write the ONNX model, the calibration data and the settings, which together are complete."""
-    with folder.writing(onnx_name) as file:
-        onnx.save(load_graph(build.onnx_file), str(file))
-    settings = settings_of(build)
-    if build.quantises:
-        dataset = write_dataset_list(copy_calibration(build.calibration, folder, 'calibration'), folder, 'calibration')
-        settings['build']['dataset'] = dataset.relative_to(folder.path).as_posix()
-    return folder.write_text(_SETTINGS, json.dumps(settings, indent=2) + '\n')
 
 
 def _changed_settings(before: RknnBuild, after: RknnBuild) -> list[ConfigChange]:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # Where a cause lies. Those of the family "imitated" are the ones that PyTorch can take on before anything has run.
 Family = Literal['imitated', 'export', 'feed', 'outputs', 'fp16', 'calibration', 'quantisation', 'operator']
-BuildRepair = Literal['recalibrate', 'edit for fp16', 'split outputs', 'search']
+BuildRepair = Literal['recalibrate', 'edit for fp16', 'search']
 
 
 @dataclass(frozen=True)

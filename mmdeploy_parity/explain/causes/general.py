@@ -135,10 +135,10 @@ class SharedQuantScale(Cause):
     summary = 'Large and small values share one int8 scale'
     family = 'quantisation'
     sign = 'strong'
-    build_repairs = ('split outputs', 'search')
+    build_repairs = ('search',)
     description = 'Values of unlike range share one int8 scale, so the small ones are rounded away.'
     source = 'int8 quantisation, which has one scale for each tensor'
-    advice = 'Make the parts separate outputs and join them on the host, or bring them to one range before joining.'
+    advice = 'Keep the joined tensors in fp16, end the model before they are joined, or bring the parts to one range.'
 
 
 class CalibrationTooSmall(CalibrationCause):
@@ -175,7 +175,7 @@ class QuantSensitiveLayer(Cause):
     build_repairs = ('search',)
     description = 'A few layers carry most of the int8 error.'
     source = 'int8 quantisation'
-    advice = 'Keep these tensors in fp16 with hybrid quantisation.'
+    advice = 'Let --fix give their channels a like range, or keep these tensors in fp16 with hybrid quantisation.'
 
 
 class QuantDiffuseError(Cause):
@@ -185,10 +185,7 @@ class QuantDiffuseError(Cause):
     build_repairs = ('search',)
     description = 'The rounding of int8 adds up over many layers. No setting, calibration fault or few layers cause it.'
     source = 'int8 quantisation'
-    advice = (
-        'Build in fp16, let --fix search quantized_algorithm and mixed precision, or train with quantisation in the '
-        'loop.'
-    )
+    advice = 'Build in fp16, let --fix search within int8, or train with quantisation in the loop.'
 
 
 class OperatorMismatch(MendedByExporting):

@@ -20,17 +20,27 @@ from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.runners.host import HostModel
 from mmdeploy_parity.runners.precision import rknn_quantises
 from mmdeploy_parity.runtimes.backend import Backend, DeployOptions, NotRunnableError
+from mmdeploy_parity.runtimes.rknn.edited import replace_with_edited
 from mmdeploy_parity.runtimes.rknn.record import find_record, save_record
 from mmdeploy_parity.runtimes.rknn.simulated import HostedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild, read_dataset
 from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator, check_config
 from mmdeploy_parity.samples.images import ImageSample, find_images
-from mmdeploy_parity.settings import Step
+from mmdeploy_parity.settings import Step, parse_settings
 from mmdeploy_parity.store.work_dir import WorkDir
 from mmdeploy_parity.upstream.mmdeploy_fixes import normalisation
 
-_BUILD_KEYS = ('do_quantization', 'dataset', 'pre_compile', 'rknn_batch_size', 'auto_hybrid', 'fp16_tensors')
+_HYBRID_KEYS = ('fp16_tensors', 'tensor_ranges')
+_BUILD_KEYS = (
+    'do_quantization',
+    'dataset',
+    'pre_compile',
+    'rknn_batch_size',
+    'auto_hybrid',
+    *_HYBRID_KEYS,
+    'edited_onnx',
+)
 
 
 class PlannedBuild(NamedTuple):
@@ -63,6 +73,9 @@ class RknnBackend(Backend):
         self.record_inputs()
 
     def record_inputs(self) -> None:
+        edited = get_quantization_config(self.deployment.deploy_cfg).get('edited_onnx')
+        if edited and not self.run.prefix:
+            self.run.files.inputs.add([absolute(edited)])
         if self._quantises and self.settings.quant_image_dir:
             self.run.files.inputs.add(image.path for image in find_images([self.settings.quant_image_dir]))
         elif self._quantises:
@@ -85,6 +98,8 @@ class RknnBackend(Backend):
         self, onnx_file: Path, rknn_file: Path, calibration: Sequence[list[Path]], *, inject_normalisation: bool = True
     ) -> ConvertedModel:
         """Build and save one model, and return it with the very build that wrote the file."""
+        if edited := get_quantization_config(self.deployment.deploy_cfg).get('edited_onnx'):
+            replace_with_edited(onnx_file, absolute(edited))
         build, host_normalises = self._plan(onnx_file, calibration, WorkDir(rknn_file.parent), inject_normalisation)
         with self.run.terminal.step(f'Building the RKNN model ({build.precision})'):
             simulator = Simulator(self._worker, build)
@@ -165,7 +180,8 @@ class RknnBackend(Backend):
         arguments = {**get_quantization_config(self.deployment.deploy_cfg)}
         arguments.pop('dataset', None)
         arguments.pop('pre_compile', None)
-        kept = list(arguments.pop('fp16_tensors', ()))
+        arguments.pop('edited_onnx', None)
+        hybrid = {key: arguments.pop(key) for key in _HYBRID_KEYS if key in arguments}
         if arguments.get('rknn_batch_size') == -1:
             self.run.notice('rknn_batch_size=-1, which toolkit2 refuses, was read as "no batching".')
             arguments['rknn_batch_size'] = None
@@ -175,8 +191,8 @@ class RknnBackend(Backend):
         rows = self._calibration(calibration, work_dir) if self._quantises else []
         arguments['do_quantization'] = bool(rows)
         model_normalises = self._quantises and (bool(rows) or 'mean_values' in config or 'std_values' in config)
-        build = RknnBuild(onnx_file=onnx_file, config=config, build=arguments, calibration=rows, fp16_tensors=kept)
-        return PlannedBuild(build, not model_normalises)
+        fields = dict(hybrid, onnx_file=onnx_file, config=config, build=arguments, calibration=rows)
+        return PlannedBuild(parse_settings(RknnBuild, fields, 'quantization_config'), not model_normalises)
 
     def _calibration(self, stock: Sequence[list[Path]], work_dir: WorkDir) -> list[list[Path]]:
         if self.settings.quant_image_dir:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
+from mmdeploy_parity.runtimes.rknn.toolkit.hybrid import PlanEdits
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 from mmdeploy_parity.store.work_dir import WorkDir
 
@@ -18,6 +19,7 @@ class BuildRecord(BaseModel):
     onnx_sha256: str
     rknn_sha256: str
     fp16_layers: int = 0
+    edits: PlanEdits = PlanEdits()
 
 
 def save_record(rknn_file: Path, simulator: Simulator, *, host_normalises: bool) -> None:
@@ -26,7 +28,8 @@ def save_record(rknn_file: Path, simulator: Simulator, *, host_normalises: bool)
         host_normalises=host_normalises,
         onnx_sha256=file_digest(simulator.build.onnx_file),
         rknn_sha256=file_digest(rknn_file),
-        fp16_layers=len(simulator.kept_in_fp16),
+        fp16_layers=len(simulator.edits.fp16),
+        edits=simulator.edits,
     )
     WorkDir(rknn_file.parent).save(rknn_file.name, record)
 

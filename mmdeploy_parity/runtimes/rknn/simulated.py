@@ -22,24 +22,25 @@ from mmdeploy_parity.files import absolute
 from mmdeploy_parity.graph.ranges import first_overflow
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment, Finding
-from mmdeploy_parity.results.report import Limit
+from mmdeploy_parity.results.report import Limit, StageResult
 from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel, fingerprint_of
 from mmdeploy_parity.runtimes.rknn.calibrated import calibrating_samples
 from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_warnings
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
-from mmdeploy_parity.runtimes.rknn.explain.contract import input_contract
+from mmdeploy_parity.runtimes.rknn.explain.contract import code_from_image_file, input_contract
 from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, normalisation_fault
 from mmdeploy_parity.runtimes.rknn.explain.search import explain_case, find_faulty_operators
 from mmdeploy_parity.runtimes.rknn.explain.warnings import HARMLESS_FEED_ERROR, as_warnings
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.pools import oversized_pools
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator
 from mmdeploy_parity.runtimes.shapes import at_one_shape
 from mmdeploy_parity.samples.names import Sample, seeded_subset
-from mmdeploy_parity.settings import ParitySettings, Tolerance
-from mmdeploy_parity.store.spool import Mapped, Spool
+from mmdeploy_parity.settings import ParitySettings, Step, Tolerance
+from mmdeploy_parity.store.spool import Mapped, Spool, SpoolByName
 
 _SAMPLES_TO_SEARCH = 64
 _SAMPLES_FOR_SIGNS = 32
@@ -53,13 +54,11 @@ class Calling:
     Attributes:
         fed: Gives what the user's program passes to ``inference`` for a sample.
         host_may_normalise: Whether the user's program is known, so that it and not the settings may apply mean and std.
-        join: Turns the outputs of a repaired build into those of the user's model.
         doubts: What had to be assumed about the feed, and keeps the build from a pass.
     """
 
     fed: Callable[[Any], Arrays] | None = None
     host_may_normalise: bool = False
-    join: Callable[[Arrays], Arrays] = list
     doubts: Sequence[Limit] = ()
 
     def right_feed(self, built: RknnModel, inputs: Arrays) -> Arrays:
@@ -90,7 +89,9 @@ class SimulatedModel(ConvertedModel):
         self._settings = settings
         self._calling = calling
         self._fed = calling.fed
-        self._join = calling.join
+        self._join = built.join
+        # They spare the search for causes a second run of this build.
+        self._outputs = SpoolByName()
 
     def right_feed(self, task: Task, sample: Sample) -> Arrays:
         """Return what ``inference`` is meant to be passed."""
@@ -102,9 +103,15 @@ class SimulatedModel(ConvertedModel):
 
     def open(self, task: Task[P]) -> Rung[P]:
         def outputs(sample: Sample) -> Arrays:
-            return self._join(self.built.infer(self.simulator, self.feed(task, sample)))
+            row = self.built.infer(self.simulator, self.feed(task, sample))
+            if len(self._outputs) < _SAMPLES_TO_SEARCH:
+                self._outputs[sample.name] = row
+            return self._join(row)
 
         return Rung(lambda sample: task.decode(sample, outputs(sample)), outputs, cache_key=task.cache_key(self))
+
+    def blank_result(self, stage_type: str, after: Step) -> StageResult:
+        return super().blank_result(stage_type, after).model_copy(update={'fed_by_program': self._fed is not None})
 
     def calibrated_on(self, task: Task, samples: Sequence[Sample]) -> set[str]:
         return calibrating_samples(self.built, samples, lambda sample: self.right_feed(task, sample), task.picture)
@@ -118,7 +125,10 @@ class SimulatedModel(ConvertedModel):
         return sentences
 
     def why_no_repair(self, cause: Cause, task: Task) -> str | None:
-        return None if cause.build_repairs or cause.family == 'feed' else cause.advice
+        return None if self.has_build_repair(cause) or cause.family == 'feed' else cause.advice
+
+    def has_build_repair(self, cause: Cause) -> bool:
+        return bool(cause.build_repairs or (cause.family == 'operator' and oversized_pools(self.built.onnx)))
 
     def limits(self, evidence: Evidence) -> list[Limit]:
         """Return what keeps it from a pass, however well it agrees."""
@@ -159,12 +169,11 @@ class SimulatedModel(ConvertedModel):
         """Return what to feed and the calling code. Where the settings are at fault, they are for the right ones."""
         inputs, fed = Mapped(task.feed, samples), Mapped(partial(self.feed, task), samples)
         fault = normalisation_fault(self.built.at(inputs[0]), inputs, fed)
-        contract, code = input_contract(
-            fault.corrected if fault else self.built, inputs, takes_bgr=self._known_bgr(task)
-        )
+        right = fault.corrected if fault else self.built
+        contract, code = input_contract(right, inputs, takes_bgr=self._known_bgr(task))
         if fault:
             contract.text += f'\nThis holds once the settings are right. {fault.remedy.advice}'
-        return [contract, code]
+        return [contract, code, *code_from_image_file(right, inputs, takes_bgr=self._known_bgr(task))]
 
     def at_one_shape(self, evidence: Evidence, source: Side) -> Evidence:
         return at_one_shape(evidence, source) if len(self.built.shapes) > 1 else evidence
@@ -174,7 +183,9 @@ class SimulatedModel(ConvertedModel):
         task, samples = evidence.task, evidence.samples
         inputs = Spool(map(task.feed, samples))
         fed = Spool(self.feed(task, sample) for sample in samples)
-        return self._case(evidence, source.predictions, inputs, fed)
+        is_known = all(name in self._outputs for name in evidence.names)
+        outputs = Mapped(self._outputs.__getitem__, evidence.names) if is_known else None
+        return replace(self._case(evidence, source.predictions, inputs, fed), outputs=outputs)
 
     def _case(
         self, evidence: Evidence, expected: Mapping[str, Any], inputs: Sequence[Arrays], fed: Sequence[Arrays]
@@ -186,7 +197,16 @@ class SimulatedModel(ConvertedModel):
 
         takes_bgr = task.takes_bgr if self._known_bgr(task) is None else self._known_bgr(task)
         model = self.built.at(inputs[0])
-        return BuildCase(model, self.simulator, inputs, fed, judge_joined, takes_bgr, task.module_paths)
+        return BuildCase(
+            model,
+            self.simulator,
+            inputs,
+            fed,
+            judge_joined,
+            takes_bgr,
+            task.module_paths,
+            task=evidence.comparator.kind,
+        )
 
     def _glance(self, evidence: Evidence) -> BuildCase:
         """Return the case of the first samples that have one shape, which is enough to read signs from."""
@@ -207,7 +227,13 @@ class SimulatedModel(ConvertedModel):
         if case.model.build.quantises:
             signs += calibration_warnings(case, fails=judgement.fails)
         named = {finding.id for finding in findings}
-        return as_warnings([sign for sign in signs if sign.id not in named], self._settings.accept)
+        warnings = as_warnings([sign for sign in signs if sign.id not in named], self._settings.accept)
+        for pool in oversized_pools(self.built.onnx):
+            warnings.notes.append(
+                f'Warning: toolkit 2.5.0 miscomputes {pool.description}, in fp16 too: it takes the maximum of the '
+                'whole map. A row of smaller pools gives the right result, and --fix puts it into a build that fails.'
+            )
+        return warnings
 
     def _signs_of_the_call(self, case: BuildCase) -> list[Remedy]:
         fault = normalisation_fault(case.model, case.inputs, case.fed)

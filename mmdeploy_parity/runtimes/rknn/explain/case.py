@@ -32,6 +32,8 @@ class BuildCase:
         takes_bgr: Whether the model's colour order is BGR, where that is known.
         modules: The PyTorch model's module paths, where they are known.
         shipped: The build that ships, if its mean and std are wrong. ``model`` then has the right ones.
+        task: The kind of the comparator behind ``judge``.
+        outputs: What ``simulator`` has returned for ``fed``, if that was kept.
     """
 
     model: RknnModel
@@ -42,6 +44,8 @@ class BuildCase:
     takes_bgr: bool | None = None
     modules: Collection[str] = ()
     shipped: RknnModel | None = None
+    task: str = 'tensors'
+    outputs: Sequence[Arrays] | None = None
 
 
 @dataclass(frozen=True, eq=False)

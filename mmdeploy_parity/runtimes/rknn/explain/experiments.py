@@ -22,7 +22,7 @@ from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
 from mmdeploy_parity.runtimes.rknn.explain.feed import edited_feed
-from mmdeploy_parity.runtimes.rknn.toolkit.build import INT8_ONLY_PLATFORMS, RknnBuild
+from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.client import BUILD_SECONDS, SpareWorker, Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.parts import SplitModel
@@ -126,6 +126,8 @@ class BuildExperiments:
         return self._outputs[key]
 
     def _run(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
+        if not remedies and self.case.simulator and self.case.outputs is not None:
+            return self.case.outputs
         fed, order = self.fed(remedies), _output_order(remedies)
         outputs, run_order = Spool(), []
         for held_out in self._folds(remedies):
@@ -170,7 +172,7 @@ class BuildExperiments:
 
     @property
     def refuses_fp16(self) -> bool:
-        return str(self.model.build.config.get('target_platform')).lower() in INT8_ONLY_PLATFORMS
+        return not self.model.build.allows_fp16
 
     def seen_calibration(self, build: RknnBuild) -> Iterator[Arrays]:
         """Yield a build's calibration samples as the graph sees them."""

@@ -9,8 +9,9 @@ from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES, 
 from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.proof import matters
-from mmdeploy_parity.runtimes.rknn.explain.quantisation import sensitive_layer_remedies, shared_scale_remedy
-from mmdeploy_parity.runtimes.rknn.explain.trace import trace_layers
+from mmdeploy_parity.runtimes.rknn.explain.quantisation import shared_scale_remedy
+from mmdeploy_parity.runtimes.rknn.explain.sensitive import ranked_remedies, traced_remedies
+from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
 
 # A remedy that only seems called for is kept for the next step if it leaves no more of the gap than this.
 _HELPS = 0.9
@@ -63,21 +64,39 @@ def search_int8(
     likely = [remedy for remedy in suspects if remedy in chosen or (remedy.cause and remedy.cause.sign == 'strong')]
     experiments.progress.plan('the layers that int8 harms most')
     with experiments.attempt('The search for sensitive layers'):
-        # Tensors whose fp16 did not help stay in int8: that build is quicker, and its trace serves the report too.
-        idle = [remedy for remedy in likely if remedy.fp16_tensors and remedy not in chosen]
-        traced = [remedy for remedy in (*base, *likely) if not (remedy.adds_calibration or remedy in idle)]
-        growing = list(sensitive_layer_remedies(experiments, trace_layers(experiments, traced)))
-        before = experiments.judge([*base, *likely])
-
-        def helps(remedy: Remedy) -> bool:
-            return matters(before, experiments.judge([*base, *likely, remedy]), by_chance=True)
-
-        # If the most layers make no difference, fewer will not, and a build is slow.
-        if not growing or not (passes([*likely, growing[0]]) or passes([*likely, growing[-1]]) or helps(growing[-1])):
-            return chosen, []
-        for remedy in growing:
-            if passes([*likely, remedy]):
-                return [*likely, remedy], []
-        # Layers that carry most of the error are a cause, even if the rest is still too much.
-        return [*likely, next(filter(helps, growing))], []
+        if layers := _sensitive_layers(experiments, base, likely, chosen):
+            return [*likely, layers], []
     return chosen, []
+
+
+def _sensitive_layers(
+    experiments: BuildExperiments, base: Sequence[Remedy], likely: Sequence[Remedy], chosen: Sequence[Remedy]
+) -> Remedy | None:
+    """Return the remedy for the layers that carry most of the error, even if the rest is still too much."""
+    # Tensors whose fp16 did not help stay in int8: that build is quicker, and its trace serves the report too.
+    idle = [remedy for remedy in likely if remedy.fp16_tensors and remedy not in chosen]
+    ranked_with = [remedy for remedy in (*base, *likely) if not (remedy.adds_calibration or remedy in idle)]
+    layers = Layers(experiments.graph)
+    growing = ranked_remedies(experiments, layers, ranked_with)
+    found = _first_that_helps(experiments, [*base, *likely], growing)
+    if found:
+        return found
+    # The ranking leaves out the tail. One build tells whether a trace, which is far slower, could find anything there.
+    tail = Remedy(None, '', '', 'Kept the layers after the heads in fp16.', fp16_tensors=layers.tensors_of(layers.tail))
+    if growing and not (tail.fp16_tensors and _first_that_helps(experiments, [*base, *likely], [tail])):
+        return None
+    return _first_that_helps(experiments, [*base, *likely], traced_remedies(experiments, layers, ranked_with))
+
+
+def _first_that_helps(
+    experiments: BuildExperiments, base: Sequence[Remedy], growing: Sequence[Remedy]
+) -> Remedy | None:
+    """Prefer a remedy that brings a pass."""
+    helping = []
+    for remedy in growing:
+        judgement = experiments.judge([*base, remedy])
+        if judgement.passes:
+            return remedy
+        if matters(experiments.judge(base), judgement, by_chance=True):
+            helping.append(remedy)
+    return helping[0] if helping else None

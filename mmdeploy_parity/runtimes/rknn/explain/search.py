@@ -20,6 +20,7 @@ from mmdeploy_parity.runtimes.rknn.explain.float_search import FloatSearch
 from mmdeploy_parity.runtimes.rknn.explain.int8_search import enough_alone, int8_suspects, search_int8
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fault
 from mmdeploy_parity.runtimes.rknn.explain.proof import contrast_for, needed, remedy_finding
+from mmdeploy_parity.runtimes.rknn.explain.sensitive import emulated_layer_errors
 from mmdeploy_parity.runtimes.rknn.explain.ties import tie_remedy
 from mmdeploy_parity.runtimes.rknn.explain.trace import layer_errors, trace_layers
 
@@ -91,7 +92,8 @@ class _BuildSearch:
         if not (experiments.judge(call).passes or experiments.model.is_prequantised):
             with experiments.attempt('The layer trace'):
                 faulty = {remedy.tensor for remedy in proven}
-                result.layers = layer_errors(experiments, trace_layers(experiments, call), faulty)
+                result.layers = [] if has_operator else emulated_layer_errors(experiments, call, faulty)
+                result.layers = result.layers or layer_errors(experiments, trace_layers(experiments, call), faulty)
         return outputs
 
     def find_faulty_operators(self) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,14 +13,15 @@ import onnx
 
 from mmdeploy_parity.explain.causes.base import BuildRepair
 from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.causes.general import OperatorMismatch
+from mmdeploy_parity.repair.extents import Baseline
 from mmdeploy_parity.repair.fp16.repair import repair_fp16
-from mmdeploy_parity.repair.split import SplitOutputs, split_outputs
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_remedies, more_calibration
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.pools import chain_pools
 from mmdeploy_parity.store.spool import Mapped
 
 
@@ -29,32 +31,31 @@ def repaired_by(way: BuildRepair, cause_ids: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class EditedBuild:
-    """A build, and what the host must do to its outputs.
+    """A build that differs from the user's.
 
     Attributes:
-        changes: How it differs from the user's, in sentences.
+        changes: How it differs, in sentences.
         fp16_edits: The kinds of edit that keep the graph within fp16.
+        has_new_graph: Whether its ONNX model was edited.
+        is_fitted: Whether test samples went into it.
     """
 
     build: RknnBuild
     changes: Sequence[str] = ()
-    split: SplitOutputs | None = field(default=None, compare=False)
     fp16_edits: Sequence[str] = ()
+    has_new_graph: bool = False
+    is_fitted: bool = False
 
-    def join(self, outputs: Arrays) -> Arrays:
-        """Turn this build's outputs into those of the user's model."""
-        return self.split.join(outputs) if self.split else outputs
+    def with_graph(self, graph: onnx.ModelProto, file: Path, changes: Sequence[str]) -> EditedBuild:
+        """Save an edit of the graph that the toolkit sees, which is already cut and sized as load_onnx asked."""
+        onnx.save(onnx.shape_inference.infer_shapes(graph), str(file))  # Cutting leaves the outputs without types.
+        build = self.build.model_copy(update=dict(onnx_file=file, load_onnx={}))
+        return replace(self, build=build, changes=[*self.changes, *changes], has_new_graph=True)
 
     def as_case(self, original: BuildCase) -> BuildCase:
         """Return the original's samples and judge with this build, which is fed rightly."""
         model = RknnModel(self.build).at(original.inputs[0])
-        return replace(
-            original,
-            model=model,
-            simulator=None,
-            fed=Mapped(model.right_feed, original.inputs),
-            judge=lambda outputs: original.judge(Mapped(self.join, outputs)),
-        )
+        return replace(original, model=model, simulator=None, fed=Mapped(model.right_feed, original.inputs))
 
 
 class BuildEditor:
@@ -63,11 +64,10 @@ class BuildEditor:
     Args:
         case: It holds only the samples that a repair may be fitted to.
         scratch: A folder for edited graphs and calibration data.
-        may_split: Whether the caller can take other outputs than before.
     """
 
-    def __init__(self, case: BuildCase, scratch: Path, *, may_split: bool):
-        self._case, self._scratch, self._may_split = replace(case, simulator=None), scratch, may_split
+    def __init__(self, case: BuildCase, scratch: Path):
+        self._case, self._scratch = replace(case, simulator=None), scratch
         self._samples = Mapped(lambda inputs: dict(zip(case.model.input_names, inputs)), case.inputs)
         self._made: dict[tuple[frozenset[str], frozenset[str]], EditedBuild] = {}
 
@@ -91,35 +91,33 @@ class BuildEditor:
         if not remedies:
             return EditedBuild(self._case.model.build)
         with closing(BuildExperiments(self._case, self._scratch)) as experiments:
-            return EditedBuild(experiments.build(remedies, held_out=()), [remedy.method for remedy in remedies])
+            build = experiments.build(remedies, held_out=())
+        is_fitted = any(remedy.adds_calibration for remedy in remedies)
+        return EditedBuild(build, [remedy.method for remedy in remedies], is_fitted=is_fitted)
 
     def _edit_graph(
         self, edited_build: EditedBuild, cause_ids: Collection[str], without: Collection[str]
     ) -> EditedBuild:
-        model = self._case.model
-        if model.build.config.get('dynamic_input'):  # An edited graph has the first of these shapes alone.
+        model, graph = self._case.model, self._case.model.onnx
+        # An edited graph would have the first of several shapes alone, and no tail.
+        if model.build.config.get('dynamic_input') or model.build.host_tail:
             return edited_build
-        if repaired_by('edit for fp16', cause_ids):
-            edited = repair_fp16(model.onnx, self._samples, without=without)
-            if edited:
-                return replace(self._with_graph(edited_build, edited.model, edited.changes), fp16_edits=edited.edits)
-        if self._may_split and repaired_by('split outputs', cause_ids):
-            split = split_outputs(model.onnx, self._samples)
-            if split:
-                return replace(self._with_graph(edited_build, split.model, split.changes), split=split)
+        file = Path(tempfile.mkdtemp(dir=self._scratch), 'model.onnx')
+        if OperatorMismatch.id in cause_ids:
+            graph, changes = chain_pools(graph)
+            if changes and Baseline(model.onnx, self._samples[:1]).matches(graph):
+                edited_build = edited_build.with_graph(graph, file, changes)
+            else:
+                graph = model.onnx
+        if repaired_by('edit for fp16', cause_ids) and (edited := repair_fp16(graph, self._samples, without=without)):
+            edited_build = edited_build.with_graph(edited.model, file, edited.changes)
+            return replace(edited_build, fp16_edits=edited.edits, is_fitted=True)
         return edited_build
-
-    def _with_graph(self, edited_build: EditedBuild, graph: onnx.ModelProto, changes: Sequence[str]) -> EditedBuild:
-        file = self._scratch / f'{len(self._made)}.onnx'
-        # The graph is already cut and sized as load_onnx asked, which leaves its outputs without types.
-        onnx.save(onnx.shape_inference.infer_shapes(graph), str(file))
-        build = edited_build.build.model_copy(update=dict(onnx_file=file, load_onnx={}))
-        return EditedBuild(build, [*edited_build.changes, *changes])
 
 
 def settings_of(build: RknnBuild) -> dict[str, dict]:
     """Return a build in the form of a settings file, but for its calibration list."""
     sections = {name: dict(getattr(build, name)) for name in ('config', 'load_onnx', 'build', 'inference')}
-    sections['hybrid'] = {'fp16_tensors': build.fp16_tensors} if build.fp16_tensors else {}
+    sections['hybrid'] = build.model_dump(include={'fp16_tensors', 'tensor_ranges', 'host_tail'}, exclude_defaults=True)
     sections['model_input'] = build.model_input.model_dump(exclude_unset=True)
     return {name: section for name, section in sections.items() if section}

@@ -1,24 +1,21 @@
-"""Repair an RKNN build: apply, build, seek further causes, search what int8 allows, and drop what is idle."""
+"""Repair an RKNN build: apply, build, seek further causes, and drop what is idle."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.errors import RunnerError, log_error
 from mmdeploy_parity.explain.causes.catalogue import GENERAL_CAUSES, find_cause
 from mmdeploy_parity.explain.explanation import Search
-from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase
-from mmdeploy_parity.runtimes.rknn.explain.experiments import NOT_RUN, BuildExperiments
+from mmdeploy_parity.runtimes.rknn.explain.experiments import NOT_RUN
 from mmdeploy_parity.runtimes.rknn.explain.search import explain_case
-from mmdeploy_parity.runtimes.rknn.repair.edits import BuildEditor, EditedBuild, repaired_by
-from mmdeploy_parity.runtimes.rknn.repair.search import search_quantisation
-from mmdeploy_parity.runtimes.rknn.repair.suspects import rank_layers
+from mmdeploy_parity.runtimes.rknn.repair.edits import BuildEditor, EditedBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.client import SpareWorker
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 from mmdeploy_parity.store.spool import Mapped
@@ -29,7 +26,7 @@ _REPAIRED_DIRECTLY = [
     for cause in sorted(
         GENERAL_CAUSES.values(), key=lambda cause: (cause.spends_samples, cause.family != 'calibration')
     )
-    if set(cause.build_repairs) - {'search'}
+    if set(cause.build_repairs) - {'search'} or cause.family == 'operator'
 ]
 
 
@@ -40,11 +37,13 @@ class Mended:
     Attributes:
         passes: Whether it passes on the samples that it was fitted to.
         repaired: The causes whose repairs it has.
+        open: The proven causes that it still has.
     """
 
     edited_build: EditedBuild
     passes: bool
     repaired: list[str]
+    open: Sequence[str] = ()
 
 
 def mend(
@@ -53,18 +52,15 @@ def mend(
     scratch: Path,
     budget: Budget,
     *,
-    may_split: bool,
     python: Path | None = None,
-    progress: Progress | None = None,
 ) -> Mended:
     """Repair the proven causes of a build, and those that surface once they are gone.
 
     Args:
         scratch: Holds the result's files. It must outlive the result.
-        may_split: Whether the repaired model may have other outputs.
     """
-    editor = BuildEditor(case, scratch, may_split=may_split)
-    with closing(_Mender(case, scratch, budget, editor, python, progress or Progress())) as mender:
+    editor = BuildEditor(case, scratch)
+    with closing(_Mender(case, scratch, budget, editor, python)) as mender:
         return mender.run(list(proven))
 
 
@@ -76,10 +72,8 @@ class _Mender:
         budget: Budget,
         editor: BuildEditor,
         python: Path | None,
-        progress: Progress,
     ):
         self._case, self._scratch, self._budget, self._editor, self._python = case, scratch, budget, editor, python
-        self._progress = progress
         self._worker = SpareWorker(python)
         self._judged: list[tuple[EditedBuild, Judgement]] = []
 
@@ -98,13 +92,7 @@ class _Mender:
                 chosen, edited_build = self._drop_idle(chosen)
                 return Mended(edited_build, True, chosen)
             proven = self._diagnose(edited_build, proven)
-        chosen = [cause for cause in chosen if cause not in proven]
-        has_faulty_operator = any(find_cause(cause).family == 'operator' for cause in proven)
-        if edited_build.build.quantises and not has_faulty_operator:
-            searched = self._search(edited_build)
-            if searched:
-                return Mended(searched, True, [*chosen, *repaired_by('search', proven)])
-        return Mended(edited_build, False, chosen)
+        return Mended(edited_build, False, [cause for cause in chosen if cause not in proven], proven)
 
     def _judge(self, edited_build: EditedBuild) -> Judgement:
         known = next((judgement for other, judgement in self._judged if other.changes == edited_build.changes), None)
@@ -144,30 +132,6 @@ class _Mender:
             if does_as_well(convert(kept, without | {edit})):
                 without.add(edit)
         return kept, convert(kept, without)
-
-    def _search(self, edited_build: EditedBuild) -> EditedBuild | None:
-        """Return the conversion with the toolkit's settings and the mixed precision at which it passes."""
-        self.close()
-        case = edited_build.as_case(self._case)
-        with closing(BuildExperiments(case, self._scratch, self._python, self._progress)) as experiments:
-            layers = [] if experiments.refuses_fp16 else rank_layers(experiments, self._budget)
-
-        passing_gaps = set()
-
-        def judge(simulator: Simulator) -> tuple[bool, float]:
-            judgement = _simulate(case, simulator)
-            if judgement.passes:
-                passing_gaps.add(judgement.gap)
-            # The search goes on after a narrow pass, and falls back on it.
-            return judgement.passes and not judgement.is_narrow, judgement.gap
-
-        found = search_quantisation(
-            edited_build.build, judge, self._budget, layers=layers, python=self._python, progress=self._progress
-        )
-        if not (found and found.best.loss in passing_gaps and found.best.changes):
-            return None
-        changes = [f'The search chose {change}.' for change in found.best.changes]
-        return replace(edited_build, build=found.build, changes=[*edited_build.changes, *changes])
 
 
 def _simulate(case: BuildCase, simulator: Simulator) -> Judgement:

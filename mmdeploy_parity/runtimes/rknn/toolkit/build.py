@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, read_text
@@ -20,6 +20,15 @@ PLATFORMS = (
 TOOLKIT1_PLATFORMS = ('rk1806', 'rk1808', 'rk3399pro', 'rv1109', 'rv1126')
 INT8_ONLY_PLATFORMS = ('rv1103', 'rv1103b', 'rv1106', 'rv1106b')
 
+# The lowest and the highest value that int8 holds.
+Range = tuple[float, float]
+
+
+def _ascending(span: Range) -> Range:
+    if span[0] >= span[1]:
+        raise ValueError('a range is [lowest, highest]')
+    return span
+
 
 class RknnBuild(BaseModel):
     """An ONNX file, and the keyword arguments of the toolkit's calls of the same names.
@@ -27,6 +36,8 @@ class RknnBuild(BaseModel):
     Attributes:
         calibration: Takes the place of ``build.dataset``: a row for each sample, with a file for each input.
         fp16_tensors: The ONNX tensors whose layers a quantised build keeps in fp16, by hybrid quantisation.
+        tensor_ranges: The int8 ranges that take the place of the calibrated ones, by ONNX tensor.
+        host_tail: Whether the part of the file after ``load_onnx.outputs`` runs on the host, and so counts.
         model_input: The toolkit never sees it, so it is no part of a dump, or of what identifies a build.
     """
 
@@ -39,11 +50,22 @@ class RknnBuild(BaseModel):
     inference: dict[str, Any] = {}
     calibration: list[list[Path]] = []
     fp16_tensors: list[str] = []
+    tensor_ranges: dict[str, Annotated[tuple[FiniteFloat, FiniteFloat], AfterValidator(_ascending)]] = {}
+    host_tail: bool = False
     model_input: ModelInput = Field(default_factory=ModelInput, exclude=True)
 
     @property
     def quantises(self) -> bool:
         return bool(self.build.get('do_quantization', True))
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether it takes the toolkit's two steps, between which its plan is edited."""
+        return self.quantises and bool(self.fp16_tensors or self.tensor_ranges)
+
+    @property
+    def allows_fp16(self) -> bool:
+        return str(self.config.get('target_platform')).lower() not in INT8_ONLY_PLATFORMS
 
     @property
     def precision(self) -> Precision:
@@ -57,6 +79,11 @@ class RknnBuild(BaseModel):
         """Tell whether the toolkit turns an input's calibration images, which it reads as RGB, round."""
         setting = self.config.get('quant_img_RGB2BGR')
         return bool(any(setting[slot : slot + 1]) if isinstance(setting, list) else setting)
+
+    def uncut(self) -> RknnBuild:
+        """Return the build of the whole model, with the tail that this one leaves to the host."""
+        arguments = {key: value for key, value in self.load_onnx.items() if key != 'outputs'}
+        return self.model_copy(update=dict(load_onnx=arguments, host_tail=False)) if self.host_tail else self
 
     def with_config(self, **changes: Any) -> RknnBuild:
         """Return the build with other arguments of ``config``. None takes one out."""

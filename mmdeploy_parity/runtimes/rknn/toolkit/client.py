@@ -30,6 +30,8 @@ CALL_SECONDS = 1800.0
 
 _WORKER = Path(__file__).with_name('worker.py')
 _RULES_HINT = re.compile(r'disable_rules=\[([^\]]+)\]')
+# A row of the table of compiled operators, which a verbose build prints. The cycles come before the kilobytes.
+_OPERATOR_ROW = re.compile(r'\] \d+ +\w+ +\w+ +[CGN]PU .* \d+/\d+/\d+ +(?:\S*%\S* +)*(\d+) ')
 
 
 class RuleError(ToolkitError):
@@ -61,6 +63,7 @@ class _Process:
             raise InputError(f'Cannot start {python} for the RKNN toolkit: {error.strerror}.') from None
         self.replies: queue.Queue[str | None] = queue.Queue()
         self.blamed_rules: list[str] = []
+        self.kilobytes: list[int] = []
         threading.Thread(target=self._read_output, daemon=True).start()
 
     def _read_output(self) -> None:
@@ -69,6 +72,7 @@ class _Process:
                 logged, is_reply, reply = line.partition(REPLY_MARK)
                 for hint in _RULES_HINT.findall(logged):
                     self.blamed_rules += re.findall(r'\w+', hint)
+                self.kilobytes += map(int, _OPERATOR_ROW.findall(logged))
                 with suppress(OSError):  # A full disk must not cost the reply.
                     os.write(2, logged.encode(errors='replace'))
                 if is_reply:
@@ -148,6 +152,7 @@ class Worker:
         seconds = max(min(seconds, self.patience, self.deadline - time.monotonic()), 0)
         was_sound, self._sound = self._sound, False
         self._process.blamed_rules.clear()
+        self._process.kilobytes.clear()
         # A dead worker is reported below, with the way it died.
         with suppress(OSError, ValueError):
             print(json.dumps({'call': name, 'arguments': arguments}), file=popen.stdin, flush=True)
@@ -169,6 +174,11 @@ class Worker:
             raise self._process.failure(f'The RKNN toolkit failed in "{name}": {reply["error"][:600]}')
         self._sound = was_sound
         return reply['result']
+
+    @property
+    def traffic_bytes(self) -> int | None:
+        """The memory traffic of one inference, if the compiler printed its estimate in the latest call."""
+        return 1024 * sum(self._process.kilobytes) if self._process.kilobytes else None
 
     def close(self) -> None:
         """End the process, or leave it for the next worker if every call has gone well."""

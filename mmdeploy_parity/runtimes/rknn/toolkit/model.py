@@ -7,14 +7,17 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import file_digest
+from mmdeploy_parity.graph.parts import FixedGraph
 from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.onnx import is_quantised
+from mmdeploy_parity.runners.onnx import OnnxEngine, is_quantised
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.loading import graph_for
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port, read_ports
@@ -48,6 +51,25 @@ class RknnModel:
     @property
     def precision(self) -> Precision:
         return 'int8' if self.is_prequantised else self.build.precision
+
+    @cached_property
+    def whole(self) -> onnx.ModelProto:
+        """The ONNX model, with the tail that the host runs."""
+        return graph_for(self.build.uncut()) if self.build.host_tail else self.onnx
+
+    @cached_property
+    def tail(self) -> onnx.ModelProto:
+        """The part of the ONNX model that the host runs."""
+        graph = FixedGraph(self.whole, [np.zeros(port.shape, port.dtype) for port in self.ports])
+        return graph.part(self.output_names, graph.outputs)
+
+    @cached_property
+    def _tail_engine(self) -> OnnxEngine:
+        return OnnxEngine(self.tail)
+
+    def join(self, outputs: Arrays) -> list[np.ndarray]:
+        """Turn the build's outputs into those of the whole model."""
+        return self._tail_engine(outputs) if self.build.host_tail else list(outputs)
 
     @property
     def shapes(self) -> list[tuple[tuple[int, ...], ...]]:
@@ -113,7 +135,10 @@ class RknnModel:
         """Identify the build by what it is built from. Two exports of one build differ in their bytes."""
         build = self.build
         # 255 and 255.0 are one setting.
-        settings = json.loads(build.model_dump_json(exclude={'onnx_file', 'calibration'}), parse_int=float)
+        unused = {
+            name for name in ('tensor_ranges', 'host_tail') if not getattr(build, name)
+        }  # Older bundles lack them.
+        settings = json.loads(build.model_dump_json(exclude={'onnx_file', 'calibration', *unused}), parse_int=float)
         calibration = [list(map(file_digest, row)) for row in build.calibration]
         digest = hashlib.sha256(json.dumps([settings, calibration], sort_keys=True).encode())
         digest.update(self.onnx.graph.SerializeToString(deterministic=True))

@@ -24,7 +24,7 @@ _KEYS: dict[str, tuple[str, ...]] = {
     'load_onnx': ('inputs', 'input_size_list', 'outputs'),
     'build': ('do_quantization', 'dataset', 'rknn_batch_size', 'auto_hybrid'),
     'inference': ('data_format', 'inputs_pass_through'),
-    'hybrid': ('fp16_tensors',),
+    'hybrid': ('fp16_tensors', 'tensor_ranges', 'host_tail'),
     'model_input': tuple(ModelInput.model_fields),
 }
 
@@ -59,6 +59,8 @@ def read_build(source: str | Path | Mapping[str, Any], onnx_file: Path, read: In
         raise InputError(f'build.rknn_batch_size must be 1 or more, not {batch_size!r}. Remove it for no batching.')
     build = parse_settings(RknnBuild, dict(calls.pop('hybrid'), **calls, onnx_file=onnx_file), 'RKNN settings')
     check_platform(build.config.get('target_platform'), quantises=build.quantises or is_quantised(graph))
+    if build.host_tail and not build.load_onnx.get('outputs'):
+        raise InputError('hybrid.host_tail needs the tensors at which the build ends. Set load_onnx.outputs.')
     if build.quantises:
         if not isinstance(dataset, str):
             raise InputError('int8 needs calibration data. Set build.dataset, or set build.do_quantization to false.')

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import re
 import shutil
 import time
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from mmdeploy_parity.errors import InputError, MalformedOutputError, ToolkitErro
 from mmdeploy_parity.files import absolute, file_digest, replacing
 from mmdeploy_parity.runtimes.rknn.toolkit.build import PLATFORMS, RknnBuild, check_platform
 from mmdeploy_parity.runtimes.rknn.toolkit.client import BUILD_SECONDS, Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.hybrid import PlanEdits, edit_plan
 
 RUNTIME = 'rknn-simulator'
 _HYBRID_SUFFIX = '.quantization.cfg'
@@ -40,25 +40,28 @@ class Simulator:
     A worker holds one build at a time: a new `Simulator` on it ends the one before.
 
     Attributes:
-        kept_in_fp16: The toolkit's names for ``build.fp16_tensors``, without those that it has fused away.
+        edits: What was changed in the plan of a hybrid build.
+        traffic_bytes: With ``measures_traffic``, the compiler's estimate of what one inference reads and writes.
         build_seconds: How long the build took.
     """
 
-    def __init__(self, worker: Worker, build: RknnBuild):
+    def __init__(self, worker: Worker, build: RknnBuild, *, measures_traffic: bool = False):
         self.build = build
         self._worker = worker
         self._started = False
         self._calls = 0
-        self.kept_in_fp16: list[str] = []
+        self.edits = PlanEdits()
         start, arguments = time.monotonic(), dict(build.build)
         if build.calibration:
             arguments['dataset'] = self._stage_calibration(build.calibration)
-        self.toolkit_version: str = worker.call('configure', config=build.config)
+        verbose = measures_traffic and not build.is_hybrid
+        self.toolkit_version: str = worker.call('configure', config=build.config, verbose=verbose)
         model = str(absolute(build.onnx_file))
-        if build.quantises and build.fp16_tensors:
-            self._build_hybrid(model, arguments)
+        if build.is_hybrid:
+            self._build_hybrid(model, arguments, verbose=measures_traffic)
         else:
             worker.call('build', seconds=BUILD_SECONDS, model=model, load_onnx=build.load_onnx, build=arguments)
+        self.traffic_bytes = worker.traffic_bytes
         self.build_seconds = time.monotonic() - start
 
     def _calibrated_plan(self, model: str, arguments: dict) -> str:
@@ -75,21 +78,13 @@ class Simulator:
             shutil.copyfile(next(worker.folder.glob(f'*{_HYBRID_SUFFIX}')), kept)
         return kept.read_text(encoding='utf-8')
 
-    def _build_hybrid(self, model: str, arguments: dict) -> None:
+    def _build_hybrid(self, model: str, arguments: dict, *, verbose: bool) -> None:
         worker = self._worker
         plan = yaml.safe_load(self._calibrated_plan(model, arguments))
         file = next(worker.folder.glob(f'*{_HYBRID_SUFFIX}'))
-        # Where the toolkit rewrites a layer, it adds endings such as "-rs" or "_mm" to the tensor's name.
-        wanted = re.compile(f'({"|".join(map(re.escape, self.build.fp16_tensors))})([-_#][a-z]{{2,4}}[0-9]?)*')
-        self.kept_in_fp16 = [
-            str(name) for name in plan['quantize_parameters'] if wanted.fullmatch(str(name)) and name[-5:] != '_int8'
-        ]
-        plan['custom_quantize_layers'] = {
-            **(plan['custom_quantize_layers'] or {}),
-            **dict.fromkeys(self.kept_in_fp16, 'float16'),
-        }
+        self.edits = edit_plan(plan, self.build)
         file.write_text(yaml.safe_dump(plan, sort_keys=False), encoding='utf-8')
-        worker.call('build_hybrid', seconds=BUILD_SECONDS, stem=file.name.removesuffix(_HYBRID_SUFFIX))
+        worker.call('build_hybrid', seconds=BUILD_SECONDS, stem=file.name.removesuffix(_HYBRID_SUFFIX), verbose=verbose)
 
     def _stage_calibration(self, rows: Sequence[Sequence[Path]]) -> str:
         # The toolkit splits the list's lines at spaces, so it gets links with plain names.

@@ -31,11 +31,11 @@ class Toolkit:
         self._create = RKNN
         self._rknn: Any = None
 
-    def configure(self, config: dict) -> str:
+    def configure(self, config: dict, verbose: bool = False) -> str:
         """Begin a build, and return the toolkit's version."""
         if self._rknn is not None:
             self._rknn.release()
-        self._rknn = self._create(verbose=False)
+        self._rknn = self._create(verbose=verbose)
         _require(self._rknn.config(**config), 'config')
         return metadata.version('rknn-toolkit2')
 
@@ -49,9 +49,9 @@ class Toolkit:
         status = self._rknn.hybrid_quantization_step1(dataset=dataset, rknn_batch_size=batch_size)
         _require(status, 'hybrid_quantization_step1')
 
-    def build_hybrid(self, stem: str) -> None:
+    def build_hybrid(self, stem: str, verbose: bool) -> None:
         self._rknn.release()
-        self._rknn = self._create(verbose=False)
+        self._rknn = self._create(verbose=verbose)
         status = self._rknn.hybrid_quantization_step2(f'{stem}.model', f'{stem}.data', f'{stem}.quantization.cfg')
         _require(status, 'hybrid_quantization_step2')
 

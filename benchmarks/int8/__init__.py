@@ -1,0 +1,1 @@
+"""Set the int8 repair beside each option of the toolkit, on trained models."""

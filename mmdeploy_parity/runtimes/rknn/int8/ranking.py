@@ -1,0 +1,91 @@
+"""Rank all tensors and weights at once, by the error that rounding each would cause in the results.
+
+To first order that error is the sum of gradient times rounding error, so one backward pass for each sample serves all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.runtimes.rknn.int8.emulation import Emulation, rounded
+from mmdeploy_parity.runtimes.rknn.int8.errors import EmulationError
+from mmdeploy_parity.runtimes.rknn.int8.extremes import by_channel
+from mmdeploy_parity.runtimes.rknn.int8.objective import projection
+from mmdeploy_parity.runtimes.rknn.toolkit.build import Range
+
+# One set of random signs is a noisy estimate, so a small calibration set is used more than once.
+_FEWEST_PASSES = 8
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Squared errors in the results.
+
+    Attributes:
+        ranges: The best of the ranges that were offered for each tensor.
+        channels: The error that each channel of a tensor causes with that range.
+        weights: The error that each node's rounded weights cause.
+    """
+
+    ranges: dict[str, Range]
+    channels: dict[str, np.ndarray]
+    weights: dict[str, float]
+
+    @property
+    def tensors(self) -> dict[str, float]:
+        """The error of each tensor, largest first."""
+        errors = {name: float(channels.sum()) for name, channels in self.channels.items()}
+        return dict(sorted(errors.items(), key=lambda item: -item[1]))
+
+    @property
+    def total(self) -> float:
+        return sum(self.tensors.values()) + sum(self.weights.values())
+
+
+def rank(
+    emulation: Emulation,
+    samples: Sequence[Arrays],
+    task: str,
+    offers: Mapping[str, Sequence[Range]],
+    progress: Progress,
+) -> Ranking:
+    """Measure each tensor's error with each of the ranges that are offered for it, and keep the best."""
+    weights = {key: value.detach().requires_grad_() for key, value in emulation.weights.items()}
+    of_tensors: dict[str, Tensor] = {}
+    of_weights = dict.fromkeys(weights, 0.0)
+    generator, passes = torch.Generator().manual_seed(0), max(len(samples), _FEWEST_PASSES)
+    for number in progress.timed(range(passes)):
+        values = emulation.run(samples[number % len(samples)], weights=weights, with_gradients=True)
+        heads = [values[name] for name in emulation.layers.heads if values[name].requires_grad]
+        names = [name for name in offers if values[name].requires_grad]
+        sources = [*(values[name] for name in names), *weights.values()]
+        gradients = torch.autograd.grad(projection(heads, task, generator), sources, allow_unused=True)
+        for name, gradient in zip(names, gradients):
+            errors = _errors(values[name].detach(), gradient, offers[name])
+            of_tensors[name] = of_tensors.get(name, 0) + errors / passes
+        for key, gradient in zip(weights, gradients[len(names) :]):
+            change = gradient * (emulation.int8_weights[key] - emulation.weights[key])
+            of_weights[key] += float(change.reshape(len(change), -1).sum(1).square().sum()) / passes
+    best = {name: int(errors.sum(1).argmin()) for name, errors in of_tensors.items()}
+    ranking = Ranking(
+        ranges={name: offers[name][index] for name, index in best.items()},
+        channels={name: of_tensors[name][index].numpy() for name, index in best.items()},
+        weights=of_weights,
+    )
+    if not 0 < ranking.total < np.inf:
+        raise EmulationError('its gradients are 0 or not finite')
+    return ranking
+
+
+def _errors(values: Tensor, gradient: Tensor | None, ranges: Sequence[Range]) -> Tensor:
+    """Return the squared error for each range and channel. To sum channels apart makes the estimate steadier."""
+    rows = by_channel(values)
+    slopes = torch.zeros_like(rows) if gradient is None else by_channel(gradient)
+    return torch.stack([rounded(rows, span).sub_(rows).mul_(slopes).sum(1).double().square() for span in ranges])

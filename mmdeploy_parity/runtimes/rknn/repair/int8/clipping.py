@@ -1,0 +1,65 @@
+"""Narrower ranges for the worst tensors: a few large values are cut off, and all others get finer steps."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from mmdeploy_parity.runtimes.rknn.int8.analysis import Analysis
+from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
+from mmdeploy_parity.runtimes.rknn.repair.int8.equalise import NEGATIVE_SHARE
+from mmdeploy_parity.runtimes.rknn.toolkit.build import Range
+
+CLIPPED_TENSORS = 48
+
+_SHARES = (1.0, 0.85, 0.7, 0.55, 0.4, 0.3, 0.2)
+# A gate is as good as 0 or 1 beyond these.
+_GATE_RANGE = (-7.0, 7.0)
+# Scores from 0.001 to 0.95. Calibration seldom sees the surest objects, which would all get one score.
+_SCORE_LOGITS = (-7.0, 3.0)
+
+
+def offer_ranges(
+    layers: Layers,
+    worst: Collection[str],
+    gated: Mapping[str, str],
+    defaults: Mapping[str, Range],
+    scores: Sequence[str],
+) -> dict[str, Sequence[Range]]:
+    """Return the ranges to choose among. No input or head loses its largest values, since those are results.
+
+    Args:
+        gated: As `Equalised` has it.
+        scores: The heads that hold the logits of scores.
+    """
+    offers: dict[str, Sequence[Range]] = {}
+    for name, (low, high) in defaults.items():
+        if name in scores:
+            offers[name] = [(max(low, _SCORE_LOGITS[0]), max(high, _SCORE_LOGITS[1]))]
+        if name in layers.graph.inputs or name in layers.heads:
+            continue
+        shares = _SHARES if name in worst or name in gated else _SHARES[:1]
+        if name in gated.values():
+            offers[name] = [(max(low, _GATE_RANGE[0]), min(high, _GATE_RANGE[1]))]
+        elif name in gated:
+            offers[name] = [(max(low, -NEGATIVE_SHARE * high), share * high) for share in shares]
+        elif layers.is_only_activated(name):
+            offers[name] = [(max(low, layers.activations[name].floor), share * high) for share in shares]
+        else:
+            offers[name] = [_narrowed(low, high, share) for share in shares]
+    return offers
+
+
+def _narrowed(low: float, high: float, share: float) -> Range:
+    """Cut both sides at one size, which leaves a short side, such as that of SiLU, whole."""
+    size = share * max(-low, high)
+    return max(low, -size), min(high, size)
+
+
+def changed_ranges(analysis: Analysis) -> dict[str, Range]:
+    """Return the chosen ranges that are not the toolkit's, for every tensor that the toolkit gives the same range."""
+    layers, ranges = analysis.layers, {}
+    for name, (low, high) in analysis.ranking.ranges.items():
+        if low < high and (low, high) != analysis.defaults[name]:
+            sharing = [*layers.before_rectifier(name), name, *layers.heirs(name)]
+            ranges.update(dict.fromkeys(sharing, (float(f'{low:.5g}'), float(f'{high:.5g}'))))
+    return ranges
