@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -184,16 +185,18 @@ def rescaled_channel(case, folder, factor):
     return Case(case.deploy_cfg, case.model_cfg, folder / 'rescaled.pth')
 
 
-def test_a_detectors_sensitive_layers_are_searched_for_and_judged_on_other_images(tmp_path):
+def test_a_detectors_uneven_channels_are_equalised_and_its_configs_convert_again(tmp_path):
     case = Case(ROOT / 'configs' / 'rknn_int8_retinanet.py', *Case.of('retinanet').arguments[1:])
     case = rescaled_channel(case.changed(tmp_path, deploy={'onnx_config.input_shape': [192, 192]}), tmp_path, 1000)
     flags = ['--fix', '--quant-image-dir', ZOO / 'calibration', '--accept', 'keep_ratio_dropped']
     outcome = case.deploy(tmp_path / 'work', *flags)
     repair = outcome.report['repair']
     assert (outcome.report['verdict'], outcome.exit_code) == ('fail', 0)
-    assert repair['stages'][-1]['summary']['samples'] == outcome.stage['summary']['samples'] // 3
-    assert repair['price']['layers_out_of_int8'] > 0
-    assert Config.fromfile(repair['deploy_cfg']).backend_config.quantization_config.fp16_tensors
+    assert repair['stages'][-1]['summary']['samples'] == outcome.stage['summary']['samples']
+    assert [build['name'] for build in repair['builds'] if build['chosen']] == ['int8']
+    assert Path(repair['convert_script']).is_file()
+    fixed = Case(Path(repair['deploy_cfg']), Path(repair['model_cfg']), case.checkpoint)
+    assert fixed.deploy(tmp_path / 'again', '--accept', 'keep_ratio_dropped').exit_code == 0
 
 
 def test_a_detectors_fp16_overflow_is_edited_out_of_its_graph(tmp_path):

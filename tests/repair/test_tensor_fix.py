@@ -1,7 +1,10 @@
 """``--fix`` on any model: the files that it hands back pass, on samples that it never saw too."""
 
 import json
+import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,8 @@ from mmdeploy_parity.api import check_module
 from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.runners.onnx import OnnxEngine
 from tests import tensor_cases as cases
+from tests import uneven
+from tests.repair.graph.models import relative_l2
 from tests.tensor_cases import TensorCase, calibration_pixels, each, images, nhwc, plain
 from tests.zoo import ZOO
 
@@ -72,20 +77,46 @@ def test_a_fault_of_the_call_needs_no_second_sample(tmp_path):
     assert (code, repair['applied'], repair['changes']) == (0, ['input_channel_order'], [])
 
 
-def test_outputs_of_unlike_range_are_split_and_the_calling_code_joins_them(tmp_path):
-    case = TensorCase.write(tmp_path, cases.fused_head, calibration=calibration_pixels())
+def builds(repair):
+    return {build['name']: build for build in repair['builds']}
+
+
+def rebuilt_outputs(script, sample):
+    """Run convert.py's model in the plain simulator, in a process that cannot import this package."""
+    folder = Path(script).parent
+    np.save(folder / 'pixels.npy', nhwc(sample['x'] * 255))
+    program = (
+        "import runpy, sys, numpy as np; sys.modules['mmdeploy_parity'] = None;"
+        "rknn = runpy.run_path(sys.argv[1])['build'](); rknn.init_runtime();"
+        "np.savez('outputs.npz', *rknn.inference([np.load('pixels.npy')]))"
+    )
+    subprocess.run([sys.executable, '-c', program, script], cwd=folder, check=True)
+    with np.load(folder / 'outputs.npz') as arrays:
+        return list(arrays.values())
+
+
+def test_boxes_and_scores_keep_their_output_and_the_cut_is_offered_beside_it(tmp_path):
+    code, repair = repaired(TensorCase.write(tmp_path, cases.fused_head, calibration=calibration_pixels()))
+    assert (code, repair['applied'], repair['stages'][0]['left_out']) == (0, ['shared_quant_scale'], [])
+    tail, cut, fp16 = map(builds(repair).get, ['int8, tail in fp16', 'int8, cut at the heads', 'fp16'])
+    assert [(build['chosen'], build['same_outputs']) for build in (tail, cut, fp16)] == [(1, 1), (0, 0), (0, 1)]
+    assert (tail['fp16_share'], cut['verdict'], 0 < cut['traffic_bytes'] < fp16['traffic_bytes']) == (0, 'pass', True)
+    (sample,), folder = images(1, seed=5), Path(cut['folder'])
+    (joined,) = runpy.run_path(folder / 'decode.py')['original_outputs'](rebuilt_outputs(folder / 'convert.py', sample))
+    (expected,) = OnnxEngine(tmp_path / 'model.onnx')([sample['x']])
+    assert relative_l2(expected[..., 4:], joined[..., 4:]) < 0.05
+
+
+def test_a_chip_without_fp16_gets_the_cut_and_can_start_again_from_it(tmp_path):
+    case = TensorCase.write(tmp_path, cases.fused_head, calibration=calibration_pixels(), chip='rv1106')
     code, repair = repaired(case)
-    assert (code, repair['applied'], repair['price']['layers_out_of_int8']) == (0, ['shared_quant_scale'], 0)
-    (sample,) = images(1, seed=5)
-    split = OnnxEngine(Path(repair['model_files'][1]))
-
-    class Runtime:
-        def inference(self, inputs, **_):
-            return split([np.float32(inputs[0].transpose(0, 3, 1, 2) / 255)])
-
-    application = dict(np=np, onnx_inputs=sample, rknn=Runtime())
-    exec(attachment(repair, 'Calling code'), application)
-    np.testing.assert_allclose(application['outputs'], OnnxEngine(tmp_path / 'model.onnx')([sample['x']]), rtol=1e-4)
+    assert (code, builds(repair)['int8, cut at the heads']['chosen'], 'fp16' in builds(repair)) == (0, True, False)
+    assert 'original_outputs(outputs)' in attachment(repair, 'Calling code')
+    assert passes_on(images(seed=5), case)
+    (output,) = json.loads((tmp_path / 'report/fixed/report/report.json').read_text())['stages'][0]['summary'][
+        'outputs'
+    ]
+    assert output['name'] == OnnxEngine(tmp_path / 'model.onnx').output_names[0]
 
 
 def test_calibration_is_rebuilt(tmp_path):
@@ -95,13 +126,39 @@ def test_calibration_is_rebuilt(tmp_path):
     assert passes_on(images(seed=5), case)
 
 
-def test_a_sensitive_layer_leaves_int8_and_the_settings_reproduce_that(tmp_path):
-    case = TensorCase.write(tmp_path, cases.outlier_channel, calibration=calibration_pixels())
+def test_uneven_channels_are_repaired_within_int8_and_the_script_reproduces_that(tmp_path):
+    case = TensorCase.write(tmp_path / "it's", uneven.with_focus, calibration=calibration_pixels(20))
     code, repair = repaired(case)
-    assert (code, repair['applied']) == (0, ['quant_sensitive_layer'])
-    assert 0 < repair['price']['layers_out_of_int8'] < 6
+    assert (code, repair['applied'], repair['stages'][0]['left_out']) == (0, ['quant_sensitive_layer'], [])
+    assert (builds(repair)['int8']['chosen'], repair['price']['layers_out_of_int8']) == (True, 0)
+    assert 'Folded the Focus' in attachment(repair, 'Changes')
+    assert json.loads(Path(repair['rknn_settings']).read_text())['hybrid']['tensor_ranges']
+    (sample,) = images(1, seed=5)
+    (expected,) = OnnxEngine(case.folder / 'model.onnx')([sample['x']])
+    assert relative_l2(expected, rebuilt_outputs(repair['convert_script'], sample)[0]) < 0.05
+
+
+def test_a_graph_that_cannot_be_emulated_is_searched_by_builds(tmp_path):
+    def model():
+        wide = [uneven.conv(4, 32, 3), uneven.conv(32, 32, 3), uneven.conv(32, 4, 3)]
+        return torch.nn.Sequential(cases.outlier_channel(), cases.op(lambda x: x.flip(3)), *wide)
+
+    case = TensorCase.write(tmp_path, model, calibration=calibration_pixels(20))
+    code, repair = repaired(case)
+    assert (code, repair['applied'], 'could not be emulated' in repair['choice']) == (
+        0,
+        ['quant_sensitive_layer'],
+        True,
+    )
     assert json.loads(Path(repair['rknn_settings']).read_text())['hybrid']['fp16_tensors']
-    assert passes_on(images(seed=5), case)
+
+
+def test_a_pool_that_the_toolkit_miscomputes_is_named_and_replaced(tmp_path):
+    outcome = TensorCase.write(tmp_path, uneven.spp).check('--fix')
+    assert 'MaxPool' in cases.finding(outcome, 'operator_mismatch')['where']
+    assert any('13x13 MaxPool on a 10x10 map' in note for note in outcome.stage['notes'])
+    repair = outcome.report['repair']
+    assert (outcome.exit_code, repair['applied'], repair['stages'][0]['left_out']) == (0, ['operator_mismatch'], [])
 
 
 def test_a_faulty_operator_remains_while_the_call_is_repaired(tmp_path):

@@ -164,7 +164,15 @@ class Layers:
         return self.is_only_activated(name) or bool(reader and self.kind(reader) == 'Add')
 
     def _joins_readers(self, name: str) -> bool:
-        return self._is_fused(name) or self.is_only_activated(name)
+        return self._is_fused(name) or self.is_only_activated(name) or self._is_in_focus(name)
+
+    def _is_in_focus(self, name: str) -> bool:
+        """The toolkit makes a partial convolution of each joined slice, and names it after the slice."""
+        reader = self._sole_reader(name)
+        if reader and self.kind(name) == 'Slice':
+            return self._is_in_focus(reader) and self.kind(reader) == 'Concat'
+        is_of_slices = self.kind(name) == 'Concat' and set(map(self.kind, self.graph.reads(name))) == {'Slice'}
+        return is_of_slices and self.kind(reader or '') == 'Conv'
 
     def _join(self, keys: Iterable[str]) -> None:
         joined = set().union(*map(self.layer, keys))

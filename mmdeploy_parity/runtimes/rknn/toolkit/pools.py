@@ -6,11 +6,16 @@ That is wrong near the edges, in fp16 too. SPP has such a pool, 13x13, when the 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
+from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.graph.edit import EditableGraph, attribute, label
+from mmdeploy_parity.graph.parts import FixedGraph
+from mmdeploy_parity.runners.onnx import graph_inputs
 
 # That of a 5x5 window, which is usual in SPP.
 _RADIUS = 2
@@ -30,17 +35,31 @@ class OversizedPool(NamedTuple):
 def oversized_pools(model: onnx.ModelProto) -> list[OversizedPool]:
     """Return the centred pools that the toolkit gets wrong."""
     pools = list(filter(_is_centred_pool, model.graph.node))
-    if not pools:
-        return []
-    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    shapes = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.value_info)}
+    shapes = _input_shapes(model, pools) if pools else {}
     found = []
     for node in pools:
-        window, sides = attribute(node, 'kernel_shape'), [axis.dim_value for axis in shapes.get(node.input[0], [])[2:]]
+        window, sides = attribute(node, 'kernel_shape'), shapes.get(node.input[0], [])[2:]
         # From twice the side on, every window does cover the whole map.
         if all(sides) and any(side < size < 2 * side - 1 for size, side in zip(window, sides)):
             found.append(OversizedPool(node, window, sides))
     return found
+
+
+def _input_shapes(model: onnx.ModelProto, pools: Sequence[onnx.NodeProto]) -> dict[str, Sequence[int]]:
+    """Infer the shapes, or run the model where they are computed. An axis that varies has the length 0."""
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    values = (*graph.input, *graph.value_info)
+    shapes: dict[str, Sequence[int]] = {
+        value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim] for value in values
+    }
+    unknown = [node.input[0] for node in pools if not all(shapes.get(node.input[0]) or [0])]
+    inputs = graph_inputs(model)
+    if unknown and all(all(shapes[value.name]) for value in inputs):
+        types = (onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in inputs)
+        with suppress(RunnerError):  # Not every model runs on zeros.
+            fixed = FixedGraph(model, [np.zeros(shapes[value.name], kind) for value, kind in zip(inputs, types)])
+            shapes.update({name: fixed.shape(name) for name in unknown if fixed.varies(name)})
+    return shapes
 
 
 def _is_centred_pool(node: onnx.NodeProto) -> bool:

@@ -74,6 +74,8 @@ class ChannelGroups:
         if kind in ('Concat', 'Split') and attribute(node, 'axis', 0) % 4 == 1:
             parts = node.input if kind == 'Concat' else reads
             return np.concatenate(list(map(self._raw, parts)))
+        if kind == 'Slice' and any(node.input[3:4]) and len(reads) == 1:
+            return self._sliced(node)
         if kind == 'Mul':
             reads = [name for name in reads if name in self._numbers]
         if any(graph.shape(name)[1] != channels for name in reads):
@@ -84,9 +86,19 @@ class ChannelGroups:
             return self._raw(reads[0])
         return self._raw(reads[0]) if len(reads) == 1 and self._is_homogeneous(node, reads[0]) else None
 
+    def _sliced(self, node: onnx.NodeProto) -> np.ndarray:
+        numbers = self._raw(node.input[0])
+        starts, ends, axes, *steps = (self._graph.constants[name].tolist() for name in node.input[1:] if name)
+        for start, end, axis, step in zip(starts, ends, axes, steps[0] if steps else [1] * len(axes)):
+            numbers = numbers[start:end:step] if axis % 4 == 1 else numbers
+        return numbers
+
     def _is_homogeneous(self, node: onnx.NodeProto, read: str) -> bool:
         if node.op_type == 'ReduceMean':
             return self._graph.shape(node.output[0])[:2] == self._graph.shape(read)[:2]
+        if node.op_type == 'Pad':
+            values = [self._graph.constants[name] for name in node.input[2:3] if name]
+            return not (attribute(node, 'value') or np.any(values))
         if node.op_type == 'Div':
             return read == node.input[0]
         return node.op_type in (*_HOMOGENEOUS, 'Mul')

@@ -21,7 +21,7 @@ _SCORE_LOGITS = (-7.0, 3.0)
 def offer_ranges(
     layers: Layers,
     worst: Collection[str],
-    gated: Mapping[str, str],
+    gated: Mapping[str, Sequence[str]],
     defaults: Mapping[str, Range],
     scores: Sequence[str],
 ) -> dict[str, Sequence[Range]]:
@@ -32,13 +32,14 @@ def offer_ranges(
         scores: The heads that hold the logits of scores.
     """
     offers: dict[str, Sequence[Range]] = {}
+    of_gates = {name for tensors in gated.values() for name in tensors}
     for name, (low, high) in defaults.items():
         if name in scores:
             offers[name] = [(max(low, _SCORE_LOGITS[0]), max(high, _SCORE_LOGITS[1]))]
         if name in layers.graph.inputs or name in layers.heads:
             continue
         shares = _SHARES if name in worst or name in gated else _SHARES[:1]
-        if name in gated.values():
+        if name in of_gates:
             offers[name] = [(max(low, _GATE_RANGE[0]), min(high, _GATE_RANGE[1]))]
         elif name in gated:
             offers[name] = [(max(low, -NEGATIVE_SHARE * high), share * high) for share in shares]

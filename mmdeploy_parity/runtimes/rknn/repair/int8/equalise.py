@@ -6,7 +6,9 @@ between becomes u * gate(factor * u), with a depthwise 1x1 convolution for the p
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
@@ -18,12 +20,12 @@ from mmdeploy_parity.runtimes.rknn.repair.int8.channels import FIXED, ChannelGro
 
 # A channel that is nearly silent in calibration may not be so later.
 _SMALLEST_FACTOR = 1 / 32
-_POWER = 1.0
 # An activation needs little of the negative side, which gets a third of the levels.
 NEGATIVE_SHARE = 0.5
 # The share of the remaining error that an edit must remove. A gate costs two operators, and the rest is free.
 _WORTH_A_GATE, _WORTH_AN_EDIT = 0.08, 0.01
 _MOST_GATES = 8
+_TENSORS_TRIED = 48
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,12 @@ class Equalised:
 
     Attributes:
         tensors: Those that the factors were chosen for.
-        gated: The input of each activation that was rewritten, with the tensor that its gate now reads.
+        gated: The input of each activation that was rewritten, with the tensors of its gate.
     """
 
     model: onnx.ModelProto
     tensors: list[str]
-    gated: dict[str, str]
+    gated: dict[str, list[str]]
 
 
 def equalise(model: onnx.ModelProto, analysis: Analysis) -> Equalised:
@@ -45,14 +47,17 @@ def equalise(model: onnx.ModelProto, analysis: Analysis) -> Equalised:
     layers, ranking = analysis.layers, analysis.ranking
     groups = ChannelGroups(layers)
     factors, is_set = np.ones(groups.count), np.arange(groups.count) == FIXED
-    reach = _reach(analysis, groups)
+    sizes = _sizes(analysis, groups)
+    error = partial(_error, ranking.channels, sizes, groups)
     remaining, chosen = ranking.total, []
-    for name in filter(groups.tensors.__contains__, ranking.tensors):
-        numbers = groups.of(name)
-        free = numbers[~is_set[numbers]]
-        trial = factors.copy()
-        trial[free] = np.maximum(reach[free] ** _POWER, _SMALLEST_FACTOR)
-        gain = _error(analysis, groups, factors) - _error(analysis, groups, trial)
+    for name in [name for name in ranking.tensors if name in sizes][:_TENSORS_TRIED]:
+        layer = set(layers.tensors_of(layers.layer(layers.graph.producer[name])))
+        own = _shares(sizes, groups, layer & sizes.keys())
+        free = groups.of(name)[~is_set[groups.of(name)]]
+        # Other tensors may have the same channels, as in a residual block. To fill this one's range can widen theirs.
+        offers = [_with_factors(factors, free, shares) for shares in (_shares(sizes, groups, sizes), own, own**0.5)]
+        trial = min(offers, key=error)
+        gain = error(factors) - error(trial)
         gates = len(_gated(layers, groups, trial))
         added = gates - len(_gated(layers, groups, factors))
         if gates <= _MOST_GATES and gain > remaining * max(added * _WORTH_A_GATE, _WORTH_AN_EDIT):
@@ -63,22 +68,41 @@ def equalise(model: onnx.ModelProto, analysis: Analysis) -> Equalised:
     return Equalised(editor.graph.to_model(), chosen, gated)
 
 
-def _reach(analysis: Analysis, groups: ChannelGroups) -> np.ndarray:
-    """Return, for each group of channels, the largest share of a tensor's range that one of them fills."""
-    reach = np.zeros(groups.count)
-    for name in analysis.extremes.keys() & set(groups.tensors):
+def _sizes(analysis: Analysis, groups: ChannelGroups) -> dict[str, np.ndarray]:
+    """Return the range that each channel needs, as a share of its tensor's."""
+    sizes = {}
+    for name in filter(analysis.extremes.__contains__, groups.tensors):
         low, high = analysis.extremes[name]
         if activation := analysis.layers.activations.get(name):
             low = np.maximum(low, activation.floor) / NEGATIVE_SHARE
-        sizes = np.maximum(-low, high)
-        np.maximum.at(reach, groups.of(name), sizes / (sizes.max() or 1))
-    return reach
+        peaks = np.maximum(-low, high)
+        sizes[name] = peaks / (peaks.max() or 1)
+    return sizes
 
 
-def _error(analysis: Analysis, groups: ChannelGroups, factors: np.ndarray) -> float:
-    """Estimate the error of the scaled tensors. A channel's step shrinks by its factor."""
-    errors = analysis.ranking.channels
-    return sum(float(errors[name] @ factors[groups.of(name)] ** 2) for name in groups.tensors if name in errors)
+def _shares(sizes: Mapping[str, np.ndarray], groups: ChannelGroups, tensors: Iterable[str]) -> np.ndarray:
+    """Return, for each group of channels, the largest share of the range that it needs in any of the tensors."""
+    shares = np.zeros(groups.count)
+    for name in tensors:
+        np.maximum.at(shares, groups.of(name), sizes[name])
+    return shares
+
+
+def _with_factors(factors: np.ndarray, numbers: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    changed = factors.copy()
+    changed[numbers] = np.maximum(shares[numbers], _SMALLEST_FACTOR)
+    return changed
+
+
+def _error(
+    errors: Mapping[str, np.ndarray], sizes: Mapping[str, np.ndarray], groups: ChannelGroups, factors: np.ndarray
+) -> float:
+    """Estimate the error of the scaled tensors. A channel's step shrinks by its factor, and grows with the range."""
+    total = 0.0
+    for name in filter(errors.__contains__, sizes):
+        own = factors[groups.of(name)]
+        total += float(errors[name] @ own**2) * float((sizes[name] / own).max()) ** 2
+    return total
 
 
 def _gated(layers: Layers, groups: ChannelGroups, factors: np.ndarray) -> list[str]:
@@ -98,8 +122,8 @@ class _Editor:
             if key in groups.tensors and key not in gates and node.op_type in edits:
                 edits[node.op_type](node)
 
-    def gate(self, source: str, activation: Activation) -> str:
-        """Give an activation's gate the unscaled values, and return the tensor that holds them."""
+    def gate(self, source: str, activation: Activation) -> list[str]:
+        """Give an activation's gate the unscaled values, and return the gate's tensors."""
         graph, factors = self.graph, self._of(source)
         weights = graph.add_constant(factors.reshape(-1, 1, 1, 1))
         unscaled = graph.add('Conv', source, weights, group=len(factors), kernel_shape=[1, 1])
@@ -109,7 +133,7 @@ class _Editor:
             graph.add('Mul', source, graph.add('HardSigmoid', unscaled, alpha=1 / 6), output=first.output[0])
         else:
             first.input[:] = [unscaled if name == source else name for name in first.input]
-        return unscaled
+        return [unscaled, *activation.nodes[:-1]]
 
     def _of(self, tensor: str) -> np.ndarray:
         return self._factors[self._groups.of(tensor)]
