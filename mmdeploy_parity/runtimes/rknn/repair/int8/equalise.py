@@ -19,11 +19,11 @@ from mmdeploy_parity.runtimes.rknn.int8.layers import Activation, Layers
 from mmdeploy_parity.runtimes.rknn.repair.int8.channels import FIXED, ChannelGroups
 
 # A channel that is nearly silent in calibration may not be so later.
-_SMALLEST_FACTOR = 1 / 32
+_SMALLEST_FACTOR = 1 / 128
 # An activation needs little of the negative side, which gets a third of the levels.
 NEGATIVE_SHARE = 0.5
 # The share of the remaining error that an edit must remove. A gate costs two operators, and the rest is free.
-_WORTH_A_GATE, _WORTH_AN_EDIT = 0.08, 0.01
+_WORTH_A_GATE, _WORTH_AN_EDIT = 0.12, 0.01
 _MOST_GATES = 8
 _TENSORS_TRIED = 48
 
