@@ -58,7 +58,7 @@ def focus(x):
 
 
 def with_focus():
-    stem, depthwise = uneven_stem(12)
+    stem, depthwise = uneven_stem(12, factor=300)
     rest = conv(8, 96), nn.ReLU(), conv(96, 96, 3), nn.ReLU(), conv(96, 4)
     return nn.Sequential(op(focus), stem, nn.SiLU(), depthwise, nn.ReLU(), *rest)
 
