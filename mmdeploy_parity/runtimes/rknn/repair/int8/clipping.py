@@ -9,7 +9,7 @@ from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
 from mmdeploy_parity.runtimes.rknn.repair.int8.equalise import NEGATIVE_SHARE
 from mmdeploy_parity.runtimes.rknn.toolkit.build import Range
 
-CLIPPED_TENSORS = 48
+CLIPPED_TENSORS = 64
 
 _SHARES = (1.0, 0.85, 0.7, 0.55, 0.4, 0.3, 0.2)
 # A gate is as good as 0 or 1 beyond these.

@@ -23,7 +23,7 @@ _SMALLEST_FACTOR = 1 / 128
 # An activation needs little of the negative side, which gets a third of the levels.
 NEGATIVE_SHARE = 0.5
 # The share of the remaining error that an edit must remove. A gate costs two operators, and the rest is free.
-_WORTH_A_GATE, _WORTH_AN_EDIT = 0.12, 0.01
+_WORTH_A_GATE, _WORTH_AN_EDIT = 0.04, 0.01
 _MOST_GATES = 8
 _TENSORS_TRIED = 48
 
