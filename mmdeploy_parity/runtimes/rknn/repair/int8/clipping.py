@@ -42,7 +42,8 @@ def offer_ranges(
         if name in of_gates:
             offers[name] = [(max(low, _GATE_RANGE[0]), min(high, _GATE_RANGE[1]))]
         elif name in gated:
-            offers[name] = [(max(low, -NEGATIVE_SHARE * high), share * high) for share in shares]
+            floors = {max(low, -NEGATIVE_SHARE * high), max(low, min(-NEGATIVE_SHARE * high, _GATE_RANGE[0]))}
+            offers[name] = [(floor, share * high) for floor in sorted(floors) for share in shares]
         elif layers.is_only_activated(name):
             offers[name] = [(max(low, layers.activations[name].floor), share * high) for share in shares]
         else:

@@ -79,7 +79,7 @@ class Draft:
         if set(nodes) == set(self.layers.tail):
             name, change = 'int8, tail in fp16', f'Kept the {count} after the last layers with weights in fp16.'
         else:
-            name, change = f'int8, {count} in fp16', f'Kept {count} in fp16, with {share:.0%} of the arithmetic.'
+            name, change = f'int8, {count} in fp16', f'Kept {count} in fp16, with {share:.1%} of the arithmetic.'
         kept = list(dict.fromkeys([*self.edited.build.fp16_tensors, *tensors]))
         return self.with_settings(change, fp16_tensors=kept).candidate(name)
 

@@ -15,6 +15,7 @@ from mmdeploy_parity.runtimes.rknn.repair.int8.mixed import growing_sets
 from mmdeploy_parity.runtimes.rknn.repair.int8.trials import Candidate, Trials
 
 _MOST_MIXED_BUILDS = 3
+_ARITHMETIC = ('Add', 'Conv', 'Div', 'Exp', 'MatMul', 'Mul', 'Pow', 'Sub')
 
 
 def tune(draft: Draft, task: str, progress: Progress) -> tuple[Draft, Analysis]:
@@ -42,12 +43,17 @@ def _described(tensors: list[str], gates: int) -> list[str]:
     return [f'Gave a like range to the channels of {", ".join(tensors[:3])}{more}.{added}']
 
 
-def mixed_candidates(
-    draft: Draft, analysis: Analysis, start: Collection[str], trials: Trials, *, has_tried_start: bool
-) -> Iterator[Candidate]:
-    """Yield ever more costly builds, of those that pass in the emulation. If none does, the first that may."""
-    sets = [set(start)] if start and not has_tried_start else []
-    sets += growing_sets(analysis, start)
+def mixed_candidates(draft: Draft, analysis: Analysis, tried: Collection[str], trials: Trials) -> Iterator[Candidate]:
+    """Yield ever more costly builds, of those that pass in the emulation. If none does, the first that may.
+
+    Args:
+        tried: The nodes that were in fp16 in the build that has not passed.
+    """
+    layers = draft.layers
+    # The emulation does not round the tail. That is close enough only if the tail computes no boxes.
+    decodes = any(layers.kind(key) in _ARITHMETIC for key in layers.tail)
+    sets = [set(layers.tail)] if layers.tail and not tried else []
+    sets += growing_sets(analysis, tried or (layers.tail if decodes else ()))
     built, doubtful = 0, []
     for nodes in sets:
         if built == _MOST_MIXED_BUILDS or trials.budget.exhausted:

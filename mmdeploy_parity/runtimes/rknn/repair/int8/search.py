@@ -99,4 +99,4 @@ def _candidates(draft: Draft, analysis: Analysis | None, unlike: set[str], trial
     if analysis is None:
         yield from built_candidates(draft, unlike, trials)
     elif allows_fp16:
-        yield from mixed_candidates(draft, analysis, unlike or draft.layers.tail, trials, has_tried_start=bool(unlike))
+        yield from mixed_candidates(draft, analysis, unlike, trials)
