@@ -26,19 +26,16 @@ def trials(rng: np.random.Generator) -> Iterator[Trial]:
         yield Trial('healthy segmentor or pose model', partial(_deploy, case, {}, {}, some_images(rng)))
     window, side = 16 * int(rng.integers(4, 7)), 32 * int(rng.integers(4, 8))
     slide = dict(mode='slide', crop_size=(window, window), stride=(window - 16, window - 16))
-    faults: list[tuple[str, Case, dict, dict]] = [
-        ('slide_mode_dropped', SEGMENTOR, {'model.test_cfg': slide}, SCORES),
-        ('padding_not_cropped', SEGMENTOR, {'model.data_preprocessor.test_cfg': dict(size_divisor=window)}, {}),
-        (
-            'keep_ratio_dropped',
-            SEGMENTOR,
-            {},
-            {'onnx_config.input_shape': [side, side], 'onnx_config.dynamic_axes': None},
-        ),
-        ('flip_test_dropped', HEATMAP, FLIP, {}),
-        ('flip_test_dropped', SIMCC, FLIP, {}),
-        ('keypoint_indices_dropped', SIMCC, {'model.test_cfg.output_keypoint_indices': [3, 1]}, {}),
+    static = {'onnx_config.input_shape': [side, side], 'onnx_config.dynamic_axes': None}
+    padding = {'model.data_preprocessor.test_cfg': dict(size_divisor=window)}
+    faults: list[tuple[str, str, Case, dict, dict]] = [
+        ('slide_mode_dropped', 'test_cfg', SEGMENTOR, {'model.test_cfg': slide}, SCORES),
+        ('padding_not_cropped', 'postprocess_result', SEGMENTOR, padding, {}),
+        ('keep_ratio_dropped', 'test_pipeline', SEGMENTOR, {}, static),
+        ('flip_test_dropped', 'test_cfg', HEATMAP, FLIP, {}),
+        ('flip_test_dropped', 'test_cfg', SIMCC, FLIP, {}),
+        ('keypoint_indices_dropped', 'test_cfg', SIMCC, {'model.test_cfg.output_keypoint_indices': [3, 1]}, {}),
     ]
-    for cause, *conversion in faults:
+    for cause, place, *conversion in faults:
         run = partial(_deploy, *conversion, some_images(rng))
-        yield Trial('a dropped setting of segmentation or pose', run, {cause: ''}, matters=lambda: True)
+        yield Trial('a dropped setting of segmentation or pose', run, {cause: place})

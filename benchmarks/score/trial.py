@@ -84,7 +84,15 @@ def _output_pairs(outcome: Outcome) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield from ((_rows(ours[name]), _rows(theirs[name])) for name in theirs)
         return
     with np.load(files[0]) as first, np.load(files[1]) as second:
-        yield from ((first[key], second[key]) for key in second.files if second[key].dtype.kind == 'f')
+        if outcome.stage['summary']['kind'] == 'segmentation':
+            yield from ((_labels(first, number), _labels(second, number)) for number in range(len(second['names'])))
+        else:
+            yield from ((first[key], second[key]) for key in second.files if second[key].dtype.kind == 'f')
+
+
+def _labels(stored: Mapping[str, np.ndarray], number: int) -> np.ndarray:
+    """Return one image's map of labels, which is stored as runs."""
+    return np.repeat(stored[f'{number}_0'], stored[f'{number}_1'])
 
 
 def _rows(found: Detections) -> np.ndarray:
@@ -102,6 +110,10 @@ def _cosine(first: np.ndarray, second: np.ndarray) -> float:
 def _past_tolerance(pairs: list[tuple[np.ndarray, np.ndarray]], stage: dict) -> bool:
     """Decide without the product's matcher. A planted fault can be too weak to matter, and is then no miss."""
     limits = stage['tolerance']
+    if stage['summary']['kind'] == 'segmentation':
+        return any(a.shape != b.shape or np.mean(a != b) > 1 - limits['min_mask_iou'] for a, b in pairs)
+    if stage['summary']['kind'] == 'keypoints':
+        return any(a.shape != b.shape or np.abs(a - b).max() > limits['max_shift_px'] for a, b in pairs)
     if stage['summary']['kind'] != 'detections':
         return any(not _tensor_within(a, b, limits['max_relative_l2']) for a, b in pairs)
     if limits['max_shift_px'] is None:
