@@ -118,7 +118,7 @@ class Trials:
     def findings(self, needed: Hypothesis, suspects: Sequence[Suspect], rivals_of: Rivals) -> list[Finding]:
         """Return the findings for those of ``suspects`` that a set which closes the gap holds."""
         present = filter(needed.__contains__, suspects)
-        findings = {one: self._finding(one, needed, self.witnesses, rivals_of(one)) for one in present}
+        findings = {one: self._finding(one, needed, self.witnesses, rivals_of(one), self._accept) for one in present}
         # The loss of a cause that is the whole gap is the stage's own, and takes no run.
         for suspect, finding in findings.items() if len(needed) > 1 else ():
             finding.loss = self._loss_alone(suspect)
@@ -181,9 +181,16 @@ class Trials:
         without, with_it = self.judge(hypothesis - {suspect}, samples), self.judge(hypothesis, samples)
         return Contrast(method, without, with_it, 1 if self._is_exact else CLEAR)
 
-    def _finding(self, suspect: Suspect, hypothesis: Hypothesis, samples: Samples, rivals: Sequence[str]) -> Finding:
+    def _finding(
+        self,
+        suspect: Suspect,
+        hypothesis: Hypothesis,
+        samples: Samples,
+        rivals: Sequence[str],
+        accept: Collection[str] = (),
+    ) -> Finding:
         contrast = self._contrast(suspect, hypothesis, samples)
-        return tested_finding(suspect.cause, suspect.where, contrast, rivals=rivals, accept=self._accept)
+        return tested_finding(suspect.cause, suspect.where, contrast, rivals=rivals, accept=accept)
 
     def _loss_alone(self, suspect: Suspect) -> float | None:
         errors = len(self.errors)

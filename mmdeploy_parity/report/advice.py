@@ -28,7 +28,7 @@ def next_step(stage: StageResult, *, may_fix: bool = True) -> str | None:
     if stage.unexplained:
         return _for_unexplained(stage, may_fix)
     if lies_in_program(stage):
-        return f'The model is right, and your program must change. {_advice(proven)}{_offer(proven, stage.loss)}'
+        return f'The model is right, and your program must change. {_corrections(stage)}{_offer(proven, stage.loss)}'
     return _for_proven(proven, stage.loss) if proven else None
 
 
@@ -81,6 +81,14 @@ def _instead_of_accepting(accepted: Sequence[Finding]) -> str:
     if all(cause.can_fix and not cause.in_program for cause in accepted):
         return f'{opening} Run again with --fix, and without accepting {" or ".join(_ids(accepted))}.'
     return f'{opening} {_advice(accepted)}'
+
+
+def _corrections(stage: StageResult) -> str:
+    """What was seen of a whole program says which line to change, and to what."""
+    proven = stage.causes_with('proven')
+    if stage.fed_by_program:
+        return _advice(proven)
+    return ' '.join(dict.fromkeys(cause.evidence or cause.advice for cause in proven))
 
 
 def _hides_its_reason(stage: StageResult) -> bool:

@@ -48,9 +48,13 @@ def short_answer(report: Report, page: Path) -> list[Block]:
     blocks = []
     for stage in stages:
         causes = [cause for cause in stage.causes if (cause.id, cause.status) not in listed]
+        if blocks and _is_superseded(stage, report) and not causes:
+            continue
         listed.update((cause.id, cause.status) for cause in causes)
         blocks.append(Block(stage.verdict, stage_headline(stage), _cause_table(causes), _loose_ends(stage)))
     repair = report.repair
+    if repair and repair.changes_model and repair.verdict == 'pass' and _program_code(report):
+        return ['Your program must change too. Feed the model as the code below does.']
     if repair and (repair.stages or repair.verdict != 'pass'):
         blocks.append(_repair_block(repair))
     if not blocks or (report.final_verdict not in {block.verdict for block in blocks}):
@@ -67,6 +71,12 @@ def _stages_to_show(report: Report) -> list[StageResult]:
         return open_stages
     has_later_model = any(stage.after != 'torch2onnx' and stage.model_files for stage in report.stages)
     return [stage for stage in report.stages if not (has_later_model and stage.after == 'torch2onnx')]
+
+
+def _is_superseded(stage: StageResult, report: Report) -> bool:
+    """Whether the repair has checked its own model in that stage's place."""
+    rechecked = report.repair.stages if report.repair else []
+    return any((other.after, other.runtime) == (stage.after, stage.runtime) for other in rechecked)
 
 
 def _cause_table(causes: Sequence[Finding]) -> Table:

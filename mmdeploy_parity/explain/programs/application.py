@@ -173,7 +173,8 @@ class ApplicationSearch:
 
     def _explain_halves(self, samples: Samples, seen: Mapping[str, Sighting]) -> None:
         """With the tensors in hand, each half can be judged, and perhaps proven, whatever the other does."""
-        case, explanation = self._case, self._explanation
+        # A cause cannot be set aside while the rest of the program is unknown.
+        case, explanation = replace(self._case, accept=()), self._explanation
         fits = [(right, self._fit(right, samples, seen)) for right in self._rights]
         right, fit = min(fits, key=lambda pair: (not pair[1].is_exact, len(feed_slips(pair[0].feed, pair[1].feed))))
         is_placed = fit.misfit < _RECOGNISABLE

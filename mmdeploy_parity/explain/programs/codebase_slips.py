@@ -35,6 +35,7 @@ def _slip(where: str, group: str, imitation: Imitation, description: str) -> Sus
     """The catalogue words these ids for boxes, or for a model that normalises inside."""
     cause: Any = copy.copy(find_cause(imitation.id))
     cause.description, cause.source, cause.advice = f'The program {description}.', 'your program', _ADVICE[where]
+    cause.summary = f'The program {description}'
     return Suspect(cause, where, imitation, group)
 
 

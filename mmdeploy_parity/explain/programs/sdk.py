@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -76,14 +76,15 @@ def explain_sdk(
     closed = [[sample for sample in differing if case.closes(one.imitation, [sample])] for one in accounts]
     account, agreeing = max(zip(accounts, closed), key=lambda pair: len(pair[1]))
     if agreeing:
-        explanation.findings += case.findings(account.right, account.slips, agreeing)
+        explanation.findings += replace(case, accept=()).findings(account.right, account.slips, agreeing)
     return None
 
 
+@dataclass
 class MaskCase(ProgramCase):
     """The case of a model whose third output holds a small mask for each box, which the host pastes into the image."""
 
-    mask_threshold = 0.5
+    mask_threshold: float = 0.5
 
     def run(self, program: Program, sample: ImageSample) -> Detections:
         found, place = self.candidates(program, sample)

@@ -65,7 +65,8 @@ class ProgramModel(ConvertedModel):
         if engine is None or not samples:
             return None
         target, is_users = evidence.converted.predictions, isinstance(self, UsersProgram)
-        return ProgramCase(samples, target, engine, evidence.comparator, search.progress, {}, search.accept, is_users)
+        accept = () if self.failed else search.accept
+        return ProgramCase(samples, target, engine, evidence.comparator, search.progress, {}, accept, is_users)
 
     def right_program(self, case: ProgramCase, evidence: Evidence) -> Program:
         """Return the NumPy program, once it is seen to do what mmdeploy's wrapper does. Raises `UnwritableError`."""

@@ -59,6 +59,7 @@ class _FixedShape(CodebaseCause):
 
 class KeepRatioDropped(_FixedShape):
     id = preprocessing.KeepRatioDropped.id
+    summary = preprocessing.KeepRatioDropped.summary
     description = preprocessing.KeepRatioDropped.description
     advice = 'Export with dynamic axes, as --fix does for ONNX Runtime.'
 
@@ -71,6 +72,7 @@ class KeepRatioDropped(_FixedShape):
 
 class InputSizeChanged(_FixedShape):
     id = preprocessing.InputSizeChanged.id
+    summary = preprocessing.InputSizeChanged.summary
     description = preprocessing.InputSizeChanged.description
     advice = preprocessing.InputSizeChanged.advice
 

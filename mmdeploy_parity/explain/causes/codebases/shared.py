@@ -36,6 +36,7 @@ RESIZES = ('Resize', 'ResizeEdge')
 
 class PipelineDiffers(CodebaseCause):
     id = preprocessing.PipelineDiffers.id
+    summary = preprocessing.PipelineDiffers.summary
     description = (
         "mmdeploy preprocesses with the config's top-level test_pipeline, while the codebase tests with the pipeline "
         'of test_dataloader. The two differ in this config.'
@@ -144,6 +145,7 @@ class SdkNormalize(MendedInPipeline):
 
 class SdkResizeBackend(SdkOnlyCause):
     id = programs.SdkResizeBackend.id
+    summary = programs.SdkResizeBackend.summary
     description = programs.SdkResizeBackend.description
     advice = programs.SdkResizeBackend.advice
 
@@ -156,6 +158,7 @@ class SdkResizeBackend(SdkOnlyCause):
 
 class SdkResizeRounding(SdkOnlyCause):
     id = programs.SdkResizeRounding.id
+    summary = programs.SdkResizeRounding.summary
     description = programs.SdkResizeRounding.description
     advice = programs.SdkResizeRounding.advice
 

@@ -48,6 +48,9 @@ def code_from_image_file(model: RknnModel, inputs: Sequence[Arrays], *, takes_bg
         if _fed_values(port, (port.denormalise(row[slot]) for row in inputs))[0] != 'uint8':
             return []
     code, has_several = ['inputs = []'], len(model.ports) > 1
+    if takes_bgr is None:
+        takes_bgr = bool(model.build.config.get('quant_img_RGB2BGR'))
+        code.insert(0, f'# The model is assumed to take {"BGR" if takes_bgr else "RGB"}. model_input can state that.')
     for slot, port in enumerate(model.ports):
         path = f'paths[{slot}]' if has_several else 'path'
         code += _reading(port, path, model.build, takes_bgr)
@@ -56,15 +59,12 @@ def code_from_image_file(model: RknnModel, inputs: Sequence[Arrays], *, takes_bg
     return [Attachment(title=PROGRAM_CODE[0], text='\n'.join(code))]
 
 
-def _reading(port: Port, path: str, build: RknnBuild, takes_bgr: bool | None) -> list[str]:
+def _reading(port: Port, path: str, build: RknnBuild, takes_bgr: bool) -> list[str]:
     height, width, channels = port.shape[1:] if port.has_channels_last_graph else (*port.shape[2:], port.shape[1])
     image = f'cv2.imread({path})'
-    remark = '' if takes_bgr is not None else '  # model_input does not state the colour order'
-    if takes_bgr is None:
-        takes_bgr = bool(build.config.get('quant_img_RGB2BGR'))
     if channels == 1 or not takes_bgr:
         image = f'cv2.cvtColor({image}, cv2.COLOR_BGR2{"GRAY" if channels == 1 else "RGB"})'
-    lines = [f'image = {image}{remark if channels == 3 else ""}']
+    lines = [f'image = {image}']
     if build.model_input.resize == 'letterbox':
         lines += [
             f'scale = min({height} / image.shape[0], {width} / image.shape[1])',
