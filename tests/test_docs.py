@@ -29,7 +29,7 @@ def assert_shown(text, printed):
     def plain(words):
         return re.sub(r'\d+\.\d+', '#', ' '.join(words.split()))
 
-    for row in re.split(r'\n(?=(?:  )?\w)', text):
+    for row in re.split(r'\n(?=(?: {6})?\w)', text):
         assert plain(row) in plain(printed)
 
 
@@ -40,7 +40,9 @@ def test_the_walk_throughs_with_a_detector(step, exit_code, tmp_path, monkeypatc
         (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)
     assert run(*commands(START)[step][1:]) == exit_code
-    assert_shown(blocks(START, 'text')[step], capfd.readouterr().out)
+    printed = capfd.readouterr().out
+    assert_shown(blocks(START, 'text')[step], printed)
+    assert len(printed[printed.index('FAIL') :].splitlines()) <= 15
 
 
 @pytest.mark.slow

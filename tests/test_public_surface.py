@@ -1,11 +1,13 @@
 """What docs/api.md promises: its names import, and its objects have the attributes that the manual uses."""
 
-import importlib
+import importlib.util
 import inspect
 
 import pytest
 
 from mmdeploy_parity.cli.main import build_parser
+from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills the catalogue
+from mmdeploy_parity.explain.causes.catalogue import all_causes
 from tests.custom_stages import with_stages
 from tests.zoo import FEW_IMAGES, Case
 
@@ -22,16 +24,43 @@ NAMES = [
     'explain.causes.detector.DetectorCause',
     'runners.reference.Imitation',
 ]
-COMMON = '--report-dir --accept --no-explain --no-cache --fix --fix-builds --fix-seconds --rknn-python'
+MODULES = [
+    'hooks',
+    'repair.faithful',
+    *(f'repair.codebases.{name}' for name in ('segmentation', 'pose', 'classification')),
+]
+CAUSE_IDS = """
+    adaptive_pool_approximated app_box_format app_clip app_label_offset app_nms app_padding app_rescale app_resize
+    app_rounding app_softmax app_threshold argmax_before_resize argmax_class_box batch_crosstalk best_class_only
+    boxes_not_clipped calibration_channel_order calibration_range_mismatch calibration_too_small cascade_mask_logit_mean
+    checkpoint_mismatch clamp_negative_coords class_agnostic_ignored clip_to_padded custom_activation_ignored
+    empty_box_mask fixed_input_shape flip_test_dropped fp16_cancellation fp16_overflow fp16_underflow
+    head_override_ignored host_nms_defaults input_channel_order input_dtype input_layout input_mean_std
+    input_normalized_twice input_not_normalized input_order input_size_changed keep_ratio_dropped keep_top_k
+    keypoint_indices_dropped mask_resized_nearest mask_resized_on_host mask_thr_fixed min_bbox_size_ignored
+    module_missing multi_label nms_options_ignored nms_pre_ignored nms_pre_per_anchor nms_type_ignored operator_mismatch
+    operator_unsupported output_order pad_enlarged padding_not_cropped per_class_cap pre_top_k preprocessor_differs
+    quant_diffuse_error quant_sensitive_layer roi_align_min_size rpn_dummy_proposal rpn_nms_across_levels rpn_score_thr
+    score_thr_after_centerness sdk_align_corners sdk_blur_kernel sdk_box_padding sdk_center_crop sdk_channel_order
+    sdk_clip sdk_crop sdk_dark_dropped sdk_interpolation sdk_letterbox sdk_mask_paste sdk_mask_race sdk_min_bbox_size
+    sdk_normalize sdk_pad_channel sdk_pad_value sdk_padding_dropped sdk_peak_not_refined sdk_resize_backend
+    sdk_resize_edge sdk_resize_rounding sdk_steps_dropped sdk_udp sdk_udp_refinement selection_ties shared_quant_scale
+    sigmoid_tail slide_mode_dropped softmax_double_slice test_pipeline_differs traced_shape_constant
+    yolov3_nms_pre_ignored yolov3_thresholds_ignored
+"""
+COMMON = (
+    '--report-dir --accept --no-explain --no-cache --fix --fix-builds --fix-seconds --rknn-python --explain-seconds '
+    '--max-accepted-loss --verbose'
+)
 WITH_CONFIGS = (
     f'{COMMON} --test-img --quant-image-dir --device --test-dataloader --image-root --subset --seed --max-map-drop '
-    '--launcher --cfg-options'
+    '--launcher --cfg-options --app --results --sdk --bundle --recorded'
 )
 FLAGS = {
     'deploy': f'{WITH_CONFIGS} --work-dir --dump-info --show --log-level --calib-dataset-cfg --quant --uri',
     'check': f'{WITH_CONFIGS} --model',
-    'tensors': f'{COMMON} --inputs --rknn --fed --bundle --recorded',
-    'judge': '--tolerance --score-threshold --max-map-drop --after --report-dir',
+    'tensors': f'{COMMON} --inputs --rknn --fed --bundle --recorded --task --decode',
+    'judge': '--tolerance --score-threshold --max-map-drop --after --report-dir --verbose',
     'causes': '--help',
     'doctor': '--rknn-python',
 }
@@ -41,6 +70,17 @@ FLAGS = {
 def test_the_name_imports(name):
     module, _, attribute = name.rpartition('.')
     assert hasattr(importlib.import_module(f'mmdeploy_parity.{module}'), attribute)
+
+
+@pytest.mark.parametrize('name', MODULES)
+def test_the_module_that_saved_configs_import_is_there(name):
+    assert importlib.util.find_spec(f'mmdeploy_parity.{name}')
+
+
+def test_every_released_cause_keeps_its_id_and_has_a_summary_that_fits_a_row():
+    summaries = {cause.id: cause.summary for cause in all_causes()}
+    assert len(CAUSE_IDS.split()) == 102
+    assert all(0 < len(summaries[cause_id]) <= 55 for cause_id in CAUSE_IDS.split())
 
 
 @pytest.mark.parametrize('command', FLAGS)
@@ -54,6 +94,7 @@ def test_check_module_takes_its_released_arguments():
     from mmdeploy_parity.api import check_module
 
     released = 'rknn onnx_file fed report_dir accept explain fix fix_builds fix_seconds bundle recorded rknn_python'
+    released += ' task decode explain_seconds max_accepted_loss verbose'
     parameters = list(inspect.signature(check_module).parameters)
     assert parameters[:2] == ['module', 'samples']
     assert set(released.split()) <= set(parameters)

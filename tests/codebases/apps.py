@@ -34,6 +34,8 @@ def classify(path):
         top, left = (round((edge - 224) / 2) for edge in image.shape[:2])
         image = image[top : top + 224, left : left + 224]
     scores = run(image, (123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
+    if 'softmax' in SLIPS:
+        return np.exp(scores) / np.exp(scores).sum()
     best = np.argsort(-scores)[:3]
     return dict(labels=best, scores=scores[best])
 

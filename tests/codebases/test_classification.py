@@ -68,8 +68,13 @@ def test_configs_whose_two_halves_differ(resnet, stock, photos, tmp_path):
     assert findings(outcome.report['stages']) == [('fail', {'preprocessor_differs', 'test_pipeline_differs'})]
 
 
-@pytest.mark.parametrize(('slips', 'expected'), [('', ('pass', set())), ('stretch', ('fail', {'app_resize'}))])
-def test_an_application_that_gives_its_best_three(slips, expected, resnet, stock, photos, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ('slips', 'expected'),
+    [('', ('pass', set())), ('stretch', ('fail', {'app_resize'})), ('softmax', ('fail', {'app_softmax'}))],
+)
+def test_an_application_that_gives_its_best_three_or_all_scores(
+    slips, expected, resnet, stock, photos, tmp_path, monkeypatch
+):
     monkeypatch.setenv('MODEL', str(stock[1]))
     monkeypatch.setenv('SLIPS', slips)
     outcome = resnet.check([stock[1]], tmp_path, '--app', f'{APPS}:classify', images=[photos / '[01].png'])

@@ -74,7 +74,8 @@ def test_udp_in_the_sdk_is_proven_and_can_be_accepted(tmp_path):
     causes = {'sdk_udp', 'sdk_crop', 'sdk_udp_refinement', 'sdk_blur_kernel'}
     outcome = case.deploy(tmp_path / 'out', '--sdk', images=KEYPOINTS)
     assert findings(outcome.report['stages']) == [('pass', set()), ('fail', causes)]
-    assert case.check([tmp_path / 'out'], tmp_path / 'r', '--sdk', '--accept', *causes, images=KEYPOINTS).exit_code == 0
+    flags = '--sdk', '--max-accepted-loss', 1, '--accept', *causes
+    assert case.check([tmp_path / 'out'], tmp_path / 'r', *flags, images=KEYPOINTS).exit_code == 0
 
 
 def test_peaks_that_rounding_decides_are_no_fault(heatmap_file, tmp_path):

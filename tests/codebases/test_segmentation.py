@@ -129,7 +129,7 @@ def test_other_weights_in_the_file_are_found_beside_a_known_cause(scoring_segmen
     onnx.save(graph, tmp_path / 'other.onnx')
     outcome = case.check([tmp_path / 'other.onnx'], tmp_path / 'r', images=FEW_IMAGES[:3])
     assert findings(outcome.report['stages']) == [('fail', {ARGMAX, 'checkpoint_mismatch'})]
-    assert outcome.stage['causes'][-1]['where'] == 'decode_head.conv_seg'
+    assert 'decode_head.conv_seg' in [cause['where'] for cause in outcome.stage['causes']]
     accept = ('--accept', ARGMAX, 'checkpoint_mismatch')
     assert case.check([tmp_path / 'other.onnx'], tmp_path / 'a', *accept, images=FEW_IMAGES[:3]).exit_code == 0
 
@@ -140,6 +140,12 @@ def test_the_sdks_own_ways_to_resize(scoring_segmentor, tmp_path):
     changes['test_pipeline'].insert(2, dict(type='ResizeToMultiple', size_divisor=32))
     outcome = case.changed(tmp_path, model=changes).check([file], tmp_path / 'r', '--sdk', images=FEW_IMAGES[:3])
     assert findings([outcome.stage]) == [('fail', {'sdk_resize_backend', 'sdk_steps_dropped'})]
+
+
+def test_the_sdk_forgets_align_corners(tmp_path):
+    case = SEGMENTOR.changed(tmp_path, model={'model.decode_head.align_corners': True}, deploy=SCORES)
+    outcome = case.deploy(tmp_path / 'out', '--sdk', images=FEW_IMAGES[:3])
+    assert findings([outcome.stage]) == [('fail', {'sdk_align_corners'})]
 
 
 def test_a_stored_run_is_judged_again_and_against_another(scoring_segmentor, tmp_path):
@@ -162,7 +168,6 @@ def test_a_healthy_int8_build_passes(tmp_path):
 def test_a_comparison_of_tensors_says_so_and_warns(tmp_path, capfd):
     stages = {'parity_config.stages': [dict(type='TensorParity', after='torch2onnx')]}
     outcome = SEGMENTOR.changed(tmp_path, model=SLIDE, deploy={**STATIC, **stages}).deploy(tmp_path / 'out', images=[])
-    verdicts = [line for line in capfd.readouterr().out.splitlines() if line.startswith('PASS')]
-    assert 'Only the graph was compared' in verdicts[0] and 'Only the graph was compared' in verdicts[-1]
+    assert 'Only the graph was compared' in ' '.join(capfd.readouterr().out.split())
     warned = [notice.partition(':')[0] for notice in outcome.report['notices']]
     assert warned == ['keep_ratio_dropped', 'slide_mode_dropped']

@@ -1,6 +1,7 @@
 """Each cause that the zoo's stock settings hide is proven once a setting brings it out."""
 
 import pytest
+import torch
 
 from tests.advice import follow_advice
 from tests.zoo import FEW_IMAGES, Case, scaled_pipeline
@@ -88,3 +89,14 @@ def test_cause_is_proven_and_repairing_or_accepting_it_ends_in_a_pass(cause, tmp
         assert followed.outcome.exit_code == 0, followed.advice
     else:
         assert run_again(1, '--max-accepted-loss', 1, '--accept', *outcome.causes()).exit_code == 0
+
+
+@pytest.mark.slow
+def test_the_mask_of_a_box_with_no_width_is_proven(tmp_path):
+    case = Case.of('mask_rcnn', 'ort_masks')
+    content = torch.load(case.checkpoint)
+    content['state_dict']['roi_head.bbox_head.fc_reg.bias'][::4] = -1e4  # Every box is clipped at the left edge.
+    content['state_dict']['roi_head.mask_head.conv_logits.bias'] += 1e3
+    case.checkpoint = tmp_path / 'empty_boxes.pth'
+    torch.save(content, case.checkpoint)
+    assert 'empty_box_mask' in case.deploy(tmp_path / 'work', images=FEW_IMAGES[:2]).causes()

@@ -80,7 +80,7 @@ def test_one_half_is_proven_though_the_other_is_unknown(exported, tmp_path, slip
     app = write_app(tmp_path, exported('yolox'), 'yolox', slips)
     flags = ('--app', f'{app}:detect', '--accept', cause)
     stage = YOLOX.check([exported('yolox')], tmp_path / 'report', *flags, images=FEW_IMAGES).stage
-    assert [(one['id'], one['status']) for one in stage['causes']] == [(cause, 'accepted')]
+    assert [(one['id'], one['status']) for one in stage['causes']] == [(cause, 'proven')]
     assert (stage['verdict'], stage['unexplained'], len(blamed(stage))) == ('fail', True, 2)
 
 

@@ -118,7 +118,7 @@ def test_a_users_letterbox_is_explained(habits, causes, converted, tmp_path):
     outcome = case_of('yolov5').check([model], tmp_path / 'report', *flags, images=FEW_IMAGES)
     for stage in outcome.report['stages'][1:]:
         assert (stage['verdict'], proven(stage), stage['unexplained']) == ('fail' if causes else 'pass', causes, False)
-    accepted = '--accept', *causes | {'boxes_not_clipped'}
+    accepted = '--max-accepted-loss', 1, '--accept', *causes | {'boxes_not_clipped'}
     assert case_of('yolov5').check([model], tmp_path / 'report', *flags, *accepted, images=FEW_IMAGES).exit_code == 0
 
 

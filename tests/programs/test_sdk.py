@@ -2,6 +2,7 @@
 
 import json
 
+import cv2
 import numpy as np
 import pytest
 
@@ -62,6 +63,20 @@ def test_its_resize_is_explained(exported, tmp_path):
     case = YOLOX.changed(tmp_path, model=with_step('yolox', 'Resize', (192, 192), backend='pillow'))
     outcome = case.check([exported('yolox')], tmp_path / 'report', *CLIP, images=FEW_IMAGES)
     assert (outcome.causes(), outcome.stage['unexplained']) == ({'sdk_resize_backend'}, False)
+
+
+def test_its_rounding_of_a_resize_is_explained(exported, tmp_path):
+    width, height = 1408, 825  # 825 * 192 / 1408 is 112.5, which float32 misses.
+    for image in FEW_IMAGES[:3]:
+        cv2.imwrite(str(tmp_path / f'{image.stem}.png'), cv2.resize(cv2.imread(str(image)), (width, height)))
+    outcome = YOLOX.check([exported('yolox')], tmp_path / 'report', *CLIP, images=[tmp_path / '*.png'])
+    assert (outcome.causes(), outcome.stage['unexplained']) == ({'sdk_resize_rounding'}, False)
+
+
+def test_it_applies_the_size_limit_of_proposals_to_boxes(tmp_path):
+    case = Case.of('faster_rcnn_hrnet').changed(tmp_path, model={'model.test_cfg.rpn.min_bbox_size': 40})
+    outcome = case.deploy(tmp_path / 'out', *CLIP, images=FEW_IMAGES[:3])
+    assert 'sdk_min_bbox_size' in outcome.causes()
 
 
 def test_a_race_that_spoils_a_call_is_proven(exported, tmp_path, monkeypatch):

@@ -49,8 +49,8 @@ def lost_guard():
 
 
 def slightly_lost_guard():
-    """fp16 rounds the guard up by a few percent, which is between the limits of a pass and of a failure."""
-    return chain(norm=op(lambda x: 1e-5 * (x + 1) / ((x * ALIVE).abs() + 4.3e-7)))
+    """fp16 rounds the guard by a few percent, which is between the limits of a pass and of a failure."""
+    return chain(head=convolution(8, 4), norm=op(lambda x: 1e-3 * (x.abs() + 1) / ((x - 50).relu() + 6.3e-7)))
 
 
 def flat_variance():
