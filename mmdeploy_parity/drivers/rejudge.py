@@ -23,6 +23,7 @@ from mmdeploy_parity.store.folder import WORST_SAMPLES, save_thumbnail
 from mmdeploy_parity.store.stored_run import StoredRun
 
 UNSTATED = 'Unknown: the stored run does not say.'
+UNPRICED = 'What the accepted causes harm: the stored figures are without them. Run the check again.'
 
 _MENDED = '_accepted.npz'
 
@@ -85,6 +86,8 @@ def _refuse_unused_limits(stages: Sequence[StageResult], changes: Changes) -> No
 def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: Run) -> StageResult:
     stage = old.model_copy(deep=True)
     stage.not_checked = old.not_checked or [UNSTATED]
+    if old.causes_with('accepted') and old.as_shipped is None and UNPRICED not in old.not_checked:
+        stage.not_checked = [UNPRICED, *stage.not_checked]
     stage.attachments = [item for item in old.attachments if item.text]
     if old.error or not old.tolerance:  # A crash, or a stage that keeps nothing to judge.
         return stage
@@ -104,7 +107,8 @@ def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: R
     else:
         judgement = comparator.judge_figures(stage.summary)
         on_figures = comparator_of(old).judge_figures(old.summary).verdict
-        if not limits and worst_verdict([on_figures, old.verdict]) != on_figures:  # The first release kept no limits.
+        is_held_down = worst_verdict([on_figures, old.verdict]) != on_figures and not old.loses_too_much
+        if is_held_down and not limits:  # The first release kept no limits.
             limits.append(Limit(verdict=old.verdict, reason=old.reason))
     stage.notes = [note for note in old.notes if note not in summary_notes(old)]
     explanation = _what_still_holds(old, stage, judgement, conclude(stage, judgement, limits).verdict)

@@ -17,11 +17,16 @@ _CLASSES_NAMED = 6
 
 def describe_gap(summary: TaskSummary) -> str:
     """Say in one line how far apart two models are."""
+    return '; '.join([describe_agreement(summary), *(f'{name} {value:.4g}' for name, value in summary.figures.items())])
+
+
+def describe_agreement(summary: TaskSummary) -> str:
+    """Give the task's own measure, without the further figures."""
     comparators = FINAL_COMPARATORS if summary.rules else TASK_COMPARATORS
     parts = [comparators[summary.kind].describe_agreement(summary)]
     if summary.non_finite_samples:
         parts.insert(0, f'NaN or infinity on {summary.non_finite_samples} of {plural(summary.samples, "sample")}')
-    return '; '.join([*parts, *(f'{name} {value:.4g}' for name, value in summary.figures.items())])
+    return '; '.join(parts)
 
 
 def describe_basis(summary: TaskSummary) -> str:

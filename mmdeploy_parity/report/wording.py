@@ -31,8 +31,9 @@ def describe_accepted_loss(stage: StageResult) -> str:
     """Name the accepted causes, and say what the file that ships loses with them."""
     assert stage.as_shipped and stage.accepted_loss is not None
     accepted = ', '.join(dict.fromkeys(cause.id for cause in stage.causes_with('accepted')))
-    share, gap = percent(stage.accepted_loss), describe_gap(stage.as_shipped)
-    if stage.as_shipped.kind == 'tensors':
+    share, shipped = percent(stage.accepted_loss), stage.as_shipped
+    gap = task_wording.describe_agreement(shipped) if isinstance(shipped, TaskSummary) else describe_gap(shipped)
+    if shipped.kind == 'tensors':
         return f'With {accepted} accepted, the outputs are off by {share}: {gap}.'
     return f'With {accepted} accepted, {share} of the results are lost, changed or invented: {gap}.'
 
