@@ -84,7 +84,8 @@ class ConfigConversion(Conversion):
 
     def save_and_check(self, recheck: Run, folder: FixedDir) -> None:
         job = self._job
-        if self._graph and self._build and self._build.is_hybrid:  # Its tensors are those of the edited graph.
+        # The edits for fp16 are fitted to the test samples, and no other input can show that they are still exact.
+        if self._graph and (self._files.choice or not self._fitted):
             with folder.writing(_EDITED_GRAPH) as file:
                 shutil.copyfile(self._graph, file)
             self._recipe.deploy_cfg[f'{_QUANTISATION}.edited_onnx'] = str(folder.path / _EDITED_GRAPH)

@@ -17,6 +17,7 @@ from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 # These pass their input's values on, and its scale with them.
 _MOVING = (
     *('Concat', 'DepthToSpace', 'Expand', 'Flatten', 'Gather', 'Identity', 'MaxPool', 'Pad', 'Reshape', 'Resize'),
+    *('GatherElements', 'GatherND', 'ReduceMax', 'TopK'),
     *('Slice', 'SpaceToDepth', 'Split', 'Squeeze', 'Tile', 'Transpose', 'Unsqueeze'),
 )
 # A part that is this many times smaller than its tensor is left with 16 of the 256 levels.

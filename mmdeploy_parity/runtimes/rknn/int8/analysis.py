@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.int8.errors import EmulationError
+from mmdeploy_parity.runtimes.rknn.int8.errors import EmulationError, as_emulation_error
 from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
 from mmdeploy_parity.runtimes.rknn.toolkit.build import Range
 
@@ -63,13 +63,14 @@ def analyse(
     from mmdeploy_parity.runtimes.rknn.int8.objective import holds_scores
     from mmdeploy_parity.runtimes.rknn.int8.ranking import rank
 
-    extremes = measure_extremes(emulation, progress.timed(samples))
-    defaults = toolkit_ranges(layers, extremes)
-    offers: dict[str, Sequence[Range]] = {name: [span] for name, span in defaults.items()}
-    if offer:
-        values = emulation.run(samples[0])
-        offers.update(offer(defaults, [name for name in layers.heads if holds_scores(values[name], task)]))
-    return Analysis(layers, emulation, extremes, defaults, rank(emulation, samples, task, offers, progress))
+    with as_emulation_error():
+        extremes = measure_extremes(emulation, progress.timed(samples))
+        defaults = toolkit_ranges(layers, extremes)
+        offers: dict[str, Sequence[Range]] = {name: [span] for name, span in defaults.items()}
+        if offer:
+            values = emulation.run(samples[0])
+            offers.update(offer(defaults, [name for name in layers.heads if holds_scores(values[name], task)]))
+        return Analysis(layers, emulation, extremes, defaults, rank(emulation, samples, task, offers, progress))
 
 
 def rounding_errors(layers: Layers, samples: Sequence[Arrays], shown: Arrays) -> dict[str, tuple[float, float]]:
@@ -78,8 +79,9 @@ def rounding_errors(layers: Layers, samples: Sequence[Arrays], shown: Arrays) ->
     from mmdeploy_parity.runtimes.rknn.int8.emulation import rounded
     from mmdeploy_parity.runtimes.rknn.int8.extremes import flat_beyond, measure_extremes, toolkit_ranges
 
-    ranges = toolkit_ranges(layers, measure_extremes(emulation, samples))
-    exact, in_int8 = emulation.run(shown), emulation.run(shown, ranges, emulation.int8_weights)
+    with as_emulation_error():
+        ranges = toolkit_ranges(layers, measure_extremes(emulation, samples))
+        exact, in_int8 = emulation.run(shown), emulation.run(shown, ranges, emulation.int8_weights)
     errors = {}
     for name, span in ranges.items():
         # What the toolkit cuts off where the next operator is flat is no error.

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from mmdeploy_parity.compare.tensors import relative_l2
-from mmdeploy_parity.errors import describe
 from mmdeploy_parity.graph.edit import attribute
 from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runtimes.rknn.int8.errors import EmulationError
+from mmdeploy_parity.runtimes.rknn.int8.errors import EmulationError, as_emulation_error
 from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
 from mmdeploy_parity.runtimes.rknn.int8.operators import OPERATORS, Call
 from mmdeploy_parity.runtimes.rknn.toolkit.build import Range
@@ -63,7 +62,7 @@ class Emulation:
             raise EmulationError('it has no layer with weights')
         if unknown := sorted({node.op_type for node in nodes.values()} - OPERATORS.keys()):
             raise EmulationError(f'it has the operator {unknown[0]}')
-        try:
+        with as_emulation_error():
             self._calls = {key: self._call(node) for key, node in nodes.items()}
             read = {name for node in nodes.values() for name in node.input} & graph.constants.keys()
             self._constants = {name: torch.tensor(graph.constants[name]) for name in read}
@@ -75,8 +74,6 @@ class Emulation:
                 for key, weights in self.weights.items()
             }
             found = self.run(sample)
-        except (RuntimeError, TypeError, ValueError, IndexError, KeyError) as error:
-            raise EmulationError(f'an operator has a form that is not emulated ({describe(error)[:200]})') from error
         expected = OnnxEngine(graph.part(graph.inputs, layers.heads))(sample)
         for name, array in zip(layers.heads, expected):
             if array.shape != found[name].shape or not relative_l2(array, found[name].numpy()) < _SAME:

@@ -31,8 +31,8 @@ def built_candidates(draft: Draft, start: Collection[str], trials: Trials) -> It
     if not start:
         yield from with_algorithm('kl_divergence')
     if build.allows_fp16 and (ranked := _rank_layers(draft, trials)):
-        for count in np.unique(np.geomspace(1, len(ranked), _MIXED_PRECISION_STEPS).round().astype(int)):
-            yield draft.mixed(set(start).union(*ranked[:count]))
+        counts = np.geomspace(1, len(ranked), _MIXED_PRECISION_STEPS).round().astype(int)
+        yield from map(draft.mixed, dict.fromkeys(frozenset(start).union(*ranked[:count]) for count in counts))
     # On a real model mmse takes as long as dozens of other builds, so it is tried only where nothing else has passed.
     if not (start or any(trial.judgement.passes for trial in trials.done)):
         yield from with_algorithm('mmse')

@@ -11,6 +11,7 @@ from mmdeploy_parity.runtimes.rknn.repair.int8.trials import Trial
 
 # A build that costs this share of plain fp16 saves too little to be worth its loss.
 _AS_COSTLY = 0.9
+_MOST_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,7 @@ def choose(trials: Sequence[Trial], notes: Sequence[str] = ()) -> Choice:
     nearest = min(by_cost, key=lambda trial: trial.judgement.gap)
     chosen = min(passing or unrefuted or [nearest], key=_is_cut)
     sentences = [_why(chosen, passing), *_open_question(by_cost[: by_cost.index(chosen)]), *notes]
-    worthwhile = [trial for trial in by_cost if trial in (fp16, chosen) or not _is_outdone(trial, by_cost)]
-    return Choice(worthwhile, chosen, ' '.join(sentences))
+    return Choice(_worth_having(by_cost, chosen), chosen, ' '.join(sentences))
 
 
 def as_option(trial: Trial) -> BuildOption:
@@ -64,10 +64,14 @@ def _cost(trial: Trial, fp16: Trial | None) -> float:
     return (arithmetic + trial.traffic_bytes / fp16.traffic_bytes) / 2
 
 
-def _is_outdone(trial: Trial, by_cost: Sequence[Trial]) -> bool:
-    """Whether a cheaper build with the same outputs is at least as close."""
-    cheaper = [other for other in by_cost[: by_cost.index(trial)] if _is_cut(other) == _is_cut(trial)]
-    return not trial.judgement.passes and any(other.judgement.gap <= trial.judgement.gap for other in cheaper)
+def _worth_having(by_cost: Sequence[Trial], chosen: Trial) -> list[Trial]:
+    """Beside the chosen build, fp16 and the cut: the cheapest one, and the closest of those that cost less."""
+    cheaper = [trial for trial in by_cost[: by_cost.index(chosen)] if not _is_cut(trial)]
+    closest = sorted(cheaper, key=lambda trial: trial.judgement.gap)[:1]
+    wanted = [chosen, *filter(_is_fp16, by_cost), *filter(_is_cut, by_cost), *closest, *cheaper[:1]]
+    wanted += [trial for trial in by_cost if trial.judgement.passes]
+    listed = list(dict.fromkeys(wanted))[:_MOST_LISTED]
+    return [trial for trial in by_cost if trial in listed]
 
 
 def _why(chosen: Trial, passing: Sequence[Trial]) -> str:

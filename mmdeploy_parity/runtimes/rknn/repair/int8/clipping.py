@@ -22,6 +22,7 @@ def offer_ranges(
     layers: Layers,
     worst: Collection[str],
     gated: Mapping[str, Sequence[str]],
+    given: Mapping[str, Range],
     defaults: Mapping[str, Range],
     scores: Sequence[str],
 ) -> dict[str, Sequence[Range]]:
@@ -29,6 +30,7 @@ def offer_ranges(
 
     Args:
         gated: As `Equalised` has it.
+        given: The ranges that the build has set so far, which stay if they are the best.
         scores: The heads that hold the logits of scores.
     """
     offers: dict[str, Sequence[Range]] = {}
@@ -48,6 +50,8 @@ def offer_ranges(
             offers[name] = [(max(low, layers.activations[name].floor), share * high) for share in shares]
         else:
             offers[name] = [_narrowed(low, high, share) for share in shares]
+    for name in given.keys() & offers.keys():
+        offers[name] = [*offers[name], given[name]]
     return offers
 
 

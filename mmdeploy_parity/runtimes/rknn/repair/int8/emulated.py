@@ -26,7 +26,8 @@ def tune(draft: Draft, task: str, progress: Progress) -> tuple[Draft, Analysis]:
         found = equalise(draft.model, first)
         edited = draft.with_graph(found.model, _described(found.tensors, len(found.gated)))
         worst = list(first.ranking.tensors)[:CLIPPED_TENSORS]
-        offer = partial(offer_ranges, edited.layers, worst, {} if edited is draft else found.gated)
+        gated = {} if edited is draft else found.gated
+        offer = partial(offer_ranges, edited.layers, worst, gated, draft.edited.build.tensor_ranges)
         analysis = analyse(edited.layers, draft.calibration, task, progress, offer)
     if edited.edited.build.config.get('quantized_algorithm', 'normal') != 'normal':
         edited = edited.with_option('quantized_algorithm', 'normal')  # The ranges are chosen from those of this one.

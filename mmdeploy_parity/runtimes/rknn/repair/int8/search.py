@@ -48,6 +48,8 @@ def search_int8(start: EditedBuild, trials: Trials, *, may_cut: bool) -> Choice 
             break
     if may_cut and (unlike or not (passes or allows_fp16)) and (cut := draft.cut()):
         trials.run(cut)
+    if trials.budget.exhausted and not passes:
+        trials.notes.append('The budget ended the search: raise --fix-builds or --fix-seconds.')
     return choose(trials.done, trials.notes) if trials.done else None
 
 
