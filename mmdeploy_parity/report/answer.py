@@ -99,7 +99,7 @@ def _loose_ends(stage: StageResult) -> Rows:
         return []
     of_figures = wording.summary_notes(stage)
     notes = [note for note in stage.notes if note not in of_figures]
-    return [('Starts in', step) for step in wording.blame(stage)] + [('Note', note) for note in notes[-_MOST_NOTES:]]
+    return [('Departs in', step) for step in wording.blame(stage)] + [('Note', note) for note in notes[-_MOST_NOTES:]]
 
 
 def _repair_block(repair: RepairResult) -> Block:
