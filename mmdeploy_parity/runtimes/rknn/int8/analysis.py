@@ -35,6 +35,7 @@ class Analysis:
 
     Attributes:
         defaults: The ranges that the toolkit would choose.
+        scores: The heads that hold a detector's score logits.
     """
 
     layers: Layers
@@ -42,6 +43,7 @@ class Analysis:
     extremes: dict[str, Extremes]
     defaults: dict[str, Range]
     ranking: Ranking
+    scores: list[str]
 
 
 def spread_over(rows: Sequence[T], count: int) -> Sequence[T]:
@@ -67,10 +69,10 @@ def analyse(
         extremes = measure_extremes(emulation, progress.timed(samples))
         defaults = toolkit_ranges(layers, extremes)
         offers: dict[str, Sequence[Range]] = {name: [span] for name, span in defaults.items()}
-        if offer:
-            values = emulation.run(samples[0])
-            offers.update(offer(defaults, [name for name in layers.heads if holds_scores(values[name], task)]))
-        return Analysis(layers, emulation, extremes, defaults, rank(emulation, samples, task, offers, progress))
+        values = emulation.run(samples[0])
+        scores = [name for name in layers.heads if holds_scores(values[name], task)]
+        offers.update(offer(defaults, scores) if offer else {})
+        return Analysis(layers, emulation, extremes, defaults, rank(emulation, samples, task, offers, progress), scores)
 
 
 def rounding_errors(layers: Layers, samples: Sequence[Arrays], shown: Arrays) -> dict[str, tuple[float, float]]:

@@ -109,6 +109,14 @@ class Layers:
         keys += [graph.producer[tensor]] if tensor in graph.producer else []
         return set().union(*map(self.layer, keys))
 
+    def branches_to(self, heads: Collection[str]) -> set[str]:
+        """Return the tensors that lead to some of the heads, and to none of the others."""
+        others = [name for name in self.heads if name not in heads]
+        if not (heads and others):
+            return set()
+        shared = {name for node in needed_nodes(list(self.graph.nodes.values()), others, ()) for name in node.output}
+        return set(self.tensors_of(self.body)) - shared
+
     def tensors_of(self, keys: Collection[str]) -> list[str]:
         """Return the float tensors that some nodes make, in order, as ``fp16_tensors`` takes them."""
         graph = self.graph

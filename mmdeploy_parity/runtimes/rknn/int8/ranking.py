@@ -22,6 +22,8 @@ from mmdeploy_parity.runtimes.rknn.toolkit.build import Range
 
 # One set of random signs is a noisy estimate, so a small calibration set is used more than once.
 _FEWEST_PASSES = 8
+# As a share of the whole model's error.
+_PRICE_OF_HALVING = 0.002
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ def rank(
         for key, gradient in zip(weights, gradients[len(names) :]):
             change = gradient * (emulation.int8_weights[key] - emulation.weights[key])
             of_weights[key] += float(change.reshape(len(change), -1).sum(1).square().sum()) / passes
-    best = {name: int(errors.sum(1).argmin()) for name, errors in of_tensors.items()}
+    of_tensors = {name: _shared_out(errors) for name, errors in of_tensors.items()}
+    least = sum(float(errors.sum(1).min()) for errors in of_tensors.values()) + sum(of_weights.values())
+    best = {name: _best(offers[name], errors.sum(1).numpy(), least) for name, errors in of_tensors.items()}
     ranking = Ranking(
         ranges={name: offers[name][index] for name, index in best.items()},
         channels={name: of_tensors[name][index].numpy() for name, index in best.items()},
@@ -84,8 +88,25 @@ def rank(
     return ranking
 
 
+def _best(ranges: Sequence[Range], errors: np.ndarray, total: float) -> int:
+    """A cut must pay for its risk: other samples have larger values, and a gradient misjudges a large change."""
+    widths = np.ptp(ranges, axis=1) + np.finfo(np.float32).tiny
+    return int(np.argmin(errors + _PRICE_OF_HALVING * total * widths.max() / widths))
+
+
 def _errors(values: Tensor, gradient: Tensor | None, ranges: Sequence[Range]) -> Tensor:
-    """Return the squared error for each range and channel. To sum channels apart makes the estimate steadier."""
+    """Return a row for each range: the squared error of each channel by itself, and last that of all together."""
     rows = by_channel(values)
     slopes = torch.zeros_like(rows) if gradient is None else by_channel(gradient)
-    return torch.stack([rounded(rows, span).sub_(rows).mul_(slopes).sum(1).double().square() for span in ranges])
+    errors = torch.stack([rounded(rows, span).sub_(rows).mul_(slopes).sum(1).double() for span in ranges])
+    return torch.cat([errors, errors.sum(1, keepdim=True)], 1).square()
+
+
+def _shared_out(errors: Tensor) -> Tensor:
+    """Scale the channels' errors to that of the tensor.
+
+    Their sum is the steadier estimate of it, but far too low where they all lean one way, as when coarse steps
+    round the small negative values of SiLU to 0.
+    """
+    channels, together = errors[:, :-1], errors[:, -1:]
+    return channels * (together / channels.sum(1, keepdim=True)).nan_to_num(1, posinf=1).clamp(min=1)

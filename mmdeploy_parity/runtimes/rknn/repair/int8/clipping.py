@@ -34,13 +34,17 @@ def offer_ranges(
         scores: The heads that hold the logits of scores.
     """
     offers: dict[str, Sequence[Range]] = {}
+    # A large value there can be what holds a score at 0, where it has no gradient. An end-to-end detector suppresses
+    # the neighbours of an object so, and finds it twice if the value is cut off.
+    of_scores = layers.branches_to(scores)
     of_gates = {name for tensors in gated.values() for name in tensors}
     for name, (low, high) in defaults.items():
         if name in scores:
             offers[name] = [(max(low, _SCORE_LOGITS[0]), max(high, _SCORE_LOGITS[1]))]
         if name in layers.graph.inputs or name in layers.heads:
             continue
-        shares = _SHARES if name in worst or name in gated else _SHARES[:1]
+        may_cut = (name in worst or name in gated) and name not in of_scores
+        shares = _SHARES if may_cut else _SHARES[:1]
         if name in of_gates:
             offers[name] = [(max(low, _GATE_RANGE[0]), min(high, _GATE_RANGE[1]))]
         elif name in gated:

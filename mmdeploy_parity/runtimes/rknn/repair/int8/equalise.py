@@ -24,7 +24,9 @@ _SMALLEST_FACTOR = 1 / 128
 NEGATIVE_SHARE = 0.5
 # The share of the remaining error that an edit must remove. A gate costs two operators, and the rest is free.
 _WORTH_A_GATE, _WORTH_AN_EDIT = 0.04, 0.01
-_MOST_GATES = 8
+# Rounding just before a detector's scores moves them all one way, which does more harm than noise of that size.
+_BIAS_WEIGHT = 8
+_MOST_GATES = 10
 _TENSORS_TRIED = 48
 
 
@@ -48,9 +50,11 @@ def equalise(model: onnx.ModelProto, analysis: Analysis) -> Equalised:
     groups = ChannelGroups(layers)
     factors, is_set = np.ones(groups.count), np.arange(groups.count) == FIXED
     sizes = _sizes(analysis, groups)
-    error = partial(_error, ranking.channels, sizes, groups)
-    remaining, chosen = ranking.total, []
-    for name in [name for name in ranking.tensors if name in sizes][:_TENSORS_TRIED]:
+    of_scores = layers.branches_to(analysis.scores)
+    errors = {name: row * (_BIAS_WEIGHT if name in of_scores else 1) for name, row in ranking.channels.items()}
+    error = partial(_error, errors, sizes, groups)
+    remaining, chosen = sum(map(np.sum, errors.values())) + sum(ranking.weights.values()), []
+    for name in sorted(filter(errors.__contains__, sizes), key=lambda name: -errors[name].sum())[:_TENSORS_TRIED]:
         layer = set(layers.tensors_of(layers.layer(layers.graph.producer[name])))
         own = _shares(sizes, groups, layer & sizes.keys())
         free = groups.of(name)[~is_set[groups.of(name)]]
