@@ -102,6 +102,8 @@ class SimulatedModel(ConvertedModel):
         return self._fed(sample) if self._fed else self.right_feed(task, sample)
 
     def open(self, task: Task[P]) -> Rung[P]:
+        self._outputs = SpoolByName()  # Another stage may have other samples of the same names.
+
         def outputs(sample: Sample) -> Arrays:
             row = self.built.infer(self.simulator, self.feed(task, sample))
             if len(self._outputs) < _SAMPLES_TO_SEARCH:
