@@ -22,7 +22,7 @@ setup(
         'mmdeploy_parity': [
             'py.typed',
             'report/templates/*',
-            'tasks/detection/*.jinja',
+            'programs/handout/*.jinja',
             'runtimes/rknn/*.jinja',
             '*.json',
         ]

@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 
 from mmdeploy_parity.cli.main import main as run_command
+from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.models.host import DeployedDetector
+from mmdeploy_parity.models.onnx import OnnxEngine
+from mmdeploy_parity.models.preprocessing import Pipelines
 from mmdeploy_parity.repair.price import latency_ms
-from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.host import DeployedDetector
-from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runners.preprocessing import Pipelines
 from mmdeploy_parity.samples.images import find_images
 
 ZOO = Path(__file__).resolve().parent.parent / 'zoo'

@@ -13,12 +13,12 @@ import mmdet
 import torch
 from mmengine import Config
 
+from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.models.export import export_ir
+from mmdeploy_parity.models.host import DeployedDetector
+from mmdeploy_parity.models.onnx import OnnxEngine
+from mmdeploy_parity.models.preprocessing import Pipelines
 from mmdeploy_parity.repair.price import latency_ms
-from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.export import export_ir
-from mmdeploy_parity.runners.host import DeployedDetector
-from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runners.preprocessing import Pipelines
 from mmdeploy_parity.samples.images import ImageSample
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -19,9 +19,9 @@ from mmdeploy_parity.drivers.simulate import Board
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import check_ids
 from mmdeploy_parity.files import absolute, require_file
+from mmdeploy_parity.models.module import evaluating
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.results.report import Report
-from mmdeploy_parity.runners.module import evaluating
 from mmdeploy_parity.runtimes.own import Runtime
 from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 from mmdeploy_parity.settings import ParitySettings, parse_settings

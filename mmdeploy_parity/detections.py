@@ -44,6 +44,7 @@ class Detections:
         suppressed: The candidates that NMS or the limit on their number removed, where they are known. They tell a
             tie from a fault.
         finite: Whether the model's raw outputs were free of NaN and infinity, which post-processing can hide.
+        keypoints: For a pose model, each box's points as x, y and score, in the shape (boxes, points, 3).
     """
 
     boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4), np.float32))
@@ -52,6 +53,7 @@ class Detections:
     masks: tuple[Mask, ...] | None = None
     suppressed: Detections | None = None
     finite: bool = True
+    keypoints: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -59,6 +61,6 @@ class Detections:
     def take(self, indices: np.ndarray) -> Detections:
         """Return the detections at ``indices``, in that order."""
         masks = None if self.masks is None else tuple(self.masks[index] for index in indices)
-        return Detections(
-            self.boxes[indices], self.scores[indices], self.labels[indices], masks, self.suppressed, self.finite
-        )
+        keypoints = None if self.keypoints is None else self.keypoints[indices]
+        columns = self.boxes[indices], self.scores[indices], self.labels[indices]
+        return Detections(*columns, masks, self.suppressed, self.finite, keypoints)

@@ -6,8 +6,8 @@ import inspect
 import pytest
 
 from mmdeploy_parity.cli.main import build_parser
-from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills the catalogue
 from mmdeploy_parity.explain.causes.catalogue import all_causes
+from mmdeploy_parity.tasks import table  # noqa: F401 - it fills the catalogue
 from tests.custom_stages import with_stages
 from tests.zoo import FEW_IMAGES, Case
 

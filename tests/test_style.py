@@ -32,4 +32,4 @@ def test_only_upstream_patches_other_packages():
         return isinstance(node, ast.ImportFrom) and node.module == 'mmdeploy_parity.upstream.patching'
 
     users = {name.split('/')[1] for name, tree in SOURCES.items() if any(map(patches, ast.walk(tree)))}
-    assert users == {'upstream', 'explain'}  # An imitation patches the user's model, for one call.
+    assert users == {'upstream', 'explain', 'tasks'}  # An imitation patches the user's model, for one call.

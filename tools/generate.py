@@ -6,12 +6,12 @@ import json
 import re
 from pathlib import Path
 
-from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills the catalogue
 from mmdeploy_parity.explain.causes.catalogue import all_causes
-from mmdeploy_parity.explain.causes.codebases.base import CodebaseCause
+from mmdeploy_parity.explain.causes.codebase import CodebaseCause
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.results.report import SCHEMA_VERSION, Report
+from mmdeploy_parity.tasks import table  # noqa: F401 - it fills the catalogue
 
 ROOT = Path(__file__).resolve().parent.parent
 SCHEMA = ROOT / 'mmdeploy_parity' / 'report.schema.json'

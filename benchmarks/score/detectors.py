@@ -18,10 +18,10 @@ from mmdet.registry import MODELS as MODULES
 from onnx import helper, numpy_helper
 
 from benchmarks.score.trial import UNKNOWN_CAUSE, Trial, boxes_differ
-from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.host import DeployedDetector
-from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runners.preprocessing import Pipelines
+from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.models.host import DeployedDetector
+from mmdeploy_parity.models.onnx import OnnxEngine
+from mmdeploy_parity.models.preprocessing import Pipelines
 from mmdeploy_parity.samples.images import ImageSample
 from tests.zoo import EXPORT_IMAGE, IMAGES, ROOT, ZOO, Case, Outcome, scaled_pipeline
 

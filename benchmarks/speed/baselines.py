@@ -70,12 +70,12 @@ def build_and_run(folder: str) -> None:
 def trace_layers(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: str, image: str) -> None:
     """Trace as the explanation of a failure does, and print the seconds from loading the graph on."""
     from mmdeploy_parity.explain.trace.tracer import Tracer
-    from mmdeploy_parity.runners.checkpoint import load_model
-    from mmdeploy_parity.runners.deployment import Deployment
-    from mmdeploy_parity.runners.host import DeployedDetector
-    from mmdeploy_parity.runners.onnx import load_graph
-    from mmdeploy_parity.runners.preprocessing import Pipelines
-    from mmdeploy_parity.runners.rewritten import RewrittenModel
+    from mmdeploy_parity.models.checkpoint import load_model
+    from mmdeploy_parity.models.deployment import Deployment
+    from mmdeploy_parity.models.host import DeployedDetector
+    from mmdeploy_parity.models.onnx import load_graph
+    from mmdeploy_parity.models.preprocessing import Pipelines
+    from mmdeploy_parity.models.rewritten import RewrittenModel
     from mmdeploy_parity.samples.images import ImageSample
 
     deployment = Deployment.load(deploy_cfg, model_cfg, checkpoint)
@@ -94,7 +94,7 @@ def trace_layers(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: st
 def scan_ranges(folder: str) -> None:
     """Print the seconds that it takes to find the first tensor that fp16 cannot hold."""
     from mmdeploy_parity.graph.parts import FixedGraph
-    from mmdeploy_parity.runners.onnx import load_graph
+    from mmdeploy_parity.models.onnx import load_graph
     from mmdeploy_parity.runtimes.rknn.explain.fp16 import scan
 
     start, sample = time.perf_counter(), list(np.load(Path(folder, 'input_0.npz')).values())

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from mmdeploy_parity.check.checker import Checker
-from mmdeploy_parity.check.interfaces import Evidence, Side
+from mmdeploy_parity.check.interfaces import Evidence, ModelResults
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.catalogue import all_causes, find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search, joined
@@ -78,7 +78,7 @@ class CauseSearch:
         if source:
             self._search(self._own, partial(evidence.converted.model.seek_hidden_faults, evidence, source))
 
-    def _split_at(self, source: Side) -> None:
+    def _split_at(self, source: ModelResults) -> None:
         evidence, model = self._evidence, self._evidence.converted.model
         own_gap = evidence.judge(source.predictions, evidence.converted.predictions)
         departs = own_gap.fails or own_gap.leans_to_fail
@@ -104,7 +104,7 @@ class CauseSearch:
         if explains_own and not model.processes_images:
             self._search(self._own, lambda search: model.explain(evidence, source, search))
 
-    def _explain_source(self, source: Side) -> None:
+    def _explain_source(self, source: ModelResults) -> None:
         earlier = self._earlier_explanation(source)
         if earlier:
             self._before = replace(earlier, layers=[], notes=[], attachments=[])
@@ -117,7 +117,7 @@ class CauseSearch:
         if export.judge(export.reference, source.predictions).fails:
             self._search(self._before, lambda search: export.task.explain(export, search))
 
-    def _earlier_explanation(self, source: Side) -> Explanation | None:
+    def _earlier_explanation(self, source: ModelResults) -> Explanation | None:
         """Return what the stage after the source's own step has found, in this process or an earlier one."""
         checker, step = self._checker, source.model.made_by
         if step in checker.explanations:

@@ -1,11 +1,11 @@
-"""The predictions of every rung of a task, which the stages of one run share."""
+"""The predictions of every runner of a task, which the stages of one run share."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Any, Generic, Protocol
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Rung, Side, Task
+from mmdeploy_parity.check.interfaces import ConvertedModel, ModelResults, Runner, Task
 from mmdeploy_parity.check.measure import Failure, Measured, measure
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.comparator import Comparator, P
@@ -26,7 +26,7 @@ class Sharing(Protocol):
     """Has several processes `measure` a share of the samples each."""
 
     def __call__(
-        self, checker: Checker, model: ConvertedModel, comparator: Comparator, rungs: Mapping[str, Rung]
+        self, checker: Checker, model: ConvertedModel, comparator: Comparator, runners: Mapping[str, Runner]
     ) -> Measured: ...
 
 
@@ -94,7 +94,7 @@ class Checker(Generic[P]):
                 self._predictions[name] = other._predictions[name]
 
     def predictions(self, name: str, comparator: Comparator[P]) -> MutableMapping[str, P]:
-        """Return a rung's predictions so far, those of this run's earlier processes included."""
+        """Return a runner's predictions so far, those of this run's earlier processes included."""
         if name not in self._predictions and self._trunk:
             self._predictions[name] = comparator.new_predictions()
             known = self._trunk.predictions(name.removeprefix(_SOURCE), comparator)
@@ -106,20 +106,24 @@ class Checker(Generic[P]):
             self._predictions[name] = stored or comparator.new_predictions()
         return self._predictions[name]
 
-    def rung(self, name: str, model: ConvertedModel) -> Rung[P]:
+    def runner(self, name: str, model: ConvertedModel) -> Runner[P]:
         if name == REFERENCE:
             return self.task.reference()
         return self.task.plain_reference() if name == PYTORCH else model.open(self.task)
 
-    def measure(self, name: str, model: ConvertedModel, comparator: Comparator[P]) -> tuple[Side[P], list[Failure]]:
+    def measure(
+        self, name: str, model: ConvertedModel, comparator: Comparator[P]
+    ) -> tuple[ModelResults[P], list[Failure]]:
         """Run a converted model, and the reference where it has not run yet. Samples of no use are skipped."""
         wanted = [REFERENCE, PYTORCH] if self.task.imitated() else [REFERENCE]
         lacking = [side for side in wanted if self._lacking(side, comparator)]
-        rungs = {side: self.rung(side, model) for side in (*lacking, name)}
+        runners = {side: self.runner(side, model) for side in (*lacking, name)}
         if self._sharing and comparator.packs_all:
-            measured = self._sharing(self, model, comparator, rungs)
+            measured = self._sharing(self, model, comparator, runners)
         else:
-            measured = measure(self.task, comparator, rungs, self.samples, self.run, f'Comparing with {model.runtime}')
+            measured = measure(
+                self.task, comparator, runners, self.samples, self.run, f'Comparing with {model.runtime}'
+            )
         print(f'Results taken from the cache: {measured.reused}', flush=True)
         self._skip(measured)
         for side, predictions in measured.predictions.items():
@@ -127,18 +131,18 @@ class Checker(Generic[P]):
         if self.task.has_labels and PYTORCH not in wanted and self._lacking(PYTORCH, comparator):
             self.predictions(PYTORCH, comparator).update(self._predictions[REFERENCE])
         failures = [measured.failures[sample.name] for sample in self.samples if sample.name in measured.failures]
-        if len(failures) == len(self.samples) and not (failures[0].malformed or self._runs_as_traced(rungs[name])):
+        if len(failures) == len(self.samples) and not (failures[0].malformed or self._runs_as_traced(runners[name])):
             raise RunnerError(failures[0].message)
-        return Side(model, rungs[name], self._predictions[name]), failures
+        return ModelResults(model, runners[name], self._predictions[name]), failures
 
-    def measure_source(self, model: ConvertedModel, comparator: Comparator[P]) -> Side[P] | None:
+    def measure_source(self, model: ConvertedModel, comparator: Comparator[P]) -> ModelResults[P] | None:
         """Return the predictions of a model that another was made from. None if it cannot be run."""
         step = f'{_SOURCE}{model.made_by}' if self._trunk else model.made_by
         name = REFERENCE if self.task.is_reference(model) else step
         try:
-            rung, lacking = model.open(self.task), self._lacking(name, comparator)
+            runner, lacking = model.open(self.task), self._lacking(name, comparator)
             if lacking:
-                measured = measure(self.task, comparator, {name: rung}, lacking, self.run, 'Running the ONNX model')
+                measured = measure(self.task, comparator, {name: runner}, lacking, self.run, 'Running the ONNX model')
                 for problem in (*(one.message for one in measured.failures.values()), *measured.unusable.values()):
                     raise RunnerError(problem)
                 self._predictions[name].update(measured.predictions[name])
@@ -147,10 +151,10 @@ class Checker(Generic[P]):
             log_error(error)
             self.run.notice(f'There is no comparison with the ONNX model. {error}')
             return None
-        return Side(model, rung, self._predictions[name])
+        return ModelResults(model, runner, self._predictions[name])
 
     def store(self, name: str, comparator: Comparator[P], predictions: Mapping[str, P] | None = None) -> str:
-        """Save a rung's predictions, or others under its name, and return the file's path relative to the report."""
+        """Save a runner's predictions, or others under its name, and return the file's path relative to the report."""
         file = self._file(name, comparator)
         with self.run.files.writing(file) as partial:
             save_arrays(partial, comparator.pack(predictions or self._predictions[name]))
@@ -186,13 +190,13 @@ class Checker(Generic[P]):
             raise RunnerError(f'No sample can be used. {samples[0].name}: {measured.unusable[samples[0].name]}.')
         self.run.skip_some(samples, measured.unusable)
 
-    def _runs_as_traced(self, rung: Rung[P]) -> bool:
+    def _runs_as_traced(self, runner: Runner[P]) -> bool:
         """A model that runs on the export's sample, and on no other, is wrong and not just broken."""
-        sample = self.task.sample_as_traced(rung)
+        sample = self.task.sample_as_traced(runner)
         if sample is None:
             return False
         try:
-            rung.run(sample)
+            runner.run(sample)
         except RunnerError as error:
             log_error(error)
             return False

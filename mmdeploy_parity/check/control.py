@@ -37,7 +37,7 @@ def input_limits(evidence: Evidence) -> list[Limit]:
     """Where the samples do not show it, run other inputs to see that the model responds to them."""
     converted = evidence.converted
     # The simulator takes only its own samples, but it cannot respond to more than the ONNX model does.
-    engine = converted.rung.engine or (evidence.source.rung.engine if evidence.source else None)
+    engine = converted.runner.engine or (evidence.source.runner.engine if evidence.source else None)
     if engine is None or converted.model.processes_images:
         return []
     if evidence.comparator.following(evidence.names, converted.predictions, converted.predictions) is not None:

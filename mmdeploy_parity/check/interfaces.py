@@ -15,10 +15,10 @@ from mmdeploy_parity.errors import RunnerError, log_error
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.output_order import find_reordering, prove_reordering
+from mmdeploy_parity.models.engine import Arrays, Engine
 from mmdeploy_parity.results.accuracy import Accuracy, OwnMetric
 from mmdeploy_parity.results.explanation import Finding, Probe
 from mmdeploy_parity.results.report import Limit, StageResult
-from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.samples.names import Sample
 from mmdeploy_parity.settings import Precision, Step, Tolerance
 from mmdeploy_parity.store.samples import StoredSample
@@ -26,7 +26,7 @@ from mmdeploy_parity.store.spool import Mapped, Spool
 
 
 @dataclass(frozen=True)
-class Rung(Generic[P]):
+class Runner(Generic[P]):
     """One model on the ladder from PyTorch to what ships, ready to run.
 
     Attributes:
@@ -44,11 +44,11 @@ class Rung(Generic[P]):
 
 
 @dataclass(frozen=True)
-class Side(Generic[P]):
+class ModelResults(Generic[P]):
     """A converted model, and its predictions by sample name."""
 
     model: ConvertedModel
-    rung: Rung[P]
+    runner: Runner[P]
     predictions: Mapping[str, P]
 
 
@@ -65,8 +65,8 @@ class Evidence(Generic[P]):
     comparator: Comparator[P]
     samples: Sequence[Any]
     reference: Mapping[str, P]
-    converted: Side[P]
-    source: Side[P] | None = None
+    converted: ModelResults[P]
+    source: ModelResults[P] | None = None
 
     @property
     def names(self) -> list[str]:
@@ -146,7 +146,7 @@ class Task(ABC, Generic[P]):
         """Return the comparator for a model. ``tolerance`` holds the fields that replace those of its precision."""
 
     @abstractmethod
-    def reference(self) -> Rung[P]:
+    def reference(self) -> Runner[P]:
         """Return the model that gives the right results. It imitates the causes that `imitated` lists."""
 
     @abstractmethod
@@ -163,7 +163,7 @@ class Task(ABC, Generic[P]):
         """Return the feed for a model that applies mean and std itself."""
         return self.feed(sample)
 
-    def sample_as_traced(self, rung: Rung[P]) -> Any:
+    def sample_as_traced(self, runner: Runner[P]) -> Any:
         """Return the sample that a model was traced with, or one of its form. None if that is not known."""
         return self.export_sample
 
@@ -199,7 +199,7 @@ class Task(ABC, Generic[P]):
         """Return the accepted causes that are part of the reference from the start."""
         return []
 
-    def plain_reference(self) -> Rung[P]:
+    def plain_reference(self) -> Runner[P]:
         """Return the reference without those causes."""
         return self.reference()
 
@@ -276,7 +276,7 @@ class ConvertedModel:
             return self.files[0]
         return self.source.onnx_file if self.source else None
 
-    def open(self, task: Task[P]) -> Rung[P]:
+    def open(self, task: Task[P]) -> Runner[P]:
         raise RunnerError(f'There is no {self.runtime} model to run.')
 
     def fingerprint(self, digest: Callable[[Path], str]) -> object | None:
@@ -302,7 +302,7 @@ class ConvertedModel:
         """Return what keeps it from a pass, however well it agrees."""
         return []
 
-    def seek_hidden_faults(self, evidence: Evidence, source: Side, search: Search) -> None:
+    def seek_hidden_faults(self, evidence: Evidence, source: ModelResults, search: Search) -> None:
         """Seek the faults that its rounding can hide in a gap that is too large to pass and too small to fail."""
 
     def why_no_repair(self, cause: Cause, task: Task) -> str | None:
@@ -313,9 +313,9 @@ class ConvertedModel:
         """Return what the user should know about it, whatever the verdict."""
         return Explanation(unexplained=False)
 
-    def explain(self, evidence: Evidence, source: Side, search: Search) -> None:
+    def explain(self, evidence: Evidence, source: ModelResults, search: Search) -> None:
         """Seek the causes of the gap between its source and itself. Any runtime can change the outputs' order."""
-        ours, theirs = source.rung.outputs, evidence.converted.rung.outputs
+        ours, theirs = source.runner.outputs, evidence.converted.runner.outputs
         if ours is None or theirs is None:
             return
         search.progress.plan('the order of the outputs')
@@ -348,9 +348,9 @@ class ConvertedModel:
         )
 
 
-def engine_rung(task: Task[P], engine: Engine, cache_key: str | None) -> Rung[P]:
-    """Return the rung of a model that takes and gives what the ONNX model does."""
-    return Rung(
+def engine_runner(task: Task[P], engine: Engine, cache_key: str | None) -> Runner[P]:
+    """Return the runner of a model that takes and gives what the ONNX model does."""
+    return Runner(
         run=lambda sample: task.predict(sample, engine),
         outputs=lambda sample: engine(task.feed(sample)),
         engine=engine,

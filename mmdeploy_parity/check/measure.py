@@ -1,4 +1,4 @@
-"""Run some rungs over many samples, one sample at a time, never computing what the cache holds."""
+"""Run some runners over many samples, one sample at a time, never computing what the cache holds."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple
 
-from mmdeploy_parity.check.interfaces import Rung, Task
+from mmdeploy_parity.check.interfaces import Runner, Task
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.comparator import Comparator, P
 from mmdeploy_parity.errors import (
@@ -38,7 +38,7 @@ class Measured(Generic[P]):
     """What some samples gave. Everything is keyed by sample name.
 
     Attributes:
-        predictions: Each rung's, under its name.
+        predictions: Each runner's, under its name.
         unusable: Why a sample could not be read, prepared, or run by the reference.
         crashes: Those among them on which the reference itself raised.
         reused: How many results came from the cache.
@@ -51,8 +51,8 @@ class Measured(Generic[P]):
     reused: int = 0
 
     def add(self, other: Measured[P]) -> None:
-        for rung, predictions in other.predictions.items():
-            self.predictions[rung].update(predictions)
+        for runner, predictions in other.predictions.items():
+            self.predictions[runner].update(predictions)
         self.failures.update(other.failures)
         self.unusable.update(other.unusable)
         self.crashes += other.crashes
@@ -62,29 +62,29 @@ class Measured(Generic[P]):
 def measure(
     task: Task[P],
     comparator: Comparator[P],
-    rungs: Mapping[str, Rung[P]],
+    runners: Mapping[str, Runner[P]],
     samples: Sequence[Sample],
     run: Run,
     description: str,
 ) -> Measured[P]:
-    """Run the rungs on each sample in turn, so that they share its decoding."""
-    measured = Measured({name: comparator.new_predictions() for name in rungs})
+    """Run the runners on each sample in turn, so that they share its decoding."""
+    measured = Measured({name: comparator.new_predictions() for name in runners})
     with ExitStack() as stack:
         caches = {}
-        for name, rung in rungs.items():
-            key = rung.cache_key if comparator.packs_all else None
+        for name, runner in runners.items():
+            key = runner.cache_key if comparator.packs_all else None
             caches[name] = stack.enter_context(OutputCache(key, comparator, run.notice))
-            if not rung.is_reference:
+            if not runner.is_reference:
                 # No key can cover a backend's drivers, so its outputs are kept only for resuming a stopped run.
                 run.when_finished.append(caches[name].discard)
         for done, sample in enumerate(run.terminal.track(samples, description), 1):
             try:
                 sample_key = task.sample_key(sample)
-                for name, rung in rungs.items():
+                for name, runner in runners.items():
                     prediction = caches[name].get(sample_key) if sample_key else None
                     measured.reused += prediction is not None
                     if prediction is None:
-                        prediction = _predict(rung, sample, comparator, measured)
+                        prediction = _predict(runner, sample, comparator, measured)
                         if sample_key and sample.name not in measured.failures:
                             caches[name].put(sample_key, prediction)
                     measured.predictions[name][sample.name] = prediction
@@ -95,14 +95,14 @@ def measure(
     return measured
 
 
-def _predict(rung: Rung[P], sample: Sample, comparator: Comparator[P], measured: Measured[P]) -> P:
+def _predict(runner: Runner[P], sample: Sample, comparator: Comparator[P], measured: Measured[P]) -> P:
     try:
-        prediction = rung.run(sample)
+        prediction = runner.run(sample)
     except (InputError, ToolkitError, OSError):
         raise
     except Exception as error:  # A model is code, and can raise anything.
         log_error(error)
-        if rung.is_reference:
+        if runner.is_reference:
             measured.crashes.append(sample.name)
             raise UnusableSampleError(str(error), f'the reference cannot run on it ({describe(error)})') from error
         if not isinstance(error, RunnerError):

@@ -20,7 +20,7 @@ def run(options: argparse.Namespace) -> int:
     from mmdeploy_parity.results.base import EXIT_BAD_INPUT
 
     if importlib.util.find_spec('mmdeploy'):
-        importlib.import_module('mmdeploy_parity.explain.causes.registered')
+        importlib.import_module('mmdeploy_parity.tasks.table')
     causes = {cause.id: cause for cause in all_causes()}
     for cause_id in options.ids or sorted(causes):
         if cause_id not in causes:

@@ -51,6 +51,6 @@ def _require_model(path: str | Path) -> Path:
 
 
 def _in_sdk_folder(path: Path) -> list[Path]:
-    from mmdeploy_parity.runtimes.programs.sdk_files import model_files
+    from mmdeploy_parity.programs.sdk.sdk_files import model_files
 
     return model_files(path)

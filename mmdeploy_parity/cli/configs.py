@@ -93,7 +93,7 @@ def choose_report_dir(options: argparse.Namespace, model_dir: Path) -> Path:
 
 def open_job(options: argparse.Namespace, run: Run, export_image: str | None = None) -> Job:
     """Check what is cheap to check, and only then import the OpenMMLab packages."""
-    from mmdeploy_parity.runners.program.process import Entry
+    from mmdeploy_parity.programs.process import Entry
     from mmdeploy_parity.samples.datasets import check_sources
     from mmdeploy_parity.samples.images import ImageSample
 
@@ -116,7 +116,7 @@ def open_job(options: argparse.Namespace, run: Run, export_image: str | None = N
         )
     require_recent(*OLDEST)
 
-    from mmdeploy_parity.runners.deployment import Deployment, read_config
+    from mmdeploy_parity.models.deployment import Deployment, read_config
     from mmdeploy_parity.stages.job import Job, read_settings
     from mmdeploy_parity.upstream.config_files import override
 

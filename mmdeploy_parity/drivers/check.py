@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.runners import export
-from mmdeploy_parity.runners.onnx import load_graph
+from mmdeploy_parity.models import export
+from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.runtimes.backend import NotRunnableError
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.settings import Step

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.errors import ConversionError
-from mmdeploy_parity.explain.causes.crashes import foretell_crash
+from mmdeploy_parity.explain.causes.crashes import expected_crash
 from mmdeploy_parity.files import replacing, write_text
-from mmdeploy_parity.runners import export
+from mmdeploy_parity.models import export
+from mmdeploy_parity.programs.sdk import sdk_files
 from mmdeploy_parity.runtimes import onnxruntime
 from mmdeploy_parity.runtimes.backend import DeployOptions
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
-from mmdeploy_parity.runtimes.programs import sdk_files
 from mmdeploy_parity.stages.handout import withdraw_script
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.plan import Plan
@@ -66,7 +66,7 @@ def _export(job: Job, image: Path, work_dir: WorkDir) -> list[Path]:
             _mend_pipeline(job, work_dir.path)
         return export.export_ir(job.deployment, image, work_dir.path, lambda: withdraw_script(job))
     except ConversionError as error:
-        crash = foretell_crash(job.export) if job.deployment.is_detector else None
+        crash = expected_crash(job.export) if job.deployment.is_detector else None
         if crash is None:
             raise
         raise ConversionError(crash.message) from error

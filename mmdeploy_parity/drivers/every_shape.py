@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mmdeploy_parity.check.run import Run
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.samples.arrays import resampled
 from mmdeploy_parity.tasks.tensors import TensorSample
 

@@ -24,9 +24,9 @@ from mmdeploy_parity.drivers.simulate import (
 )
 from mmdeploy_parity.drivers.tensor_samples import check_fed, check_inputs
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.runners.module import export_module
-from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
-from mmdeploy_parity.runtimes.onnx_call import CalledModel
+from mmdeploy_parity.models.module import export_module
+from mmdeploy_parity.models.onnx import OnnxEngine, load_graph
+from mmdeploy_parity.runtimes.onnx_call import FedOnnxModel
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.runtimes.rknn.simulated import Calling
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
@@ -100,7 +100,7 @@ class ModuleCheck:
         fed = self.samples.fed(inputs)
         if fed is None:
             return
-        called = CalledModel(exported, fed, self.settings.accept)
+        called = FedOnnxModel(exported, fed, self.settings.accept)
         for sample in checker.samples:
             called.require_callable(checker.task, sample)
         judge_model(checker, called, 'to_backend')

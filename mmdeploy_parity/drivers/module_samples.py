@@ -13,9 +13,9 @@ import torch
 
 from mmdeploy_parity.drivers.tensor_samples import require_pairs
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.module import argument_names, as_array
-from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, load_graph
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.module import argument_names, as_array
+from mmdeploy_parity.models.onnx import OnnxEngine, graph_inputs, load_graph
 from mmdeploy_parity.samples.arrays import in_order
 from mmdeploy_parity.store.spool import Spool
 from mmdeploy_parity.tasks.module import ModuleTask

@@ -17,7 +17,7 @@ from mmengine import dist
 from pydantic import BaseModel
 
 from mmdeploy_parity.check.checker import Checker, Sharing
-from mmdeploy_parity.check.interfaces import ConvertedModel, Rung
+from mmdeploy_parity.check.interfaces import ConvertedModel, Runner
 from mmdeploy_parity.check.measure import Failure, Measured, measure
 from mmdeploy_parity.check.run import AbortedRun
 from mmdeploy_parity.compare.comparator import Comparator
@@ -61,7 +61,7 @@ class Order(BaseModel):
     precision: Precision
     files: dict[Path, str]
     details: dict[str, Any]
-    rungs: list[str]
+    runners: list[str]
     samples: list[tuple[str, str]]
 
 
@@ -77,7 +77,7 @@ class Ranks:
         """On rank 0: return what has every rank run its share of a stage's images, and gives it all."""
 
         def measure_together(
-            checker: Checker, model: ConvertedModel, comparator: Comparator, rungs: Mapping[str, Rung]
+            checker: Checker, model: ConvertedModel, comparator: Comparator, runners: Mapping[str, Runner]
         ) -> Measured:
             order = Order(
                 inputs=job.input_digests,
@@ -86,20 +86,20 @@ class Ranks:
                 precision=model.precision,
                 files={file: job.run.digest(file) if file.is_file() else '' for file in model.files},
                 details=model.for_other_ranks(),
-                rungs=list(rungs),
+                runners=list(runners),
                 samples=[(str(sample.path), sample.name) for sample in checker.samples],
             )
             self._exchange(json.dumps(order.model_dump(mode='json')).encode(), 0)
             self._in_step = False
             try:
                 measured = measure(
-                    checker.task, comparator, rungs, self.share(order), job.run, f'Comparing with {model.runtime}'
+                    checker.task, comparator, runners, self.share(order), job.run, f'Comparing with {model.runtime}'
                 )
             except Exception:
                 self._collect(b'')  # The others must not be left in the middle of an exchange.
                 raise
             for rank, message in enumerate(self._collect(b''), 1):
-                measured.add(_decode(message, rank, comparator, order.rungs))
+                measured.add(_decode(message, rank, comparator, order.runners))
             return measured
 
         return measure_together
@@ -170,8 +170,8 @@ def joining(launcher: str, device: str) -> Iterator[Ranks]:
 
 def encode(measured: Measured, comparator: Comparator) -> bytes:
     arrays = {}
-    for rung, predictions in measured.predictions.items():
-        arrays.update({f'{rung}.{key}': array for key, array in comparator.pack(predictions)})
+    for runner, predictions in measured.predictions.items():
+        arrays.update({f'{runner}.{key}': array for key, array in comparator.pack(predictions)})
     return _message({key: value for key, value in vars(measured).items() if key != 'predictions'}, arrays)
 
 
@@ -185,14 +185,14 @@ def _message(facts: Mapping[str, Any], arrays: Mapping[str, Any]) -> bytes:
     return stream.getvalue()
 
 
-def _decode(message: bytes, rank: int, comparator: Comparator, rungs: Sequence[str]) -> Measured:
+def _decode(message: bytes, rank: int, comparator: Comparator, runners: Sequence[str]) -> Measured:
     arrays = dict(np.load(io.BytesIO(message), allow_pickle=False))
     facts = json.loads(arrays.pop('facts').item())
     if 'failure' in facts:
         raise LostRankError(f'Rank {rank} could not do its share: {facts["failure"]}')
     measured: Measured = Measured({}, **facts)
     measured.failures = {name: Failure(*failure) for name, failure in measured.failures.items()}
-    for rung in rungs:
-        own = {key.partition('.')[2]: array for key, array in arrays.items() if key.startswith(f'{rung}.')}
-        measured.predictions[rung] = comparator.unpack(own)
+    for runner in runners:
+        own = {key.partition('.')[2]: array for key, array in arrays.items() if key.startswith(f'{runner}.')}
+        measured.predictions[runner] = comparator.unpack(own)
     return measured

@@ -41,8 +41,8 @@ def _carry_out(job: Job, order: Order, ranks: Ranks) -> bytes:
         is_onnx = order.runtime == onnxruntime.RUNTIME
         model = OnnxModel(files, precision=order.precision) if is_onnx else backend.reopen(files, order.details)
         comparator = checker.task.comparator(model, None)
-        rungs = {name: checker.rung(name, model) for name in order.rungs}
-        return encode(measure(checker.task, comparator, rungs, ranks.share(order), job.run, 'Comparing'), comparator)
+        runners = {name: checker.runner(name, model) for name in order.runners}
+        return encode(measure(checker.task, comparator, runners, ranks.share(order), job.run, 'Comparing'), comparator)
 
 
 def _digest(job: Job, file: Path) -> str | None:

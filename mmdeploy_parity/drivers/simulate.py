@@ -15,17 +15,17 @@ from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence
 from mmdeploy_parity.check.pipeline import check_model
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.errors import InputError, ToolkitError
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.onnx import OnnxEngine, graph_inputs, load_graph
+from mmdeploy_parity.programs.model_input import ModelInput
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.results.tensors import TensorSummary
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, load_graph
 from mmdeploy_parity.runtimes.recorded import UNTIED, RecordedModel, Recording
 from mmdeploy_parity.runtimes.rknn.bundle import Bundle
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, are_pixels
 from mmdeploy_parity.runtimes.rknn.simulated import Calling, SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.client import RuleError, Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
-from mmdeploy_parity.runtimes.rknn.toolkit.model_input import ModelInput
 from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator, check_config
 from mmdeploy_parity.settings import Step

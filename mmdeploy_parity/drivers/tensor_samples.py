@@ -11,8 +11,8 @@ import numpy as np
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.every_shape import Shapes, at_every_shape, stretched
 from mmdeploy_parity.errors import InputError, UnusableSampleError
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.results.report import Limit
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
@@ -119,7 +119,7 @@ class FileSamples:
             self.doubts.append(Limit(verdict='inconclusive', reason=_UNSTATED_COLOURS.format(order=self._order)))
 
     def _inputs(self, files: ArraySample, shapes: Shapes) -> Arrays:
-        # The rungs ask for the same sample in turn.
+        # The runners ask for the same sample in turn.
         if self._last is None or self._last[0] != (files, shapes):
             arrays = self._read(files, list(map(Port.at, self._model.trained_ports, shapes)), Port.normalise)
             self._last = (files, shapes), check_inputs(files.name, arrays, self._model.ports)

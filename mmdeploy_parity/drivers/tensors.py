@@ -12,8 +12,8 @@ from mmdeploy_parity.drivers.repair.settings import SettingsConversion, written_
 from mmdeploy_parity.drivers.simulate import Board, load_build, simulate, with_raw_pixels_assumed
 from mmdeploy_parity.drivers.tensor_samples import FileSamples
 from mmdeploy_parity.errors import InputError, RunnerError, describe
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.repair.budget import Budget
-from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.runtimes.rknn.simulated import Calling
 from mmdeploy_parity.settings import ParitySettings

@@ -18,10 +18,10 @@ from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.explain.status import Contrast
+from mmdeploy_parity.models.engine import Arrays, Engine
+from mmdeploy_parity.models.host import DeployedDetector
+from mmdeploy_parity.models.reference import Imitation, ReferenceDetector
 from mmdeploy_parity.results.detections import DetectionSummary
-from mmdeploy_parity.runners.engine import Arrays, Engine
-from mmdeploy_parity.runners.host import DeployedDetector
-from mmdeploy_parity.runners.reference import Imitation, ReferenceDetector
 from mmdeploy_parity.samples.images import ImageSample
 
 Outputs = Mapping[ImageSample, Detections]

@@ -13,9 +13,9 @@ from mmdeploy_parity.compare.matching import ImageComparison
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import describe, log_error
 from mmdeploy_parity.explain.case import DetectorCase, Outputs
+from mmdeploy_parity.models.reference import Imitation
+from mmdeploy_parity.models.rounding import rounding_variants
 from mmdeploy_parity.results.detections import DetectionSummary
-from mmdeploy_parity.runners.reference import Imitation
-from mmdeploy_parity.runners.rounding import rounding_variants
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.upstream.patching import replaced
 

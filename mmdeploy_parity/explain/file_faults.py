@@ -26,10 +26,10 @@ from mmdeploy_parity.explain.trace.isolation import FaultyOperator, find_faulty_
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
 from mmdeploy_parity.explain.trace.tracer import Forward, Tracer
 from mmdeploy_parity.graph.stretches import GraphIndex
+from mmdeploy_parity.models.engine import Arrays, Engine
+from mmdeploy_parity.models.onnx import OnnxEngine, load_graph
+from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.results.explanation import Finding
-from mmdeploy_parity.runners.engine import Arrays, Engine
-from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph
-from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.samples.images import ImageSample
 
 # More layers than this are grafted together: the whole file is then another model, not one with a fault.

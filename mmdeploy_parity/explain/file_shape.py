@@ -9,8 +9,8 @@ import cv2
 
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.case import DetectorCase, Outputs
-from mmdeploy_parity.runners.engine import Engine
-from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.models.engine import Engine
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.samples.images import ImageSample, write_image
 
 _MAX_RESIZED = 8

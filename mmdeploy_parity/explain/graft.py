@@ -20,10 +20,10 @@ from mmdeploy_parity.explain.trace.isolation import NO_FAULTY_OPERATOR, FaultyOp
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
 from mmdeploy_parity.explain.trace.missing import missing_modules, skipping
 from mmdeploy_parity.explain.trace.tracer import Forward, Tracer
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.onnx import graph_inputs
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Finding, LadderStep
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.onnx import graph_inputs
 from mmdeploy_parity.store.spool import Spool
 
 _SAMPLES_TO_TRACE = 8

@@ -10,7 +10,7 @@ from typing import Any
 from mmdeploy_parity.compare.comparator import Comparator, Judgement
 from mmdeploy_parity.compare.loss import SAMPLES_FOR_A_LOSS, measure_loss
 from mmdeploy_parity.errors import describe, log_error
-from mmdeploy_parity.explain.causes.codebases.base import Suspect
+from mmdeploy_parity.explain.causes.codebase import Suspect
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.explain.status import CLEAR, Contrast, tested_finding
 from mmdeploy_parity.report.text import plural
@@ -39,10 +39,10 @@ def hypotheses(suspects: Iterable[Suspect]) -> list[Hypothesis]:
     return sorted((Hypothesis(filter(None, choice)) for choice in choices), key=lambda found: -len(found))
 
 
-def with_slips(known: Sequence[Hypothesis], slips: Sequence[Suspect]) -> Iterator[Hypothesis]:
-    """Yield each known set with no slip, then with one, then with two."""
-    pairs = (pair for pair in itertools.combinations(slips, 2) if pair[0].group != pair[1].group)
-    for added in itertools.chain([()], zip(slips), pairs):
+def with_faults(known: Sequence[Hypothesis], faults: Sequence[Suspect]) -> Iterator[Hypothesis]:
+    """Yield each known set with no fault, then with one, then with two."""
+    pairs = (pair for pair in itertools.combinations(faults, 2) if pair[0].group != pair[1].group)
+    for added in itertools.chain([()], zip(faults), pairs):
         yield from (hypothesis.union(added) for hypothesis in known)
 
 

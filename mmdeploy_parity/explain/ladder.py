@@ -12,16 +12,16 @@ import numpy as np
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
 from mmdeploy_parity.explain.causes.detector import DetectorCause, LadderStepName
+from mmdeploy_parity.models.reference import Imitation
+from mmdeploy_parity.models.rewritten import Rewriter, RewrittenModel
 from mmdeploy_parity.results.explanation import LadderStep
-from mmdeploy_parity.runners.reference import Imitation
-from mmdeploy_parity.runners.rewritten import Rewriter, RewrittenModel
 from mmdeploy_parity.samples.images import ImageSample
 
 _METADATA = ('img_shape', 'pad_shape', 'scale_factor', 'pad_param', 'border')
 
 
 class Ladder:
-    """The rungs between the reference and the converted model, on a few samples."""
+    """The runners between the reference and the converted model, on a few samples."""
 
     def __init__(self, case: DetectorCase, samples: Sequence[ImageSample], baseline: Outputs, converted: Outputs):
         self._case = case
@@ -82,14 +82,14 @@ class Ladder:
         else:
             plain = {sample: self._decode_plainly(sample) for sample in self.samples}
             host, rewriters = (plain, self.rewritten_outputs), (deployed, plain)
-        rungs: dict[LadderStepName, tuple[Outputs, Outputs]] = {
+        runners: dict[LadderStepName, tuple[Outputs, Outputs]] = {
             'preprocessing': (self._baseline, deployed),
             'rewritten functions': rewriters,
             'exporter or runtime': (self.rewritten_outputs, self.converted),
             'host post-processing': host,
         }
         steps = {}
-        for name, (ours, theirs) in rungs.items():
+        for name, (ours, theirs) in runners.items():
             gap = case.gap(ours, theirs, self.samples)
             functions = (cause.rewritten_function(case.export) for cause in causes if cause.step == name)
             places = list(dict.fromkeys(filter(None, functions))) if name == 'rewritten functions' else []

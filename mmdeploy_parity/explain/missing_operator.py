@@ -9,8 +9,8 @@ from mmdeploy_parity.errors import MissingOperatorError
 from mmdeploy_parity.explain.causes.graph import OperatorUnsupported
 from mmdeploy_parity.explain.status import decide_status
 from mmdeploy_parity.graph.names import module_path
+from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.results.explanation import Finding
-from mmdeploy_parity.runners.onnx import load_graph
 
 
 def name_missing_operator(error: MissingOperatorError, file: Path, modules: Collection[str]) -> Finding:

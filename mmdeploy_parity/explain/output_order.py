@@ -14,7 +14,7 @@ from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.explain.causes.general import OutputOrder
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.status import Contrast, tested_finding
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.store.spool import Mapped
 
 METHOD = 'Read the outputs in that order.'

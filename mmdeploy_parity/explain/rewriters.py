@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mmdeploy_parity.errors import log_error
 from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
 from mmdeploy_parity.explain.ladder import Ladder
-from mmdeploy_parity.runners.rewritten import Rewriter
+from mmdeploy_parity.models.rewritten import Rewriter
 
 
 def blame_rewriters(case: DetectorCase, ladder: Ladder, expected: Outputs) -> list[str]:

@@ -18,9 +18,9 @@ from mmdeploy_parity.explain.file_faults import trace
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.status import Contrast
 from mmdeploy_parity.explain.trace.layers import Layer
-from mmdeploy_parity.runners.engine import Engine
-from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runners.rewritten import export_with
+from mmdeploy_parity.models.engine import Engine
+from mmdeploy_parity.models.onnx import OnnxEngine
+from mmdeploy_parity.models.rewritten import export_with
 from mmdeploy_parity.samples.images import ImageSample, write_image
 
 _MAX_SIZES_TRIED = 8

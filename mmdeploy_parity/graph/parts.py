@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mmdeploy_parity.graph.walk import needed_nodes, node_inputs
-from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, opset_of
+from mmdeploy_parity.models.onnx import OnnxEngine, graph_inputs, opset_of
 
 Values = dict[str, np.ndarray]
 

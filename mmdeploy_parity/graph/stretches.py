@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from mmdeploy_parity.errors import RunnerError, describe
 from mmdeploy_parity.graph.walk import node_inputs
-from mmdeploy_parity.runners.onnx import open_session
+from mmdeploy_parity.models.onnx import open_session
 
 # After these, the order of a tensor's rows depends on the data, and rounding can change it.
 _SELECTING_OPERATORS = frozenset({'NonMaxSuppression', 'NonZero', 'TopK'})

@@ -15,7 +15,7 @@ from mmdeploy_parity.check.run import open_run
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, write_text
 from mmdeploy_parity.hooks.script import ending_the_script
-from mmdeploy_parity.runners.deployment import Deployment, read_config
+from mmdeploy_parity.models.deployment import Deployment, read_config
 from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 from mmdeploy_parity.samples.images import ImageSample, write_image
 from mmdeploy_parity.settings import ParitySettings

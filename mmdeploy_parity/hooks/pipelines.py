@@ -29,7 +29,7 @@ from mmdeploy_parity.hooks.handover import (
     report_folder,
 )
 from mmdeploy_parity.hooks.script import end_script_unless_passed
-from mmdeploy_parity.runners import export
+from mmdeploy_parity.models import export
 from mmdeploy_parity.runtimes.backend import returned_files
 from mmdeploy_parity.runtimes.backends import backend_type
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel

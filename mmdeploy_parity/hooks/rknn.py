@@ -18,7 +18,7 @@ from mmengine import Config
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, file_digest
 from mmdeploy_parity.hooks.handover import find_handover, open_plan, participating
-from mmdeploy_parity.runners.host import EngineWrapper
+from mmdeploy_parity.models.host import EngineWrapper
 from mmdeploy_parity.runtimes.rknn.backend import RknnBackend
 from mmdeploy_parity.runtimes.rknn.record import find_record
 from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker

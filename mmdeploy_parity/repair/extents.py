@@ -14,7 +14,7 @@ from onnx import numpy_helper
 from mmdeploy_parity.errors import InputError, RunnerError, describe
 from mmdeploy_parity.graph.edit import EditableGraph
 from mmdeploy_parity.graph.walk import node_inputs
-from mmdeploy_parity.runners.onnx import open_session
+from mmdeploy_parity.models.onnx import open_session
 from mmdeploy_parity.store.spool import Mapped, Spool
 
 Sample = Mapping[str, np.ndarray]

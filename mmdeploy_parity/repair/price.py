@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mmdeploy_parity.runners.engine import Engine
+from mmdeploy_parity.models.engine import Engine
 
 _MAX_ROUNDS = 15
 _SECONDS = 3.0

@@ -13,8 +13,8 @@ from mmengine import Config
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
+from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.results.report import ConfigChange
-from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.store.owner import OwnedFolder
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy
 

@@ -53,8 +53,6 @@ def short_answer(report: Report, page: Path) -> list[Block]:
         listed.update((cause.id, cause.status) for cause in causes)
         blocks.append(Block(stage.verdict, stage_headline(stage), _cause_table(causes), _loose_ends(stage)))
     repair = report.repair
-    if repair and repair.changes_model and repair.verdict == 'pass' and _program_code(report):
-        return ['Your program must change too. Feed the model as the code below does.']
     if repair and (repair.stages or repair.verdict != 'pass'):
         blocks.append(_repair_block(repair))
     if not blocks or (report.final_verdict not in {block.verdict for block in blocks}):
@@ -136,6 +134,8 @@ def _next_steps(report: Report) -> list[str]:
     repair = report.repair
     if repair and (advice := after_repair(repair)):
         return [advice]
+    if repair and repair.changes_model and repair.verdict == 'pass' and _program_code(report):
+        return ['Your program must change too. Feed the model as the code below does.']
     if repair and (repair.stages or repair.verdict != 'fail'):
         return []
     steps = (next_step(stage, may_fix=repair is None) for stage in report.stages)

@@ -23,7 +23,7 @@ class Scores(Result):
 
 
 class Accuracy(Result):
-    """The mAP of every rung on the annotated images.
+    """The mAP of every runner on the annotated images.
 
     Attributes:
         models: PyTorch as it is, with no imitation, comes first, and the stage's converted model last.

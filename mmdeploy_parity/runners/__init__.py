@@ -1,1 +1,1 @@
-"""The rungs of the ladder. A runner takes a sample and returns plain arrays."""
+"""The public import path of `Imitation`. The code that runs models is in `mmdeploy_parity.models`."""

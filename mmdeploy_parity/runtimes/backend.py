@@ -14,14 +14,14 @@ from mmdeploy.apis.utils import to_backend
 from mmdeploy.backend.base import get_backend_manager
 from mmdeploy.backend.ncnn.init_plugins import get_onnx2ncnn_path
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Rung, Task, engine_rung
+from mmdeploy_parity.check.interfaces import ConvertedModel, Runner, Task, engine_runner
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.comparator import P
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute
-from mmdeploy_parity.runners import export
-from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.host import HostModel
+from mmdeploy_parity.models import export
+from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.models.host import HostModel
 from mmdeploy_parity.runtimes import onnxruntime
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel, fingerprint_of
 from mmdeploy_parity.settings import ParitySettings, Step
@@ -56,8 +56,8 @@ class ManagedModel(ConvertedModel):
         super().__init__(deployment.backend, deployment.backend_precision, files, source)
         self._deployment = deployment
 
-    def open(self, task: Task[P]) -> Rung[P]:
-        return engine_rung(task, HostModel(self._deployment).open_backend(self.files), task.cache_key(self))
+    def open(self, task: Task[P]) -> Runner[P]:
+        return engine_runner(task, HostModel(self._deployment).open_backend(self.files), task.cache_key(self))
 
     def fingerprint(self, digest: Callable[[Path], str]) -> object | None:
         return fingerprint_of(self.files, digest)

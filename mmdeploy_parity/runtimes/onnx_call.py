@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Side, Task
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, ModelResults, Runner, Task
 from mmdeploy_parity.compare.comparator import Judgement, P
 from mmdeploy_parity.errors import InputError, RunnerError
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.status import Contrast
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.results.report import StageResult
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.onnxruntime import RUNTIME, OnnxModel
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.feed import edited_feed, feed_remedies
 from mmdeploy_parity.runtimes.rknn.explain.proof import remedy_finding, without
 from mmdeploy_parity.runtimes.rknn.explain.warnings import HARMLESS_FEED_ERROR, as_warnings
@@ -28,7 +28,7 @@ from mmdeploy_parity.settings import Step
 from mmdeploy_parity.store.spool import Mapped
 
 
-class CalledModel(ConvertedModel):
+class FedOnnxModel(ConvertedModel):
     """An export with the arrays that a program feeds it. Its gap to that export is the feed's alone.
 
     Args:
@@ -56,11 +56,11 @@ class CalledModel(ConvertedModel):
         except RunnerError as error:
             raise InputError(f'What is fed for {sample.name} cannot be run. {error}') from error
 
-    def open(self, task: Task[P]) -> Rung[P]:
+    def open(self, task: Task[P]) -> Runner[P]:
         def outputs(sample: Any) -> Arrays:
             return self._engine(self._fed(sample))
 
-        return Rung(lambda sample: task.decode(sample, outputs(sample)), outputs)
+        return Runner(lambda sample: task.decode(sample, outputs(sample)), outputs)
 
     def blank_result(self, stage_type: str, after: Step) -> StageResult:
         return super().blank_result(stage_type, after).model_copy(update={'fed_by_program': True})
@@ -75,7 +75,7 @@ class CalledModel(ConvertedModel):
         inputs, fed = Mapped(evidence.task.feed, samples), Mapped(self._fed, samples)
         return as_warnings(feed_remedies(self._ports(inputs[0]), inputs, fed, slack=HARMLESS_FEED_ERROR), self._accept)
 
-    def explain(self, evidence: Evidence, source: Side, search: Search) -> None:
+    def explain(self, evidence: Evidence, source: ModelResults, search: Search) -> None:
         search.progress.plan('faults of the call')
         part, explanation = at_one_shape(evidence, source), search.explanation
         inputs, fed = Mapped(part.task.feed, part.samples), Mapped(self._fed, part.samples)
@@ -83,7 +83,7 @@ class CalledModel(ConvertedModel):
         found = feed_remedies(ports, inputs, fed)
         named = [remedy for remedy in found if remedy.feed]
 
-        def outputs(remedies: Sequence[Remedy]) -> Sequence[Arrays]:
+        def outputs(remedies: Sequence[BuildChange]) -> Sequence[Arrays]:
             search.progress.check_time()
             return Mapped(self._engine, Mapped(partial(edited_feed, ports, remedies), fed))
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import onnx
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Task, engine_rung
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Runner, Task, engine_runner
 from mmdeploy_parity.compare.comparator import P
 from mmdeploy_parity.graph.ranges import first_overflow, tensors_of_type
+from mmdeploy_parity.models.onnx import OnnxEngine, graph_precision, load_graph
 from mmdeploy_parity.results.report import Limit
-from mmdeploy_parity.runners.onnx import OnnxEngine, graph_precision, load_graph
 from mmdeploy_parity.settings import Precision
 
 RUNTIME = 'onnxruntime'
@@ -44,8 +44,8 @@ class OnnxModel(ConvertedModel):
         if self.precision == 'fp32' or graph is not None:
             self.made_by, self.source = 'torch2onnx', None
 
-    def open(self, task: Task[P]) -> Rung[P]:
-        return engine_rung(task, OnnxEngine(self._graph or self.files[0], task.output_names), task.cache_key(self))
+    def open(self, task: Task[P]) -> Runner[P]:
+        return engine_runner(task, OnnxEngine(self._graph or self.files[0], task.output_names), task.cache_key(self))
 
     def fingerprint(self, digest: Callable[[Path], str]) -> object | None:
         return fingerprint_of(self.files, digest)

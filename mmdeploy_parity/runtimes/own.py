@@ -8,9 +8,9 @@ from typing import get_args
 
 import numpy as np
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Rung, Task, engine_rung
+from mmdeploy_parity.check.interfaces import ConvertedModel, Runner, Task, engine_runner
 from mmdeploy_parity.errors import InputError, RunnerError, describe
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.settings import Precision
 
 
@@ -37,8 +37,8 @@ class OwnModel(ConvertedModel):
         super().__init__(type(runtime).__name__, runtime.precision, [])
         self._runtime = runtime
 
-    def open(self, task: Task) -> Rung:
-        return engine_rung(task, self._run, None)
+    def open(self, task: Task) -> Runner:
+        return engine_runner(task, self._run, None)
 
     def not_checked(self) -> list[str]:
         return [f'Any other device or settings than those of {self.runtime}.']

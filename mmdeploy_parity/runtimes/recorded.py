@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Task
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Runner, Task
 from mmdeploy_parity.compare.comparator import Judgement, P
 from mmdeploy_parity.compare.raw import are_finite
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.explanation import Explanation
 from mmdeploy_parity.explain.status import carried_over
 from mmdeploy_parity.files import read_text
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.results.explanation import Finding, LadderStep
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.dumps import read_attributes, read_dump
 from mmdeploy_parity.samples.arrays import in_order, read_arrays
 from mmdeploy_parity.samples.names import Sample
@@ -119,11 +119,11 @@ class RecordedModel(ConvertedModel):
         super().__init__(RUNTIME, precision, [], source)
         self._recording = recording
 
-    def open(self, task: Task[P]) -> Rung[P]:
+    def open(self, task: Task[P]) -> Runner[P]:
         def outputs(sample: Sample) -> Arrays:
             return self._recording.outputs[sample.name]
 
-        return Rung(lambda sample: task.decode(sample, outputs(sample)), outputs)
+        return Runner(lambda sample: task.decode(sample, outputs(sample)), outputs)
 
     def not_checked(self) -> list[str]:
         untied = [] if self._recording.is_tied else ['That these outputs are from this very build: they do not say.']

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from mmdeploy_parity.check.interfaces import Evidence, Side
+from mmdeploy_parity.check.interfaces import Evidence, ModelResults
 
 
-def at_one_shape(evidence: Evidence, source: Side) -> Evidence:
+def at_one_shape(evidence: Evidence, source: ModelResults) -> Evidence:
     """Return the samples of the input shape at which the converted model is furthest from its source."""
     groups: dict[tuple, list] = {}
     for sample in evidence.samples:

@@ -77,7 +77,7 @@ def read_results(
     label_of = _labeller(categories)
     arrays = {sample.name: np.array(tables[sample.name]) for sample in samples if sample.name in tables}
     used = {int(category) for table in arrays.values() for category in table[:, 5]}
-    # Ids that are off by one are a slip to prove, and no reason to refuse the file.
+    # Ids that are off by one are a fault to prove, and no reason to refuse the file.
     if not any(-1 <= label_of(category) <= max(categories) + 1 for category in used):
         known = ', '.join(map(str, list(categories.values())[:5]))
         raise InputError(

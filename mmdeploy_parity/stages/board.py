@@ -9,9 +9,9 @@ from typing import Any
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence
 from mmdeploy_parity.errors import InputError, RunnerError
 from mmdeploy_parity.files import absolute
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.results.explanation import Attachment
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes import recorded
 from mmdeploy_parity.runtimes.rknn.bundle import Bundle
 from mmdeploy_parity.runtimes.rknn.simulated import HostedModel

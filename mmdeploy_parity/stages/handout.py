@@ -15,13 +15,15 @@ from mmdeploy_parity.compare.matching import compare_image
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError, RunnerError, UnwritableError, log_error
 from mmdeploy_parity.files import write_text
+from mmdeploy_parity.models.onnx import OnnxEngine, load_graph, mmdeploy_operators, operator_library
+from mmdeploy_parity.models.preprocessing import deployed_steps
+from mmdeploy_parity.programs.from_configs.detector import last_clip, read_program
+from mmdeploy_parity.programs.handout.script import Interface, contract, script
+from mmdeploy_parity.programs.process import Entry, ProgramProcess, ProgramStoppedError
+from mmdeploy_parity.programs.program import Program
+from mmdeploy_parity.programs.reading import clipped
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment
-from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph, mmdeploy_operators, operator_library
-from mmdeploy_parity.runners.preprocessing import deployed_steps
-from mmdeploy_parity.runners.program.process import Entry, ProgramProcess, ProgramStoppedError
-from mmdeploy_parity.runners.program.program import Program, last_clip, read_program
-from mmdeploy_parity.runners.program.reading import clipped
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.runtimes.rknn.simulated import HostedModel
 from mmdeploy_parity.samples.images import ImageSample
@@ -29,7 +31,6 @@ from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.store.owner import OwnedFolder
-from mmdeploy_parity.tasks.detection.script import Interface, contract, script
 from mmdeploy_parity.tasks.detection.task import DetectionTask
 
 SCRIPT = 'infer.py'

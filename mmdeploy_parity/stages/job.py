@@ -13,12 +13,10 @@ from mmdeploy_parity.check.checker import Checker, Sharing
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills the catalogue
 from mmdeploy_parity.explain.causes.catalogue import check_ids
 from mmdeploy_parity.explain.causes.export import ExportedDetector
-from mmdeploy_parity.runners.checkpoint import LoadedModel, load_model
-from mmdeploy_parity.runners.codebases.pose import is_top_down
-from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.models.checkpoint import LoadedModel, load_model
+from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.runtimes.backend import Backend
 from mmdeploy_parity.runtimes.backends import backend_type
 from mmdeploy_parity.samples.dataloader import dataloader_dataset
@@ -28,8 +26,10 @@ from mmdeploy_parity.samples.labelled import with_records
 from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.settings import ParitySettings, parse_settings
 from mmdeploy_parity.store.work_dir import WorkDir
-from mmdeploy_parity.tasks.codebases.task import CODEBASE_TASKS, CodebaseTask
+from mmdeploy_parity.tasks.codebases.task import CodebaseTask
 from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
+from mmdeploy_parity.tasks.pose.codebase import is_top_down
+from mmdeploy_parity.tasks.table import CODEBASE_TASKS
 
 
 def read_settings(deploy_cfg: Config, overrides: Mapping[str, Any] | None = None) -> ParitySettings:

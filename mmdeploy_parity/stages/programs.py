@@ -10,11 +10,12 @@ import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.errors import MalformedOutputError
-from mmdeploy_parity.runners.codebases.base import Codebase
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.program.process import EarlyCall, ProgramProcess
-from mmdeploy_parity.runtimes.programs import application, sdk
-from mmdeploy_parity.runtimes.programs.called import CalledModel
+from mmdeploy_parity.models.codebase import Codebase
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.programs import application
+from mmdeploy_parity.programs.called import CalledModel
+from mmdeploy_parity.programs.process import EarlyCall, ProgramProcess
+from mmdeploy_parity.programs.sdk import model as sdk
 from mmdeploy_parity.samples.images import ImageSample
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Task
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.runners import export
-from mmdeploy_parity.runners.program.process import ProgramProcess
+from mmdeploy_parity.models import export
+from mmdeploy_parity.programs.process import ProgramProcess
+from mmdeploy_parity.programs.sdk import model as sdk
+from mmdeploy_parity.programs.sdk import sdk_files
 from mmdeploy_parity.runtimes import onnxruntime
-from mmdeploy_parity.runtimes.programs import sdk, sdk_files
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.programs import sdk_model
 from mmdeploy_parity.stages.shipped import ShippedStage
@@ -50,7 +51,7 @@ class SdkStage(ShippedStage):
         if sdk_files.has_bare_pad_colour(job.sdk_pipeline):
             job.run.notice(PAD_CRASH)
         task = job.codebase_task
-        if warning := task and task.foretell_sdk_crash(job.sdk_pipeline):
+        if warning := task and task.sdk_crash_warning(job.sdk_pipeline):
             job.run.notice(warning)
         entry = replace(sdk.ENTRY, function=task.codebase.sdk_function) if task else sdk.ENTRY
         worker = stack.enter_context(ProgramProcess(entry, 'the SDK', job.settings.app_seconds, watches=False))

@@ -14,17 +14,17 @@ from mmdeploy_parity.check.interfaces import ConvertedModel, Task
 from mmdeploy_parity.check.pipeline import check_model
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, read_text, require_file
+from mmdeploy_parity.programs import application, results
+from mmdeploy_parity.programs.process import Entry, ProgramProcess
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.report import StageResult
-from mmdeploy_parity.runners.program.process import Entry, ProgramProcess
-from mmdeploy_parity.runtimes.programs import application, results
+from mmdeploy_parity.samples.categories import tie_labels
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.samples.results import Results, read_results
 from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.parity import ParityStage
 from mmdeploy_parity.stages.programs import application_model
-from mmdeploy_parity.tasks.detection.categories import tie_labels
 
 _SERVED = 'detectors, segmentors, top-down pose estimators and classifiers'
 

@@ -12,8 +12,8 @@ from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.comparator import P
 from mmdeploy_parity.explain.causes.base import Cause, MendedByExporting, NoRepair
 from mmdeploy_parity.explain.causes.export import ExportedDetector
-from mmdeploy_parity.runners.checkpoint import LoadedModel
-from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.models.checkpoint import LoadedModel
+from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.samples.datasets import Annotations, Box, Labels
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import ParitySettings

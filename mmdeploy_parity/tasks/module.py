@@ -17,9 +17,9 @@ from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.output_order import find_reordering, prove_reordering
 from mmdeploy_parity.explain.trace.tracer import Forward
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.module import run_module
-from mmdeploy_parity.runners.onnx import load_graph
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.module import run_module
+from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.store.spool import Mapped, Spool
 from mmdeploy_parity.tasks.meaning import Meaning
 from mmdeploy_parity.tasks.module_sizes import Axis, SizeExperiment, dynamic_axes, probe_sizes
@@ -51,7 +51,7 @@ class TorchTask(TensorTask):
         return None if isinstance(cause, MendedByExporting) else cause.advice
 
     def explain(self, evidence: Evidence, search: Search) -> None:
-        model, raw = evidence.converted.model, evidence.converted.rung.outputs
+        model, raw = evidence.converted.model, evidence.converted.runner.outputs
         search.progress.plan('the order of the outputs', 'the layer trace')
         if raw is None or self._explain_order(evidence, Mapped(raw, evidence.samples), search):
             return

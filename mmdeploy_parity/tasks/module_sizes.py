@@ -19,11 +19,11 @@ from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.graft import SizeFault
 from mmdeploy_parity.explain.status import Contrast
 from mmdeploy_parity.explain.trace.tracer import DEPARTURE, Tracer
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.module import export_module, run_module
+from mmdeploy_parity.models.onnx import OnnxEngine, graph_inputs, load_graph
 from mmdeploy_parity.results.explanation import Probe
 from mmdeploy_parity.results.report import Limit
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.module import export_module, run_module
-from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, load_graph
 from mmdeploy_parity.samples.arrays import resampled
 from mmdeploy_parity.tasks.tensors import TensorSample
 
@@ -74,7 +74,7 @@ def probe_sizes(evidence: Evidence, groups: Sequence[Sequence[Axis]], *, agrees:
             continue
         made.append(sample)
         try:
-            converted[sample.name] = evidence.converted.rung.run(sample)
+            converted[sample.name] = evidence.converted.runner.run(sample)
         except RunnerError as error:
             converted[sample.name] = comparator.nothing()
             errors.append((sample, describe(error)))

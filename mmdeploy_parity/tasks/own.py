@@ -12,7 +12,7 @@ from mmdeploy_parity.check import interfaces
 from mmdeploy_parity.compare.comparator import Comparator, Judgement
 from mmdeploy_parity.compare.measures.base import View
 from mmdeploy_parity.errors import InputError, MalformedOutputError, describe
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.tasks.meaning import Meaning
 
@@ -58,7 +58,7 @@ class OwnTask(interfaces.Task):
     ) -> Comparator:
         return self._meaning.comparator(model.precision, tolerance, score_threshold)
 
-    def reference(self) -> interfaces.Rung:
+    def reference(self) -> interfaces.Runner:
         def run(sample: NamedSample) -> Any:
             result = self._task.reference(sample.value)
             try:
@@ -68,7 +68,7 @@ class OwnTask(interfaces.Task):
                     f'The reference gave no {self._task.kind} result for {sample.name}. {error}'
                 ) from error
 
-        return interfaces.Rung(run, is_reference=True)
+        return interfaces.Runner(run, is_reference=True)
 
     def feed(self, sample: NamedSample) -> Arrays:
         try:

@@ -12,11 +12,11 @@ import torch
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.errors import InputError, log_error
 from mmdeploy_parity.explain.trace.tracer import Forward
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.host import HostModel, input_arrays
-from mmdeploy_parity.runners.module import evaluating, run_module
-from mmdeploy_parity.runners.preprocessing import pipeline_error
-from mmdeploy_parity.runners.rewritten import RewrittenModel
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.host import HostModel, input_arrays
+from mmdeploy_parity.models.module import evaluating, run_module
+from mmdeploy_parity.models.preprocessing import pipeline_error
+from mmdeploy_parity.models.rewritten import RewrittenModel
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.store.spool import SpoolByName
 from mmdeploy_parity.tasks.codebases.dangers import known_dangers

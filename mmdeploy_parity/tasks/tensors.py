@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Rung, Task
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Runner, Task
 from mmdeploy_parity.compare.comparator import Comparator, Criteria, Judgement
 from mmdeploy_parity.compare.control import altered
 from mmdeploy_parity.compare.measures.base import View
@@ -18,9 +18,9 @@ from mmdeploy_parity.compare.tensors import TensorComparator, relative_l2
 from mmdeploy_parity.compare.weighing import TENTH
 from mmdeploy_parity.errors import InputError, MalformedOutputError, RunnerError, log_error
 from mmdeploy_parity.graph.probabilities import squashing_operators
+from mmdeploy_parity.models.engine import Arrays, Engine
+from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.results.report import Limit
-from mmdeploy_parity.runners.engine import Arrays, Engine
-from mmdeploy_parity.runners.onnx import load_graph
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.tasks.meaning import Meaning
@@ -60,8 +60,8 @@ class TensorTask(Task):
         squashed_by = squashing_operators(load_graph(file, weights=False).graph) if file else {}
         return TensorComparator(criteria, model.output_names(), squashed_by)
 
-    def reference(self) -> Rung:
-        return Rung(self._reference_prediction, is_reference=True)
+    def reference(self) -> Runner:
+        return Runner(self._reference_prediction, is_reference=True)
 
     def feed(self, sample: Any) -> Arrays:
         return sample.inputs()
@@ -88,7 +88,7 @@ class TensorTask(Task):
 
     def _frozen_outputs(self, evidence: Evidence) -> list[Limit]:
         """An output that was traced as a constant is right on the export's sample, so try another input too."""
-        engine, sample = evidence.converted.rung.engine, evidence.samples[0]
+        engine, sample = evidence.converted.runner.engine, evidence.samples[0]
         if engine is None or evidence.comparator.criteria.samples_differ or not isinstance(sample, TensorSample):
             return []
         flipped = replace(sample, inputs=lambda: next(altered(sample.inputs())))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mmdeploy_parity.check.checker import Checker
-from mmdeploy_parity.check.interfaces import ConvertedModel, engine_rung
+from mmdeploy_parity.check.interfaces import ConvertedModel, engine_runner
 from mmdeploy_parity.check.run import open_run
 from mmdeploy_parity.compare.raw import MAX_STORED_BYTES
 from mmdeploy_parity.drivers.simulate import judge_model
@@ -37,7 +37,7 @@ class Function(ConvertedModel):
         self._function, self._calibrated = function, calibrated
 
     def open(self, task):
-        return engine_rung(task, lambda inputs: [self._function(inputs[0])], None)
+        return engine_runner(task, lambda inputs: [self._function(inputs[0])], None)
 
     def calibrated_on(self, task, samples):
         return set(self._calibrated)

@@ -14,7 +14,7 @@ from PIL import Image
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import read_text
-from mmdeploy_parity.runners.deployment import read_config
+from mmdeploy_parity.models.deployment import read_config
 from mmdeploy_parity.samples.arrays import find_samples
 from mmdeploy_parity.samples.datasets import find_dataset
 from mmdeploy_parity.samples.images import write_image

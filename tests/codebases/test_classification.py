@@ -69,14 +69,14 @@ def test_configs_whose_two_halves_differ(resnet, stock, photos, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ('slips', 'expected'),
+    ('faults', 'expected'),
     [('', ('pass', set())), ('stretch', ('fail', {'app_resize'})), ('softmax', ('fail', {'app_softmax'}))],
 )
 def test_an_application_that_gives_its_best_three_or_all_scores(
-    slips, expected, resnet, stock, photos, tmp_path, monkeypatch
+    faults, expected, resnet, stock, photos, tmp_path, monkeypatch
 ):
     monkeypatch.setenv('MODEL', str(stock[1]))
-    monkeypatch.setenv('SLIPS', slips)
+    monkeypatch.setenv('SLIPS', faults)
     outcome = resnet.check([stock[1]], tmp_path, '--app', f'{APPS}:classify', images=[photos / '[01].png'])
     assert findings([outcome.stage]) == [expected]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from mmengine import Config
 
-from mmdeploy_parity.runners.codebases.models import ReferenceModel
+from mmdeploy_parity.models.wrapped import ReferenceModel
 from tests.cli.test_launcher import free_port
 from tests.codebases.cases import (
     APPS,
@@ -100,7 +100,7 @@ def test_dropped_keypoint_indices_are_put_into_the_graph(tmp_path):
     assert (findings(outcome.report['stages']), outcome.exit_code) == ([('fail', {'keypoint_indices_dropped'})], 0)
 
 
-def test_an_application_gets_each_box_and_its_slips_are_proven(heatmap_file, tmp_path, monkeypatch):
+def test_an_application_gets_each_box_and_its_faults_are_proven(heatmap_file, tmp_path, monkeypatch):
     monkeypatch.setenv('MODEL', str(heatmap_file))
     monkeypatch.setenv('SLIPS', 'tight')
     flags = ('--app', f'{APPS}:estimate_pose', '--subset', 4)

@@ -15,9 +15,9 @@ from mmdeploy_parity.compare.final.classification import stored_scores
 from mmdeploy_parity.compare.final.keypoints import stored_keypoints
 from mmdeploy_parity.compare.final.segmentation import stored_labels
 from mmdeploy_parity.compare.kinds import FINAL_COMPARATORS
+from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.repair.codebases.windows import slide
 from mmdeploy_parity.results.accuracy import OwnMetric
-from mmdeploy_parity.runners.deployment import Deployment
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.tasks.codebases.dangers import known_dangers
 

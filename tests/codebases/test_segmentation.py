@@ -105,7 +105,7 @@ def test_one_of_two_causes_can_be_accepted(scoring_segmentor, tmp_path):
     assert findings(outcome.report['stages']) == [('fail', {'padding_not_cropped'})]
 
 
-def test_a_slip_that_wrecks_the_result_is_only_suspected(scoring_segmentor, tmp_path, monkeypatch):
+def test_a_fault_that_wrecks_the_result_is_only_suspected(scoring_segmentor, tmp_path, monkeypatch):
     case, file = scoring_segmentor
     monkeypatch.setenv('MODEL', str(file))
     monkeypatch.setenv('SLIPS', 'unit')

@@ -104,7 +104,7 @@ def test_boxes_gone_near_the_score_floor_are_not_excused(precision):
     assert judge(reference, converted, precision, SelectionRules(score_floor=0.3)).verdict != 'pass'
 
 
-def test_scores_that_all_slip_under_the_threshold_fail():
+def test_scores_that_all_fault_under_the_threshold_fail():
     reference = scenes(scores=(0.3, 0.32))
     reference[0].scores[0] = 0.9
     assert judge(reference, [replace(image, scores=image.scores - 0.03) for image in reference]).verdict == 'fail'

@@ -64,7 +64,7 @@ def test_a_panoptic_map_is_compared_segment_by_segment():
 
     from mmdeploy_parity.compare.comparator import Criteria
     from mmdeploy_parity.compare.matching import compare_image
-    from mmdeploy_parity.runners.instances import NmsWatcher, to_detections
+    from mmdeploy_parity.models.instances import NmsWatcher, to_detections
 
     def segments(first_id, second_id, edge):
         ids = torch.full((1, 20, 30), 3)

@@ -1,4 +1,4 @@
-"""Applications with slips, and the results files that they write."""
+"""Applications with faults, and the results files that they write."""
 
 import json
 import runpy
@@ -24,15 +24,15 @@ CAUSES = {
 }
 
 
-def causes_of(family, slips):
+def causes_of(family, faults):
     causes = {**CAUSES, 'scale': 'input_normalized_twice'} if family == 'yolox' else CAUSES
-    return {causes[slip] for slip in slips if slip in causes}
+    return {causes[fault] for fault in faults if fault in causes}
 
 
-def write_app(folder, model, family, slips=()):
+def write_app(folder, model, family, faults=()):
     source = Path(__file__).with_name('users_app.py').read_text(encoding='utf-8')
     file = folder / 'app.py'
-    file.write_text(f'{source}\nMODEL, FAMILY, SLIPS = {str(model)!r}, {family!r}, {set(slips)!r}\n', encoding='utf-8')
+    file.write_text(f'{source}\nMODEL, FAMILY, SLIPS = {str(model)!r}, {family!r}, {set(faults)!r}\n', encoding='utf-8')
     return file
 
 

@@ -16,10 +16,10 @@ YOLOX = Case.of('yolox')
 
 @pytest.fixture
 def check(exported, tmp_path):
-    """Check an application with some slips, and its results. Return the outcome and those two stages."""
+    """Check an application with some faults, and its results. Return the outcome and those two stages."""
 
-    def checking(family, slips, *flags):
-        app = write_app(tmp_path, exported(family), family, slips)
+    def checking(family, faults, *flags):
+        app = write_app(tmp_path, exported(family), family, faults)
         results = write_results(tmp_path, results_of(app, FEW_IMAGES))
         flags = ('--app', f'{app}:detect', '--results', results, *flags)
         outcome = Case.of(family).check([exported(family)], tmp_path / 'report', *flags, images=FEW_IMAGES)
@@ -41,7 +41,7 @@ def test_a_right_program_passes(check, family):
 
 
 @pytest.mark.parametrize(
-    ('family', 'slips'),
+    ('family', 'faults'),
     [
         ('yolox', ['colours', 'centred', 'offset']),
         ('yolox', ['stretch', 'xywh', 'label']),
@@ -54,30 +54,30 @@ def test_a_right_program_passes(check, family):
     ],
     ids=str,
 )
-def test_slips_are_proven_with_the_tensors_and_without(check, family, slips):
-    for stage in check(family, slips)[1]:
-        assert (stage['verdict'], proven(stage), stage['unexplained']) == ('fail', causes_of(family, slips), False)
+def test_faults_are_proven_with_the_tensors_and_without(check, family, faults):
+    for stage in check(family, faults)[1]:
+        assert (stage['verdict'], proven(stage), stage['unexplained']) == ('fail', causes_of(family, faults), False)
         for cause in stage['causes']:
             assert cause['experiment']['gap_without']['share'] == 1 > cause['experiment']['gap_with']['share']
 
 
-def test_a_threshold_is_a_slip_of_a_function_and_the_cut_off_of_a_file(check):
+def test_a_threshold_is_a_fault_of_a_function_and_the_cut_off_of_a_file(check):
     _, (application, results) = check('yolox', ['threshold'])
     assert (proven(application), application['unexplained']) == ({'app_threshold'}, False)
     assert (results['verdict'], results['score_threshold'] > 0.7) == ('pass', True)
     assert f'Scores below {results["score_threshold"]:g}' in ' '.join(results['not_checked'])
 
 
-def test_an_unknown_slip_is_placed_and_unexplained(check):
+def test_an_unknown_fault_is_placed_and_unexplained(check):
     for stage in check('yolox', ['nudge'])[1]:
         assert (stage['causes'], stage['unexplained'], blamed(stage)) == ([], True, ["your program's post-processing"])
 
 
 @pytest.mark.parametrize(
-    ('slips', 'cause'), [(['blur', 'label'], 'app_label_offset'), (['colours', 'nudge'], 'input_channel_order')]
+    ('faults', 'cause'), [(['blur', 'label'], 'app_label_offset'), (['colours', 'nudge'], 'input_channel_order')]
 )
-def test_one_half_is_proven_though_the_other_is_unknown(exported, tmp_path, slips, cause):
-    app = write_app(tmp_path, exported('yolox'), 'yolox', slips)
+def test_one_half_is_proven_though_the_other_is_unknown(exported, tmp_path, faults, cause):
+    app = write_app(tmp_path, exported('yolox'), 'yolox', faults)
     flags = ('--app', f'{app}:detect', '--accept', cause)
     stage = YOLOX.check([exported('yolox')], tmp_path / 'report', *flags, images=FEW_IMAGES).stage
     assert [(one['id'], one['status']) for one in stage['causes']] == [(cause, 'proven')]
@@ -90,7 +90,7 @@ def test_a_program_that_finds_nothing_is_explained_by_its_tensors(exported, tmp_
     assert outcome.causes() == {'input_normalized_twice'}
 
 
-def test_accepting_one_slip_leaves_the_other(check):
+def test_accepting_one_fault_leaves_the_other(check):
     outcome, stages = check('yolox', ['clip', 'label'], '--accept', 'app_clip')
     assert (outcome.exit_code, [proven(stage) for stage in stages]) == (1, [{'app_label_offset'}] * 2)
     outcome, _ = check('yolox', ['clip'], '--accept', 'app_clip')

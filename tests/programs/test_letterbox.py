@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from mmengine import Config
 
-from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.host import DeployedDetector
-from mmdeploy_parity.runners.preprocessing import Pipelines
-from mmdeploy_parity.runners.program.pipeline import read_feed
+from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.models.host import DeployedDetector
+from mmdeploy_parity.models.preprocessing import Pipelines
+from mmdeploy_parity.programs.from_configs.pipeline import read_feed
 from mmdeploy_parity.samples.images import write_image
 from tests.programs.apps import proven, results_of, write_results
 from tests.zoo import FEW_IMAGES, ROOT, ZOO, Case

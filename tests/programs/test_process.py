@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.runners.program.process import EarlyCall, Entry, ProgramProcess
+from mmdeploy_parity.programs.process import EarlyCall, Entry, ProgramProcess
 from tests.zoo import EXPORT_IMAGE, Case
 
 pytestmark = pytest.mark.slow

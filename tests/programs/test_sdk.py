@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from mmdeploy_parity.runtimes.programs.sdk import SdkModel
+from mmdeploy_parity.programs.sdk.model import SdkModel
 from tests.programs.apps import proven
 from tests.zoo import FEW_IMAGES, Case, scaled_pipeline
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from mmdeploy_parity.drivers.repair.loop import _outcome
-from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills the catalogue
 from mmdeploy_parity.results.report import Report
+from mmdeploy_parity.tasks import table  # noqa: F401 - it fills the catalogue
 from tests.report.test_answer import SIMULATOR, cause, stage
 
 CAUSES = ['keep_ratio_dropped', 'quant_sensitive_layer']

@@ -14,7 +14,7 @@ import torch
 from examples.similarity import Similarity, pairs
 from mmdeploy_parity.api import check_module
 from mmdeploy_parity.files import file_digest
-from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.models.onnx import OnnxEngine
 from tests import tensor_cases as cases
 from tests import uneven
 from tests.repair.graph.models import relative_l2

@@ -3,12 +3,12 @@
 import pytest
 
 from mmdeploy_parity.check.causes import with_remedies
-from mmdeploy_parity.explain.causes import registered  # noqa: F401 - it fills the catalogue
 from mmdeploy_parity.explain.causes.catalogue import all_causes, find_cause
 from mmdeploy_parity.explain.explanation import Explanation
 from mmdeploy_parity.report.advice import after_repair, next_step
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.results.report import RepairResult, StageResult
+from mmdeploy_parity.tasks import table  # noqa: F401 - it fills the catalogue
 from tests.advice import NOTHING_CAN, offered_flags
 
 

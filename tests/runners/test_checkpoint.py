@@ -5,8 +5,8 @@ import torch
 from mmengine.hooks import EMAHook
 
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.runners.checkpoint import load_model
-from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.models.checkpoint import load_model
+from mmdeploy_parity.models.deployment import Deployment
 from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, Case
 
 SSD = Case.of('ssd')

@@ -10,8 +10,8 @@ import torch
 from mmdeploy.backend.base import get_backend_manager
 
 from mmdeploy_parity.graph.ranges import first_overflow
-from mmdeploy_parity.runners.onnx import load_graph
-from mmdeploy_parity.runners.precision import backend_precision
+from mmdeploy_parity.models.onnx import load_graph
+from mmdeploy_parity.models.precision import backend_precision
 from mmdeploy_parity.runtimes import backends
 from mmdeploy_parity.runtimes.backend import returned_files
 from mmdeploy_parity.runtimes.tensorrt import TensorRtBackend

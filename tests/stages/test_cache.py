@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 import torch
 
-from mmdeploy_parity.runners.host import DeployedDetector
-from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runners.reference import ReferenceDetector
+from mmdeploy_parity.models.host import DeployedDetector
+from mmdeploy_parity.models.onnx import OnnxEngine
+from mmdeploy_parity.models.reference import ReferenceDetector
 from mmdeploy_parity.tasks.detection import probing
 from tests.zoo import FEW_IMAGES, Case
 

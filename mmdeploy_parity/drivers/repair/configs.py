@@ -16,21 +16,21 @@ from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_cau
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.catalogue import find_cause
-from mmdeploy_parity.explain.causes.codebases.classification import HEAD_CRASH
-from mmdeploy_parity.explain.causes.crashes import foretell_crash
+from mmdeploy_parity.explain.causes.crashes import expected_crash
 from mmdeploy_parity.explain.causes.detector import faithful_repair
 from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.models.onnx import OnnxEngine
+from mmdeploy_parity.programs import application, results
+from mmdeploy_parity.programs.sdk import model as sdk
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.repair.price import latency_ms
 from mmdeploy_parity.repair.recipe import CONFIG_NAMES, Recipe
 from mmdeploy_parity.results.base import worst_verdict
 from mmdeploy_parity.results.explanation import Attachment, Finding
 from mmdeploy_parity.results.report import Price, RepairResult, Report, StageResult
-from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes import recorded
 from mmdeploy_parity.runtimes.backend import DeployOptions
-from mmdeploy_parity.runtimes.programs import application, results, sdk
 from mmdeploy_parity.runtimes.rknn import convert_script
 from mmdeploy_parity.runtimes.rknn.backend import RknnBackend, calibration_feed
 from mmdeploy_parity.runtimes.rknn.record import find_record
@@ -43,6 +43,7 @@ from mmdeploy_parity.stages.handout import CONTRACT_TITLE, SCRIPT
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.sdk import PAD_CRASH
 from mmdeploy_parity.store.fixed_dir import FixedDir
+from mmdeploy_parity.tasks.classification.causes import HEAD_CRASH
 from mmdeploy_parity.tasks.detection.task import DetectionTask
 
 _MAX_ADDED_TO_CALIBRATION = 200
@@ -138,7 +139,7 @@ class ConfigConversion(Conversion):
         if stages:
             result.not_checked = [*result.not_checked, 'Your program with the repaired model.']
         faulty = [stage for stage in stages if _has_own_fault(stage)]
-        for finding in (one for stage in faulty for one in stage.causes if _is_slip(one)):
+        for finding in (one for stage in faulty for one in stage.causes if _is_fault(one)):
             self.reasons[finding.id] = f'It lies in your program. {finding.advice}'
             result.remaining = list(dict.fromkeys([*result.remaining, finding.id]))
         if faulty and result.verdict == 'pass':
@@ -151,7 +152,7 @@ class ConfigConversion(Conversion):
 
     def _avoid_crash(self) -> bool:
         job = self._job
-        crash = foretell_crash(job.export) if job.deployment.is_detector else None
+        crash = expected_crash(job.export) if job.deployment.is_detector else None
         if not (crash and crash.cause):
             return False
         return self._recipe.add(crash.cause, faithful_repair(job.export, job.export.heads[-1]))
@@ -241,13 +242,13 @@ def _of_the_model(report: Report) -> list[StageResult]:
     return [stage for stage in report.stages if stage.runtime not in _USERS_PROGRAMS]
 
 
-def _is_slip(finding: Finding) -> bool:
+def _is_fault(finding: Finding) -> bool:
     return finding.in_program and finding.status != 'accepted'
 
 
 def _has_own_fault(stage: StageResult) -> bool:
     if stage.verdict == 'fail':
-        return stage.unexplained or any(map(_is_slip, stage.causes))
+        return stage.unexplained or any(map(_is_fault, stage.causes))
     return stage.verdict == 'inconclusive'
 
 

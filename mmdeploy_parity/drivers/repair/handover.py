@@ -12,9 +12,9 @@ from pathlib import Path, PurePosixPath
 import onnx
 
 from mmdeploy_parity.check.calibration import copy_calibration, write_dataset_list
+from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.results.loss import harmed_share
 from mmdeploy_parity.results.report import BuildOption, RepairResult
-from mmdeploy_parity.runners.onnx import load_graph
 from mmdeploy_parity.runtimes.rknn import convert_script
 from mmdeploy_parity.runtimes.rknn.repair.edits import settings_of
 from mmdeploy_parity.runtimes.rknn.repair.int8.choice import Choice, as_option

@@ -9,10 +9,10 @@ from mmdeploy_parity.drivers.repair.settings import SettingsConversion
 from mmdeploy_parity.drivers.simulate import Simulation
 from mmdeploy_parity.explain.causes.base import MendedByExporting
 from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.models.module import OPSET
+from mmdeploy_parity.models.onnx import load_graph, opset_of
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import ConfigChange, RepairResult, Report, StageResult
-from mmdeploy_parity.runners.module import OPSET
-from mmdeploy_parity.runners.onnx import load_graph, opset_of
 from mmdeploy_parity.store.fixed_dir import FixedDir
 
 # Each of these changed what an operator can express: Resize at 11, Softmax at 13, RoiAlign at 16.

@@ -14,10 +14,10 @@ from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_cau
 from mmdeploy_parity.drivers.simulate import Board, Simulation, simulate
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.repair.price import latency_ms
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import ConfigChange, RepairResult, Report
-from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.rknn import convert_script
 from mmdeploy_parity.runtimes.rknn.explain.contract import with_graph_layout
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fault, recalibrated

@@ -17,8 +17,8 @@ from mmdeploy_parity.explain.causes.detector import (
 )
 from mmdeploy_parity.explain.causes.export import MMYOLO_HEAD, SOLO_HEADS, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable
+from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.registry import CAUSES
-from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.upstream.patching import replaced
 
 _UNCLIPPED_IN_EXPORT_ALONE = ('CondInstBboxHead', 'RTMDetHead', 'RTMDetInsHead')

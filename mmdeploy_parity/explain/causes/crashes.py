@@ -18,7 +18,7 @@ class Crash(NamedTuple):
     cause: str | None = None
 
 
-def foretell_crash(export: ExportedDetector) -> Crash | None:
+def expected_crash(export: ExportedDetector) -> Crash | None:
     """Say why the export will raise, and what to do about it."""
     for head in export.stock_heads:
         kind = head.test_cfg.get('nms', {}).get('type', 'nms')

@@ -13,8 +13,8 @@ from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
 from mmdeploy_parity.explain.causes.export import HOST_NMS, MMYOLO_HEAD, SOLO_HEADS, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.letterbox import with_marked_bars
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable, padding_marker
-from mmdeploy_parity.runners.preprocessing import deployed_steps, pipeline_changes, reference_steps
-from mmdeploy_parity.runners.reference import Imitation
+from mmdeploy_parity.models.preprocessing import deployed_steps, pipeline_changes, reference_steps
+from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.upstream.patching import replaced
 
 LadderStepName = Literal['preprocessing', 'rewritten functions', 'exporter or runtime', 'host post-processing']

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmengine import ConfigDict
 
-from mmdeploy_parity.runners.deployment import Deployment
+from mmdeploy_parity.models.deployment import Deployment
 
 SOLO_HEADS = ('SOLOHead', 'SOLOV2Head')
 # All of mmyolo's box heads are exported as this one, whatever names they share with mmdet's.

@@ -9,9 +9,9 @@ from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.explain.causes.preprocessing import SOURCE, WHERE, letterboxed, longest_edge
+from mmdeploy_parity.models.preprocessing import Steps, deployed_steps, reference_steps, step_kind
+from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.registry import CAUSES
-from mmdeploy_parity.runners.preprocessing import Steps, deployed_steps, reference_steps, step_kind
-from mmdeploy_parity.runners.reference import Imitation
 
 
 @CAUSES.register_module('fixed_input_shape')

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.runners.preprocessing import Steps, step_kind
+from mmdeploy_parity.models.preprocessing import Steps, step_kind
 
 # No 8-bit pixel has such a fraction, and no network notices it.
 MARK = 2**-10

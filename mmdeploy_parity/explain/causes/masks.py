@@ -19,8 +19,8 @@ from mmdeploy_parity.explain.causes.detector import (
 )
 from mmdeploy_parity.explain.causes.export import ExportedDetector, head_kind, last_stage
 from mmdeploy_parity.explain.causes.seams import with_settings
+from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.registry import CAUSES
-from mmdeploy_parity.runners.reference import Imitation
 
 HOST = 'mmdeploy/codebase/mmdet/deploy/object_detection_model.py'
 

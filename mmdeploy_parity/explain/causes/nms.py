@@ -19,8 +19,8 @@ from mmdeploy_parity.explain.causes.detector import (
 )
 from mmdeploy_parity.explain.causes.export import DEAF_TO_NMS_TYPE, HOST_NMS, MMYOLO_HEAD, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms, top_indices, with_settings
+from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.registry import CAUSES
-from mmdeploy_parity.runners.reference import Imitation
 
 _SOURCE = 'mmdeploy/mmcv/ops/nms.py'
 _SETTINGS = 'codebase_config.post_processing'

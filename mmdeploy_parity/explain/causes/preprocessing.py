@@ -7,8 +7,7 @@ import numpy as np
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
-from mmdeploy_parity.registry import CAUSES
-from mmdeploy_parity.runners.preprocessing import (
+from mmdeploy_parity.models.preprocessing import (
     Steps,
     fit_steps,
     has_two_pipelines,
@@ -17,7 +16,8 @@ from mmdeploy_parity.runners.preprocessing import (
     step_kind,
     top_level_steps,
 )
-from mmdeploy_parity.runners.reference import Imitation
+from mmdeploy_parity.models.reference import Imitation
+from mmdeploy_parity.registry import CAUSES
 
 WHERE = 'test_pipeline'
 SOURCE = 'mmdeploy/codebase/mmdet/deploy/object_detection.py'

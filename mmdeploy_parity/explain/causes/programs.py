@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class ProgramCause(Cause):
-    """It is proven by a NumPy program that makes the same slip around the same model.
+    """It is proven by a NumPy program that makes the same fault around the same model.
 
     Attributes:
         heading: Its group in the manual.

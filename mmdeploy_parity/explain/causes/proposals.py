@@ -20,8 +20,8 @@ from mmdeploy_parity.explain.causes.detector import (
 )
 from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms
+from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.registry import CAUSES
-from mmdeploy_parity.runners.reference import Imitation
 
 
 class _ProposalCause(RestoredCause):

@@ -1,4 +1,4 @@
-"""Importing this module puts the causes of OpenMMLab's models, and the user's in `CAUSES`, into the catalogue."""
+"""Importing this module puts the causes of OpenMMLab's detectors, and the user's in `CAUSES`, into the catalogue."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from mmdeploy_parity.explain.causes import (  # noqa: F401
     rknn_host,
     solo,
 )
-from mmdeploy_parity.explain.causes.codebases import classification, pose, segmentation  # noqa: F401
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.registry import CAUSES

@@ -22,10 +22,10 @@ from mmdeploy_parity.explain.trace.layers import Layer
 from mmdeploy_parity.explain.trace.operations import Operation, Values, function_calls, module_operation
 from mmdeploy_parity.explain.trace.tracer import Forward, Tracer, are_alike
 from mmdeploy_parity.graph.stretches import GraphIndex, Stretch
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.module import export_module, run_module
+from mmdeploy_parity.models.onnx import OnnxEngine, load_graph, opset_of
 from mmdeploy_parity.results.explanation import Finding
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.module import export_module, run_module
-from mmdeploy_parity.runners.onnx import OnnxEngine, load_graph, opset_of
 
 NO_FAULTY_OPERATOR = (
     'No operator there was shown to be wrong on the same inputs. Look for a branch or a number that the export froze, '

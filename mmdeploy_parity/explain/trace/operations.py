@@ -13,7 +13,7 @@ import torch
 from mmdeploy_parity.explain.trace.calls import OUTPUT, ModuleTensor, first_tensor, watching
 from mmdeploy_parity.explain.trace.layers import Layer
 from mmdeploy_parity.explain.trace.tracer import are_alike
-from mmdeploy_parity.runners.module import as_array
+from mmdeploy_parity.models.module import as_array
 
 Values = Mapping[str, np.ndarray]
 

@@ -5,3 +5,6 @@ Importing a codebase's module registers them. Each does nothing until the deploy
     custom_imports = dict(imports=['mmdeploy_parity.repair.codebases.segmentation'])
     codebase_config = dict(restore=dict(slide=True))
 """
+
+# The model_type of a deploy config whose wrapper resizes a segmentor's scores, and not its labels.
+RESIZES_SCORES = 'resize_scores'

@@ -17,7 +17,7 @@ from mmdeploy.core.rewriters.rewriter_utils import Checker
 from mmseg.models import BaseSegmentor
 from mmseg.structures import SegDataSample
 
-from mmdeploy_parity.explain.causes.codebases.segmentation import RESIZES_SCORES
+from mmdeploy_parity.repair.codebases import RESIZES_SCORES
 from mmdeploy_parity.repair.codebases.common import at_most, divided, length, switches
 from mmdeploy_parity.repair.codebases.windows import slide
 

@@ -16,9 +16,9 @@ from mmdeploy_parity.check.calibration import write_calibration
 from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, file_digest
-from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.host import HostModel
-from mmdeploy_parity.runners.precision import rknn_quantises
+from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.models.host import HostModel
+from mmdeploy_parity.models.precision import rknn_quantises
 from mmdeploy_parity.runtimes.backend import Backend, DeployOptions, NotRunnableError
 from mmdeploy_parity.runtimes.rknn.edited import replace_with_edited
 from mmdeploy_parity.runtimes.rknn.record import find_record, save_record

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.results.explanation import Attachment
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.dumps import ATTRIBUTES_FILE
 from mmdeploy_parity.runtimes.recorded import BUILD_FILE, inputs_digest
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel

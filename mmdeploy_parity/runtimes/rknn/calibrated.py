@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.samples.arrays import is_array_file
 from mmdeploy_parity.samples.images import ImageSample, content_digest

@@ -10,8 +10,8 @@ import onnx
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import file_digest, replacing, require_file
+from mmdeploy_parity.models.onnx import graph_inputs, load_graph
 from mmdeploy_parity.repair.extents import Baseline
-from mmdeploy_parity.runners.onnx import graph_inputs, load_graph
 
 
 def replace_with_edited(exported: Path, edited: Path) -> None:

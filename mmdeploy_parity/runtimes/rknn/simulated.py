@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung, Side, Task
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, ModelResults, Runner, Task
 from mmdeploy_parity.compare.comparator import Judgement, P
 from mmdeploy_parity.compare.tensors import TensorComparator
 from mmdeploy_parity.errors import RunnerError
@@ -20,14 +20,14 @@ from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.files import absolute
 from mmdeploy_parity.graph.ranges import first_overflow
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment, Finding
 from mmdeploy_parity.results.report import Limit, StageResult
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel, fingerprint_of
 from mmdeploy_parity.runtimes.rknn.calibrated import calibrating_samples
 from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_warnings
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.contract import code_from_image_file, input_contract
 from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
@@ -101,7 +101,7 @@ class SimulatedModel(ConvertedModel):
         """Return what ``inference`` is passed."""
         return self._fed(sample) if self._fed else self.right_feed(task, sample)
 
-    def open(self, task: Task[P]) -> Rung[P]:
+    def open(self, task: Task[P]) -> Runner[P]:
         self._outputs = SpoolByName()  # Another stage may have other samples of the same names.
 
         def outputs(sample: Sample) -> Arrays:
@@ -110,7 +110,7 @@ class SimulatedModel(ConvertedModel):
                 self._outputs[sample.name] = row
             return self._join(row)
 
-        return Rung(lambda sample: task.decode(sample, outputs(sample)), outputs, cache_key=task.cache_key(self))
+        return Runner(lambda sample: task.decode(sample, outputs(sample)), outputs, cache_key=task.cache_key(self))
 
     def blank_result(self, stage_type: str, after: Step) -> StageResult:
         return super().blank_result(stage_type, after).model_copy(update={'fed_by_program': self._fed is not None})
@@ -177,10 +177,10 @@ class SimulatedModel(ConvertedModel):
             contract.text += f'\nThis holds once the settings are right. {fault.remedy.advice}'
         return [contract, code, *code_from_image_file(right, inputs, takes_bgr=self._known_bgr(task))]
 
-    def at_one_shape(self, evidence: Evidence, source: Side) -> Evidence:
+    def at_one_shape(self, evidence: Evidence, source: ModelResults) -> Evidence:
         return at_one_shape(evidence, source) if len(self.built.shapes) > 1 else evidence
 
-    def case(self, evidence: Evidence, source: Side) -> BuildCase:
+    def case(self, evidence: Evidence, source: ModelResults) -> BuildCase:
         """Return the build against its ONNX model, for explaining and repairing. The samples have one shape."""
         task, samples = evidence.task, evidence.samples
         inputs = Spool(map(task.feed, samples))
@@ -237,7 +237,7 @@ class SimulatedModel(ConvertedModel):
             )
         return warnings
 
-    def _signs_of_the_call(self, case: BuildCase) -> list[Remedy]:
+    def _signs_of_the_call(self, case: BuildCase) -> list[BuildChange]:
         fault = normalisation_fault(case.model, case.inputs, case.fed)
         signs = [fault.remedy] if fault else []
         if self._fed:
@@ -258,7 +258,7 @@ class SimulatedModel(ConvertedModel):
             return f'{names[0]} was' if names else ''
         return f'{", ".join(names[:-1])} and {names[-1]} were'
 
-    def seek_hidden_faults(self, evidence: Evidence, source: Side, search: Search) -> None:
+    def seek_hidden_faults(self, evidence: Evidence, source: ModelResults, search: Search) -> None:
         """A faulty operator is as wrong in an fp16 build, and a trace tells it from rounding."""
         if self.built.is_prequantised or evidence.comparator.kind != TensorComparator.kind:
             return
@@ -269,7 +269,7 @@ class SimulatedModel(ConvertedModel):
         control = replace(evidence, comparator=comparator, samples=samples)
         find_faulty_operators(self.case(control, source), search, self._settings.rknn_python)
 
-    def explain(self, evidence: Evidence, source: Side, search: Search) -> None:
+    def explain(self, evidence: Evidence, source: ModelResults, search: Search) -> None:
         """Find the causes, in a worker of its own: the build that ships stays alive."""
         explanation = search.explanation
         search.progress.plan('any experiment in the simulator')
@@ -348,7 +348,7 @@ class HostedModel(SimulatedModel):
         return task.takes_bgr
 
 
-def _part_to_search(evidence: Evidence, source: Side, search: Search) -> Evidence:
+def _part_to_search(evidence: Evidence, source: ModelResults, search: Search) -> Evidence:
     """Return a random part that still fails. The worst samples would make any other build look better by chance."""
     # The verdict comes from a run without the accepted cause, so that run must cover every sample.
     if any(find_cause(cause_id).family not in ('imitated', 'export') for cause_id in search.accept):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mmdeploy_parity.runners.codebases.base import step_name
-from mmdeploy_parity.runners.deployment import Deployment
-from mmdeploy_parity.runners.preprocessing import has_two_pipelines
+from mmdeploy_parity.models.codebase import step_name
+from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.models.preprocessing import has_two_pipelines
 
 
 def known_dangers(deployment: Deployment) -> Iterator[str]:

@@ -17,10 +17,10 @@ from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.explain.status import Contrast
-from mmdeploy_parity.runners.codebases.models import WrappedModel
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.onnx import OnnxEngine, graph_inputs, load_graph
-from mmdeploy_parity.runners.rewritten import Rewriter, RewrittenModel, export_with
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.onnx import OnnxEngine, graph_inputs, load_graph
+from mmdeploy_parity.models.rewritten import Rewriter, RewrittenModel, export_with
+from mmdeploy_parity.models.wrapped import WrappedModel
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.store.spool import Mapped, SpoolByName
 from mmdeploy_parity.tasks.deployed import Subject
@@ -45,7 +45,10 @@ class ExportedFile:
     def is_exact(self, samples: Samples) -> bool:
         """Whether the raw outputs differ from the rewritten model's by rounding alone."""
         self._run_rewritten(samples)
-        limit, run = self._evidence.comparator.criteria.tolerance.max_relative_l2, self._evidence.converted.rung.outputs
+        limit, run = (
+            self._evidence.comparator.criteria.tolerance.max_relative_l2,
+            self._evidence.converted.runner.outputs,
+        )
         assert run
         for sample in self._progress.timed(samples):
             for ours, theirs in zip(self._outputs[sample.name], run(sample)):

@@ -9,13 +9,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from mmdeploy_parity.check.interfaces import Evidence
-from mmdeploy_parity.explain.causes.codebases.base import ExportedModel, Suspect
+from mmdeploy_parity.explain.causes.codebase import ExportedModel, Suspect
 from mmdeploy_parity.explain.explanation import Search
-from mmdeploy_parity.explain.imitating import Hypothesis, Trials, hypotheses, with_slips
+from mmdeploy_parity.explain.imitating import Hypothesis, Trials, hypotheses, with_faults
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.wrapped import ReferenceModel, WrappedModel
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import LadderStep
-from mmdeploy_parity.runners.codebases.models import ReferenceModel, WrappedModel
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.tasks.codebases.exported_file import ExportedFile
 from mmdeploy_parity.tasks.deployed import Subject
@@ -30,7 +30,7 @@ class Case:
     """Both models, ready to run, and what may lie between them.
 
     Attributes:
-        suspects: In the order in which their imitations are applied. Those of ``slips`` come after them.
+        suspects: In the order in which their imitations are applied. Those of ``faults`` come after them.
     """
 
     subject: Subject
@@ -38,7 +38,7 @@ class Case:
     reference: ReferenceModel
     wrapped: WrappedModel
     suspects: Sequence[Suspect]
-    slips: Sequence[Suspect]
+    faults: Sequence[Suspect]
 
 
 class Investigation:
@@ -47,7 +47,7 @@ class Investigation:
     def __init__(self, case: Case, evidence: Evidence[Arrays], search: Search | None = None):
         self._case, self._evidence = case, evidence
         self._search = search or Search(case.subject.run.folder.path)
-        self._everything = [*case.suspects, *case.slips]
+        self._everything = [*case.suspects, *case.faults]
         self._accept = case.subject.settings.accept
         self._converted = evidence.converted.predictions
         self._samples = [sample for sample in evidence.samples if self._converted[sample.name]]
@@ -86,7 +86,7 @@ class Investigation:
             if departs:
                 trials = self._trials(self._file.rewritten(self._samples))
             if needed is None:
-                needed = trials.search(with_slips(known, case.slips))
+                needed = trials.search(with_faults(known, case.faults))
         self._conclude(trials, needed)
         search.save()
         if departs:
@@ -100,7 +100,7 @@ class Investigation:
     @property
     def _is_fp32_engine(self) -> bool:
         converted = self._evidence.converted
-        return converted.model.rounding == 'fp32' and converted.rung.outputs is not None
+        return converted.model.rounding == 'fp32' and converted.runner.outputs is not None
 
     @cached_property
     def _file(self) -> ExportedFile:
@@ -145,7 +145,7 @@ class Investigation:
             return
         explanation.findings += trials.findings(needed, suspects, partial(self._rivals, trials, needed))
         explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
-        of_program = {slip.cause.id for slip in self._case.slips}
+        of_program = {fault.cause.id for fault in self._case.faults}
         for finding in explanation.findings:
             finding.in_program = finding.id in of_program
         if any(finding.status == 'accepted' for finding in explanation.findings):
@@ -153,13 +153,13 @@ class Investigation:
             explanation.accepted_reference = trials.predictions(accepted, self._samples)
 
     def _rivals_of_a_guess(self, suspect: Suspect) -> list[str]:
-        return ['whatever else the program does'] if suspect in self._case.slips else []
+        return ['whatever else the program does'] if suspect in self._case.faults else []
 
     def _rivals(self, trials: Trials, needed: Hypothesis, suspect: Suspect) -> list[str]:
         """A fault of a program is only a guess at its code, which proves nothing if others give the same results."""
-        if suspect not in self._case.slips:
+        if suspect not in self._case.faults:
             return []
-        others = [other for other in self._case.slips if other.cause.id != suspect.cause.id and other not in needed]
+        others = [other for other in self._case.faults if other.cause.id != suspect.cause.id and other not in needed]
         rivals = sorted({other.cause.id for other in others if trials.closes(needed - {suspect} | {other})})
         alone = self._evidence.judge(self._converted, self._converted).summary
         return rivals or (['many faults'] if getattr(alone, 'unmeasurable', None) else [])
@@ -187,14 +187,14 @@ class Investigation:
         fed, hosted = up_to('preprocessing'), up_to('preprocessing', 'host post-processing')
         is_imitated = needed is not None and not departs
         rewritten = trials.predictions(present, samples) if is_imitated else self._file.rewritten(samples)
-        rungs = {
+        runners = {
             'preprocessing': (up_to(), fed),
             'rewritten functions': (hosted, rewritten),
             'exporter or runtime': (rewritten, self._converted),
             'host post-processing': (fed, hosted),
         }
         names, steps = [sample.name for sample in samples], {}
-        for name, (ours, theirs) in rungs.items():
+        for name, (ours, theirs) in runners.items():
             gap = self._evidence.comparator.judge_experiment(names, ours, theirs)
             steps[name] = LadderStep(step=name, differs=gap.fails, gap=gap.summary)
         departing = (layer.module for layer in self._search.explanation.layers if layer.departs)

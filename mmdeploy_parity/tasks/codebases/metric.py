@@ -10,9 +10,9 @@ from typing import Any
 from mmengine.evaluator import Evaluator
 
 from mmdeploy_parity.compare.final.base import is_result
-from mmdeploy_parity.explain.causes.codebases.base import ExportedModel
+from mmdeploy_parity.explain.causes.codebase import ExportedModel
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.results.accuracy import ACCEPTING, OwnMetric
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.samples.datasets import Labels
 from mmdeploy_parity.samples.images import ImageSample
 

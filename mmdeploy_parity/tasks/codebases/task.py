@@ -9,36 +9,36 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Rung
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Runner
 from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.final.base import FinalComparator
 from mmdeploy_parity.compare.kinds import FINAL_COMPARATORS
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
-from mmdeploy_parity.explain.causes.codebases.base import CodebaseCause, ExportedModel, Host, Suspect
-from mmdeploy_parity.explain.causes.codebases.classification import CLASSIFICATION_CAUSES, foretell_sdk_crash, mend_head
-from mmdeploy_parity.explain.causes.codebases.pose import POSE_CAUSES
-from mmdeploy_parity.explain.causes.codebases.segmentation import SEGMENTATION_CAUSES
+from mmdeploy_parity.explain.causes.codebase import CodebaseCause, ExportedModel, Host, Suspect
 from mmdeploy_parity.explain.explanation import Search
-from mmdeploy_parity.explain.programs import codebase_slips
+from mmdeploy_parity.models.codebase import Codebase
+from mmdeploy_parity.models.engine import Arrays, Engine
+from mmdeploy_parity.models.preprocessing import Pipelines, reference_steps
+from mmdeploy_parity.models.reference import Imitation
+from mmdeploy_parity.models.wrapped import ReferenceModel, WrappedModel
 from mmdeploy_parity.results.accuracy import OwnMetric
 from mmdeploy_parity.results.explanation import Finding
-from mmdeploy_parity.runners.codebases.base import Codebase
-from mmdeploy_parity.runners.codebases.classification import Classification
-from mmdeploy_parity.runners.codebases.models import ReferenceModel, WrappedModel
-from mmdeploy_parity.runners.codebases.pose import Pose
-from mmdeploy_parity.runners.codebases.segmentation import Segmentation
-from mmdeploy_parity.runners.engine import Arrays, Engine
-from mmdeploy_parity.runners.preprocessing import Pipelines, reference_steps
-from mmdeploy_parity.runners.reference import Imitation
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.store.samples import StoredSample
+from mmdeploy_parity.tasks.classification.causes import CLASSIFICATION_CAUSES, mend_head, sdk_crash_warning
+from mmdeploy_parity.tasks.classification.codebase import Classification
+from mmdeploy_parity.tasks.codebases import program_faults as program_faults
 from mmdeploy_parity.tasks.codebases.investigation import Case, Investigation
 from mmdeploy_parity.tasks.codebases.metric import own_metrics
 from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
 from mmdeploy_parity.tasks.detection.cache_keys import CacheKeys
 from mmdeploy_parity.tasks.detection.fingerprint import digest_of
+from mmdeploy_parity.tasks.pose.causes import POSE_CAUSES
+from mmdeploy_parity.tasks.pose.codebase import Pose
+from mmdeploy_parity.tasks.segmentation.causes import SEGMENTATION_CAUSES
+from mmdeploy_parity.tasks.segmentation.codebase import Segmentation
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, supply_preprocessor
 
 
@@ -48,7 +48,7 @@ class CodebaseTask(DeployedTask[Arrays]):
     Attributes:
         kind: That of its comparator.
         causes: Those that its models can have, in the order in which their imitations are applied.
-        slips: Yields those of an application.
+        faults: Yields those of an application.
         served: Names the models that it serves, for the error that says so.
     """
 
@@ -59,7 +59,7 @@ class CodebaseTask(DeployedTask[Arrays]):
     kind: ClassVar[str]
     codebase_type: ClassVar[type[Codebase]]
     causes: ClassVar[Sequence[CodebaseCause]]
-    slips: ClassVar[Callable[[ExportedModel], Iterable[Suspect]]]
+    faults: ClassVar[Callable[[ExportedModel], Iterable[Suspect]]]
     served: ClassVar[str]
 
     def __init__(self, subject: Subject):
@@ -108,10 +108,10 @@ class CodebaseTask(DeployedTask[Arrays]):
     ) -> FinalComparator:
         return FINAL_COMPARATORS[self.kind](Criteria(Tolerance.for_results(model.rounding, tolerance, self.kind)))
 
-    def reference(self) -> Rung[Arrays]:
+    def reference(self) -> Runner[Arrays]:
         return self._reference_with([suspect.imitation for suspect in self._accepted()])
 
-    def plain_reference(self) -> Rung[Arrays]:
+    def plain_reference(self) -> Runner[Arrays]:
         return self._reference_with([])
 
     def imitated(self) -> list[Finding]:
@@ -185,7 +185,7 @@ class CodebaseTask(DeployedTask[Arrays]):
         changes = (cause.mend(export) for cause in self.causes if cause.suspects(export))
         return [change for change in changes if change]
 
-    def foretell_sdk_crash(self, pipeline: dict[str, Any]) -> str | None:
+    def sdk_crash_warning(self, pipeline: dict[str, Any]) -> str | None:
         return None
 
     def _applicable(self) -> list[CodebaseCause]:
@@ -195,11 +195,11 @@ class CodebaseTask(DeployedTask[Arrays]):
         accepted = (cause for cause in self.causes if cause.id in self.subject.settings.accept)
         return [suspect for cause in accepted for suspect in cause.suspects(self.export)[:1]]
 
-    def _reference_with(self, imitations: Sequence[Imitation]) -> Rung[Arrays]:
+    def _reference_with(self, imitations: Sequence[Imitation]) -> Runner[Arrays]:
         key = self._keys.reference(imitations)
         if key and imitations:
             key = digest_of(key, self.export.host, self.export.pipeline)
-        return Rung(lambda sample: self._reference.run(sample, imitations), cache_key=key, is_reference=True)
+        return Runner(lambda sample: self._reference.run(sample, imitations), cache_key=key, is_reference=True)
 
     def _case(self, evidence: Evidence[Arrays]) -> Case:
         onnx_file: Path | None = evidence.converted.model.onnx_file
@@ -210,7 +210,7 @@ class CodebaseTask(DeployedTask[Arrays]):
             reference=self._reference,
             wrapped=self._wrapped,
             suspects=[suspect for cause in self.causes for suspect in cause.suspects(export)],
-            slips=list(type(self).slips(export)) if export.host == 'application' else [],
+            faults=list(type(self).faults(export)) if export.host == 'application' else [],
         )
 
     @cached_property
@@ -235,7 +235,7 @@ class SegmentationTask(CodebaseTask):
     kind = 'segmentation'
     codebase_type = Segmentation
     causes = SEGMENTATION_CAUSES
-    slips = codebase_slips.segmentation_slips
+    faults = program_faults.segmentation_faults
     served = "mmseg's encoder-decoder models"
 
 
@@ -243,7 +243,7 @@ class PoseTask(CodebaseTask):
     kind = 'keypoints'
     codebase_type = Pose
     causes = POSE_CAUSES
-    slips = codebase_slips.pose_slips
+    faults = program_faults.pose_faults
     served = "mmpose's top-down estimators"
 
     def not_checked(self, evidence: Evidence[Arrays]) -> list[str]:
@@ -255,7 +255,7 @@ class ClassificationTask(CodebaseTask):
     kind = 'classification'
     codebase_type = Classification
     causes = CLASSIFICATION_CAUSES
-    slips = codebase_slips.classification_slips
+    faults = program_faults.classification_faults
     served = "mmpretrain's image classifiers"
 
     def not_checked(self, evidence: Evidence[Arrays]) -> list[str]:
@@ -263,11 +263,8 @@ class ClassificationTask(CodebaseTask):
         few = [f'Any scores but the best {max(counts)}, which are all that it returns.'] if counts else []
         return [*super().not_checked(evidence), *few]
 
-    def foretell_sdk_crash(self, pipeline: dict[str, Any]) -> str | None:
-        return foretell_sdk_crash(self.hosted_by('sdk', pipeline).export)
+    def sdk_crash_warning(self, pipeline: dict[str, Any]) -> str | None:
+        return sdk_crash_warning(self.hosted_by('sdk', pipeline).export)
 
     def mend_pipeline(self, pipeline: dict[str, Any]) -> list[str]:
         return [*super().mend_pipeline(pipeline), *mend_head(self.hosted_by('sdk', pipeline).export)]
-
-
-CODEBASE_TASKS: Sequence[type[CodebaseTask]] = (SegmentationTask, PoseTask, ClassificationTask)

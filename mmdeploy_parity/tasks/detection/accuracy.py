@@ -1,4 +1,4 @@
-"""mAP beside parity: score every rung of a stage against the annotations."""
+"""mAP beside parity: score every runner of a stage against the annotations."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from mmdeploy_parity.samples.datasets import Annotations
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.tasks.detection.evaluator import Evaluation, Evaluator
 
-Rungs = Mapping[str, Mapping[str, Detections]]
+PredictionsByModel = Mapping[str, Mapping[str, Detections]]
 
 
 class Scorer:
-    """Scores a job's rungs, and each set of outputs only once however many stages show it."""
+    """Scores a job's runners, and each set of outputs only once however many stages show it."""
 
     def __init__(self, annotations: Annotations, class_names: Sequence[str]):
         self.evaluator = Evaluator(annotations, class_names)
@@ -23,10 +23,10 @@ class Scorer:
         # The outputs are held with their evaluation, so that their ids stay theirs.
         self._known: dict[tuple, tuple[Evaluation | None, list[Detections]]] = {}
 
-    def measure(self, rungs: Rungs, samples: Sequence[ImageSample]) -> list[Accuracy]:
+    def measure(self, runners: PredictionsByModel, samples: Sequence[ImageSample]) -> list[Accuracy]:
         """Score outputs by sample name, under each model's name, from PyTorch to the converted model."""
         samples = [sample for sample in samples if sample.path in self._image_ids]
-        sides = [[outputs[sample.name] for sample in samples] for outputs in rungs.values()]
+        sides = [[outputs[sample.name] for sample in samples] for outputs in runners.values()]
         metrics: list[Metric] = []
         # SOLO and its kin fill their boxes with zeros.
         if any(found.boxes.any() for found in sides[0]) or not any(found.masks for found in sides[0]):
@@ -35,7 +35,7 @@ class Scorer:
             metrics.append('segm')
         results = []
         for metric in metrics if samples else ():
-            found = [self._evaluate(name, side, samples, metric) for name, side in zip(rungs, sides)]
+            found = [self._evaluate(name, side, samples, metric) for name, side in zip(runners, sides)]
             first, last = found[0], found[-1]
             if first and last:
                 results.append(
@@ -43,7 +43,7 @@ class Scorer:
                         metric=metric,
                         images=len(samples),
                         models=[
-                            row.scores.model_copy(update={'model': name}) for name, row in zip(rungs, found) if row
+                            row.scores.model_copy(update={'model': name}) for name, row in zip(runners, found) if row
                         ],
                         drop=first.scores.map - last.scores.map,
                         drop_interval=drop_interval(first.matches, last.matches),

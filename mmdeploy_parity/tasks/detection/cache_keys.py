@@ -11,8 +11,8 @@ from mmengine import Config
 
 from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.errors import log_error
-from mmdeploy_parity.runners.codebases.models import ReferenceModel
-from mmdeploy_parity.runners.reference import Imitation, ReferenceDetector
+from mmdeploy_parity.models.reference import Imitation, ReferenceDetector
+from mmdeploy_parity.models.wrapped import ReferenceModel
 from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.detection import fingerprint
 

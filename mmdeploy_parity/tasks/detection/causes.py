@@ -16,10 +16,10 @@ from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypot
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.file_shape import Refusal, find_refusal
 from mmdeploy_parity.explain.status import Contrast, tested_finding
+from mmdeploy_parity.models.rounding import rounding_variants
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.results.explanation import Finding
-from mmdeploy_parity.runners.rounding import rounding_variants
 
 
 def by_sample(evidence: Evidence[Detections]) -> tuple[Outputs, Outputs]:

@@ -17,8 +17,8 @@ from mmdeploy_parity.detections import Detections, Mask
 from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import read_text
 from mmdeploy_parity.results.accuracy import Metric, Scores
+from mmdeploy_parity.samples.categories import tie_labels
 from mmdeploy_parity.samples.datasets import Annotations
-from mmdeploy_parity.tasks.detection.categories import tie_labels
 from mmdeploy_parity.upstream.mmdet_fixes import keeping_coco_evaluations
 
 # COCO's headline figure takes this many detections of a class from each image.

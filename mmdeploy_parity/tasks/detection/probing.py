@@ -12,9 +12,9 @@ from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.case import DetectorCase
 from mmdeploy_parity.explain.causes.graph import BatchCrosstalk, CheckpointMismatch
 from mmdeploy_parity.explain.probes import have_one_shape, probe_batch, probe_sizes
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.results.explanation import Probe
 from mmdeploy_parity.results.report import Limit
-from mmdeploy_parity.runners.onnx import OnnxEngine
 from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.detection.causes import by_sample

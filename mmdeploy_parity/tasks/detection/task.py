@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Rung
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Runner
 from mmdeploy_parity.compare.comparator import Criteria, Judgement
 from mmdeploy_parity.compare.detections import DetectionComparator
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError, UnusableSampleError, log_error
 from mmdeploy_parity.explain.case import DetectorCase
-from mmdeploy_parity.explain.causes.crashes import foretell_crash, mended_crash
+from mmdeploy_parity.explain.causes.crashes import expected_crash, mended_crash
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.explain.causes.fixed_shape import FixedInputShape
@@ -25,12 +25,12 @@ from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.file_shape import declared_shape
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.files import file_digest
+from mmdeploy_parity.models.engine import Arrays, Engine
+from mmdeploy_parity.models.host import DeployedDetector, require_host_head
+from mmdeploy_parity.models.preprocessing import Pipelines, deployed_steps, reference_steps, shape_follows_the_image
+from mmdeploy_parity.models.reference import Imitation, ReferenceDetector
 from mmdeploy_parity.results.accuracy import Accuracy
 from mmdeploy_parity.results.explanation import Finding
-from mmdeploy_parity.runners.engine import Arrays, Engine
-from mmdeploy_parity.runners.host import DeployedDetector, require_host_head
-from mmdeploy_parity.runners.preprocessing import Pipelines, deployed_steps, reference_steps, shape_follows_the_image
-from mmdeploy_parity.runners.reference import Imitation, ReferenceDetector
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, write_image
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.store.cache import Receipt
@@ -68,7 +68,7 @@ class DetectionTask(DeployedTask[Detections]):
             warning = None if cause.id in subject.settings.accept else cause.foretell(self._export)
             if warning:
                 subject.run.notice(f'{cause.id}: {warning}.')
-        if crash := foretell_crash(self._export):
+        if crash := expected_crash(self._export):
             subject.run.notice(crash.message)
         if subject.export_image and (mended := mended_crash(self._export)):
             subject.run.notice(mended)
@@ -100,10 +100,10 @@ class DetectionTask(DeployedTask[Detections]):
         tolerance = Tolerance.for_precision(model.rounding, tolerance)
         return DetectionComparator(Criteria(tolerance, threshold, self._reference.selection_rules))
 
-    def reference(self) -> Rung[Detections]:
+    def reference(self) -> Runner[Detections]:
         return self._reference_with([cause.imitate(self._export) for cause in self._accepted])
 
-    def plain_reference(self) -> Rung[Detections]:
+    def plain_reference(self) -> Runner[Detections]:
         return self._reference_with([])
 
     def imitated(self) -> list[Finding]:
@@ -121,8 +121,8 @@ class DetectionTask(DeployedTask[Detections]):
     def predict(self, sample: ImageSample, engine: Engine) -> Detections:
         return self._deployed.run(sample, engine)
 
-    def sample_as_traced(self, rung: Rung[Detections]) -> ImageSample | None:
-        shape = declared_shape(rung.engine) if self._refuses_other_proportions else None
+    def sample_as_traced(self, runner: Runner[Detections]) -> ImageSample | None:
+        shape = declared_shape(runner.engine) if self._refuses_other_proportions else None
         if self.export_sample or shape is None:
             return self.export_sample
         return write_image(Path(self._scratch.name, 'as_traced.png'), np.zeros((*shape, 3), np.uint8))
@@ -187,9 +187,9 @@ class DetectionTask(DeployedTask[Detections]):
         if test_cfg.get('panoptic_on') and test_cfg.get('instance_on'):
             yield 'Instances: only the panoptic map was compared.'
 
-    def _reference_with(self, imitations: Sequence[Imitation]) -> Rung[Detections]:
+    def _reference_with(self, imitations: Sequence[Imitation]) -> Runner[Detections]:
         key = self._keys.reference(imitations)
-        return Rung(lambda sample: self._reference.run(sample, imitations), cache_key=key, is_reference=True)
+        return Runner(lambda sample: self._reference.run(sample, imitations), cache_key=key, is_reference=True)
 
     def _case(self, evidence: Evidence[Detections], progress: Progress) -> DetectorCase:
         model = evidence.converted.model
@@ -198,7 +198,7 @@ class DetectionTask(DeployedTask[Detections]):
             reference=self._reference,
             accepted=self._accepted,
             detector=self._deployed,
-            engine=evidence.converted.rung.engine,
+            engine=evidence.converted.runner.engine,
             onnx_file=model.onnx_file if model.is_onnx_export else None,
             criteria=evidence.comparator.criteria,
             export_image=self.subject.export_image,

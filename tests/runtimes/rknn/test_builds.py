@@ -11,7 +11,7 @@ from torch import nn
 
 from examples.similarity import convolution, pictures
 from mmdeploy_parity.api import check_module
-from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.models.onnx import OnnxEngine
 from tests import tensor_cases as cases
 from tests.tensor_cases import Net, TensorCase, calibration_pixels, chain, each, finding, images, nhwc, op, plain
 

@@ -9,9 +9,9 @@ from itertools import islice
 import numpy as np
 
 from mmdeploy_parity.explain.causes import general as causes
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 from mmdeploy_parity.samples.arrays import is_array_file
 from mmdeploy_parity.store.spool import Mapped
@@ -51,7 +51,7 @@ class Spread:
         return float((max(high, other.high) - min(low, other.low)) / shared) if shared > 0 else np.inf
 
 
-def calibration_remedies(case: BuildCase) -> list[Remedy]:
+def calibration_remedies(case: BuildCase) -> list[BuildChange]:
     """Return a remedy for each fault of which the calibration data shows a sign."""
     ports = case.model.calibration_ports
     stored = spreads(case.model.calibration())
@@ -62,7 +62,7 @@ def calibration_remedies(case: BuildCase) -> list[Remedy]:
     return [remedy for remedy in found if remedy]
 
 
-def calibration_warnings(case: BuildCase, *, fails: bool) -> list[Remedy]:
+def calibration_warnings(case: BuildCase, *, fails: bool) -> list[BuildChange]:
     """Return the faults that are so plain from the data that they are worth naming with no experiment.
 
     Args:
@@ -98,7 +98,7 @@ def spreads(rows: Iterable[Arrays]) -> list[Spread]:
     return list(map(Spread.pooled, zip(*by_sample)))
 
 
-def _range_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> Remedy | None:
+def _range_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> BuildChange | None:
     ports, maps = case.model.calibration_ports, {}
     for slot, (port, ours, theirs) in enumerate(zip(ports, stored, wanted)):
         if port.dtype.kind != 'f' or ours.mismatch(theirs) < 1.8 or ours.high == ours.low:
@@ -126,10 +126,10 @@ def _range_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Sp
     )
     method = 'Calibrated on the same samples, scaled to the range of the inputs.'
     where = ', '.join(ports[slot].name for slot in maps)
-    return Remedy(causes.CalibrationRangeMismatch(), where, evidence, method, calibration=rescale)
+    return BuildChange(causes.CalibrationRangeMismatch(), where, evidence, method, calibration=rescale)
 
 
-def _colour_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> Remedy | None:
+def _colour_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> BuildChange | None:
     build, ports, signs = case.model.build, case.model.calibration_ports, {}
     for slot, port in enumerate(ports):
         if not port.is_colour:
@@ -154,17 +154,17 @@ def _colour_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[S
 
     method = 'Calibrated on the same samples with their channels reversed.'
     where = ', '.join(ports[slot].name for slot in signs)
-    return Remedy(causes.CalibrationChannelOrder(), where, ' '.join(signs.values()), method, calibration=flip)
+    return BuildChange(causes.CalibrationChannelOrder(), where, ' '.join(signs.values()), method, calibration=flip)
 
 
 def _tint(spread: Spread) -> np.ndarray:
     return (spread.channels - spread.channels.mean(1, keepdims=True)) / (spread.channels[1].mean() or 1)
 
 
-def more_calibration(case: BuildCase) -> Remedy:
+def more_calibration(case: BuildCase) -> BuildChange:
     count = len(case.model.build.calibration)
     method = 'Added half of the test samples to the calibration data and judged the other half, then the other way.'
     evidence = f'The model was calibrated on {plural(count, "sample")}.'
-    return Remedy(
+    return BuildChange(
         causes.CalibrationTooSmall(), ', '.join(case.model.input_names), evidence, method, adds_calibration=True
     )

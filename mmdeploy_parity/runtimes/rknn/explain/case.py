@@ -9,8 +9,8 @@ import numpy as np
 
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.explain.causes.base import Cause, Family
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.results.explanation import Experiment, Finding, Status
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 
@@ -49,7 +49,7 @@ class BuildCase:
 
 
 @dataclass(frozen=True, eq=False)
-class Remedy:
+class BuildChange:
     """A change that undoes one suspected cause and nothing else.
 
     Attributes:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.results.explanation import PROGRAM_CODE, Attachment
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel

@@ -8,20 +8,20 @@ from mmdeploy_parity.explain.causes.general import QuantDiffuseError
 from mmdeploy_parity.explain.status import Contrast, tested_finding
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import IN_FP16, BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.proof import fails_on_control
 
 _WHERE = 'the whole network'
 
 
-def in_fp16(remedies: Sequence[Remedy]) -> list[Remedy]:
+def in_fp16(remedies: Sequence[BuildChange]) -> list[BuildChange]:
     """Return the remedies that still mean something without quantisation, and the one that switches it off."""
     return [*(remedy for remedy in remedies if remedy.family not in ('calibration', 'quantisation')), IN_FP16]
 
 
 def diffuse_error(
-    experiments: BuildExperiments, proven: Sequence[Remedy], tried: Sequence[Remedy], accept: Collection[str]
+    experiments: BuildExperiments, proven: Sequence[BuildChange], tried: Sequence[BuildChange], accept: Collection[str]
 ) -> Finding | None:
     """Return the finding, if the model that fails with its proven causes undone agrees in fp16.
 
@@ -46,7 +46,7 @@ def has_untestable_calibration(experiments: BuildExperiments) -> bool:
     return len(experiments.case.inputs) == 1 and len(experiments.model.build.calibration) <= VERY_FEW_SAMPLES
 
 
-def _rivals(experiments: BuildExperiments, tried: Sequence[Remedy]) -> list[str]:
+def _rivals(experiments: BuildExperiments, tried: Sequence[BuildChange]) -> list[str]:
     """Name the specific causes that may yet be behind the gap."""
     if has_untestable_calibration(experiments):
         return ['too little calibration data']

@@ -17,10 +17,10 @@ from mmdeploy_parity.errors import RunnerError, describe, log_error
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.graph.names import Names
 from mmdeploy_parity.graph.parts import FixedGraph
+from mmdeploy_parity.models.engine import Arrays, Engine
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.results.tensors import TensorSummary
-from mmdeploy_parity.runners.engine import Arrays, Engine
-from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.feed import edited_feed
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.client import BUILD_SECONDS, SpareWorker, Worker
@@ -37,9 +37,9 @@ _PATIENCE, _MIN_PATIENCE_SECONDS = 30, 120
 # Stands for an experiment that could not be run. It proves nothing either way.
 NOT_RUN = Judgement('inconclusive', 'The experiment could not be run.', TensorSummary(), math.nan)
 # Among the remedies of a run, this one switches quantisation off.
-IN_FP16 = Remedy(None, '', '', 'Built the model in fp16.')
+IN_FP16 = BuildChange(None, '', '', 'Built the model in fp16.')
 # This one changes only the chip, to show that the chip is not what an experiment in fp16 changes.
-ON_CONTROL_CHIP = Remedy(None, '', '', f'Built the model for {CONTROL_PLATFORM}.')
+ON_CONTROL_CHIP = BuildChange(None, '', '', f'Built the model for {CONTROL_PLATFORM}.')
 
 
 class BuildExperiments:
@@ -61,15 +61,15 @@ class BuildExperiments:
         self.progress = progress or Progress()
         self.notes: list[str] = []
         self.all_ran = True
-        self.last_trace: dict[frozenset[Remedy], Any] = {}
+        self.last_trace: dict[frozenset[BuildChange], Any] = {}
         self.graph = FixedGraph(case.model.onnx, case.inputs[0])
         self.names = Names(self.graph, case.modules)
         self.onnx = OnnxEngine(case.model.onnx)
         self._usual_seconds = case.simulator.build_seconds if case.simulator else None
         self._worker = SpareWorker(python)
         self._live: tuple[object, Engine] | None = None
-        self._judgements: dict[frozenset[Remedy], Judgement] = {}
-        self._outputs: dict[tuple[Remedy, ...], Sequence[Arrays]] = {}
+        self._judgements: dict[frozenset[BuildChange], Judgement] = {}
+        self._outputs: dict[tuple[BuildChange, ...], Sequence[Arrays]] = {}
         self._rows: dict[object, list[list[Path]]] = {}
 
     def close(self) -> None:
@@ -105,7 +105,7 @@ class BuildExperiments:
     def reference(self) -> Sequence[Arrays]:
         return Spool(map(self.onnx, self.progress.timed(self.case.inputs)))
 
-    def judge(self, remedies: Sequence[Remedy]) -> Judgement:
+    def judge(self, remedies: Sequence[BuildChange]) -> Judgement:
         key = frozenset(remedies)
         if key not in self._judgements:
             self._judgements[key] = NOT_RUN
@@ -117,7 +117,7 @@ class BuildExperiments:
                 self._judgements[key] = self.case.judge(self.outputs(remedies))
         return self._judgements[key]
 
-    def outputs(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
+    def outputs(self, remedies: Sequence[BuildChange]) -> Sequence[Arrays]:
         """Return each sample's outputs. Those of the latest run, and of the one with no remedy, stay on disk."""
         key = tuple(remedies)
         if key not in self._outputs:
@@ -125,7 +125,7 @@ class BuildExperiments:
             self._outputs[key] = self._run(remedies)
         return self._outputs[key]
 
-    def _run(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
+    def _run(self, remedies: Sequence[BuildChange]) -> Sequence[Arrays]:
         if not remedies and self.case.simulator and self.case.outputs is not None:
             return self.case.outputs
         fed, order = self.fed(remedies), _output_order(remedies)
@@ -138,7 +138,7 @@ class BuildExperiments:
                 run_order.append(index)
         return Mapped(outputs.__getitem__, np.argsort(run_order).tolist())
 
-    def fed(self, remedies: Sequence[Remedy]) -> Sequence[Arrays]:
+    def fed(self, remedies: Sequence[BuildChange]) -> Sequence[Arrays]:
         """Return what the application would pass with these remedies, which apply in their order."""
         if any(remedy.replaces_feed for remedy in remedies):
             return Mapped(self.model.right_feed, self.case.inputs)
@@ -146,12 +146,12 @@ class BuildExperiments:
             return self.case.fed
         return Mapped(partial(edited_feed, self.model.ports, remedies), self.case.fed)
 
-    def model_with(self, remedies: Sequence[Remedy]) -> RknnModel:
+    def model_with(self, remedies: Sequence[BuildChange]) -> RknnModel:
         """Return the model with the mean and std that ship, unless a remedy corrects those."""
         is_corrected = any(remedy.corrects_settings for remedy in remedies)
         return self.model if is_corrected else self.case.shipped or self.model
 
-    def build(self, remedies: Sequence[Remedy], held_out: Sequence[int] | None = None) -> RknnBuild:
+    def build(self, remedies: Sequence[BuildChange], held_out: Sequence[int] | None = None) -> RknnBuild:
         """Return the build with these remedies. Calibration gains the samples that are not ``held_out``."""
         model = self.model_with(remedies)
         build = model.build.model_copy(deep=True)
@@ -181,11 +181,11 @@ class BuildExperiments:
         for row in self.model.calibration(build):
             yield [port.normalise(resampled(raw, shape)) for port, raw, shape in zip(ports, row, shapes)]
 
-    def _folds(self, remedies: Sequence[Remedy]) -> list[range]:
+    def _folds(self, remedies: Sequence[BuildChange]) -> list[range]:
         count = 2 if any(remedy.adds_calibration for remedy in remedies) else 1
         return [range(start, len(self.case.inputs), count) for start in range(count)]
 
-    def _engine(self, remedies: Sequence[Remedy], held_out: Sequence[int]) -> Engine:
+    def _engine(self, remedies: Sequence[BuildChange], held_out: Sequence[int]) -> Engine:
         build, hosted, model = self.build(remedies, held_out), host_nodes(remedies), self.model_with(remedies)
         if build == self.model_with([]).build and not hosted and (shipped := self.case.simulator):
             return lambda fed: model.infer(shipped, fed)
@@ -214,7 +214,7 @@ class BuildExperiments:
         return file
 
 
-def host_nodes(remedies: Iterable[Remedy]) -> set[str]:
+def host_nodes(remedies: Iterable[BuildChange]) -> set[str]:
     return {key for remedy in remedies for key in remedy.host_nodes}
 
 
@@ -222,11 +222,11 @@ def _for_calibration(port: Port, array: np.ndarray) -> np.ndarray:
     return resampled(port.denormalise(array), port.shape)
 
 
-def _output_order(remedies: Iterable[Remedy]) -> Sequence[int]:
+def _output_order(remedies: Iterable[BuildChange]) -> Sequence[int]:
     return next((remedy.output_order for remedy in remedies if remedy.output_order), ())
 
 
-def _edited(row: Arrays, remedies: Iterable[Remedy]) -> Arrays:
+def _edited(row: Arrays, remedies: Iterable[BuildChange]) -> Arrays:
     for remedy in remedies:
         row = remedy.calibration(row) if remedy.calibration else row
     return row

@@ -11,8 +11,8 @@ from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.explain.causes import general as causes
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.output_order import METHOD, find_reordering
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.feed_fit import Fit, relaid
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading, is_rescaled, value_range, with_other_sign
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
@@ -20,7 +20,7 @@ from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 
 def feed_remedies(
     ports: Sequence[Port], inputs: Sequence[Arrays], fed: Sequence[Arrays], *, slack: float = 1e-5
-) -> list[Remedy]:
+) -> list[BuildChange]:
     """Return a remedy for each fault that the fed arrays show, in the order in which they must be applied.
 
     Args:
@@ -35,7 +35,9 @@ def feed_remedies(
             return [edit(slot, array) if slot in slots else array for slot, array in enumerate(raw)]
 
         if slots:
-            remedies.append(Remedy(cause, ', '.join(ports[slot].name for slot in slots), evidence, method, on_slots))
+            remedies.append(
+                BuildChange(cause, ', '.join(ports[slot].name for slot in slots), evidence, method, on_slots)
+            )
 
     def lay_out(slot: int, raw: np.ndarray) -> np.ndarray:
         return relaid(ports[slot], raw, fits[slot].layout, ports[fits[slot].source].shape)
@@ -71,7 +73,7 @@ def feed_remedies(
     return remedies + _remainder(ports, inputs, fed, reading, slack)
 
 
-def edited_feed(ports: Sequence[Port], remedies: Sequence[Remedy], fed: Arrays) -> list[np.ndarray]:
+def edited_feed(ports: Sequence[Port], remedies: Sequence[BuildChange], fed: Arrays) -> list[np.ndarray]:
     """Return what the application would pass for one sample with these remedies, which apply in their order."""
     raw = [port.read(array) for port, array in zip(ports, fed)]
     for remedy in remedies:
@@ -100,7 +102,7 @@ def _ranges(port: Port, raws: Arrays, rights: Arrays) -> str:
     return f'{port.name} is fed {value_range(raws)}, where the model needs {value_range(rights)}.'
 
 
-def _order_remedy(ports: Sequence[Port], fits: dict[int, Fit]) -> list[Remedy]:
+def _order_remedy(ports: Sequence[Port], fits: dict[int, Fit]) -> list[BuildChange]:
     moved = {fit.source: slot for slot, fit in fits.items() if fit.source != slot}
     if not moved:
         return []
@@ -112,12 +114,12 @@ def _order_remedy(ports: Sequence[Port], fits: dict[int, Fit]) -> list[Remedy]:
     evidence = ' '.join(
         f'{ports[slot].name} is fed the values of {ports[source].name}.' for source, slot in moved.items()
     )
-    return [Remedy(causes.InputOrder(), where, evidence, "Fed the same arrays in the model's order.", reorder)]
+    return [BuildChange(causes.InputOrder(), where, evidence, "Fed the same arrays in the model's order.", reorder)]
 
 
 def _remainder(
     ports: Sequence[Port], inputs: Sequence[Arrays], fed: Sequence[Arrays], reading: FeedReading, slack: float
-) -> list[Remedy]:
+) -> list[BuildChange]:
     """Return a remedy that feeds the right arrays outright, for what no change of the fed ones can put right."""
     fits, raws = reading.fits, reading.raws
     differing = [
@@ -131,12 +133,12 @@ def _remainder(
     # Normalised values that were then cast to integers have lost too much to be fitted.
     if all(slot not in fits and _truncates_inputs(ports[slot], slot, inputs, fed) for slot in differing):
         evidence = f'{where} is fed the normalised values, cut to whole numbers: {value_range(raws[differing[0]])}.'
-        return [Remedy(causes.InputNormalizedTwice(), where, evidence, method, replaces_feed=True)]
+        return [BuildChange(causes.InputNormalizedTwice(), where, evidence, method, replaces_feed=True)]
     evidence = (
         f"What is fed for {where} differs from the ONNX model's input in a way that is no known fault, such as another "
         'picture, resize, padding or rounding.'
     )
-    return [Remedy(None, where, evidence, method, replaces_feed=True)]
+    return [BuildChange(None, where, evidence, method, replaces_feed=True)]
 
 
 def _truncates_inputs(port: Port, slot: int, inputs: Sequence[Arrays], fed: Sequence[Arrays]) -> bool:
@@ -146,9 +148,11 @@ def _truncates_inputs(port: Port, slot: int, inputs: Sequence[Arrays], fed: Sequ
     )
 
 
-def output_order_remedy(reference: Sequence[Arrays], outputs: Sequence[Arrays], names: Sequence[str]) -> Remedy | None:
+def output_order_remedy(
+    reference: Sequence[Arrays], outputs: Sequence[Arrays], names: Sequence[str]
+) -> BuildChange | None:
     """Return the remedy for outputs that match the reference's far better in another order."""
     found = find_reordering(reference, outputs, names)
     if found is None:
         return None
-    return Remedy(causes.OutputOrder(), found.where, found.evidence, METHOD, output_order=found.positions)
+    return BuildChange(causes.OutputOrder(), found.where, found.evidence, METHOD, output_order=found.positions)

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.feed_fit import EXACT, Fit, best_fit
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 

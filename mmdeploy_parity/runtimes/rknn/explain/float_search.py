@@ -9,7 +9,7 @@ from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.general import Fp16Cancellation, Fp16Overflow, Fp16Underflow, OperatorMismatch
 from mmdeploy_parity.graph.parts import Values
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments, host_nodes
 from mmdeploy_parity.runtimes.rknn.explain.fp16 import Site, emulate, scan
 from mmdeploy_parity.runtimes.rknn.explain.fp16_limits import exceeded_limit, is_near_limits
@@ -32,17 +32,17 @@ class FloatSearch:
         base: The remedies that every run has: those of the feed, and for an int8 model the switch to fp16.
     """
 
-    def __init__(self, experiments: BuildExperiments, base: Sequence[Remedy]):
+    def __init__(self, experiments: BuildExperiments, base: Sequence[BuildChange]):
         self._experiments, self._base = experiments, list(base)
         self._scanned = scan(
             experiments.graph, experiments.progress.track(experiments.case.inputs, 'Scanning the ranges')
         )
         self._chosen: dict[type[Cause], list[Site]] = {}
-        self._made: dict[tuple[Site, ...], Remedy] = {}
+        self._made: dict[tuple[Site, ...], BuildChange] = {}
         self._values: dict[str, Values] = {}
         self._failing: dict[str, tuple[list[str], float] | None] = {}
 
-    def run(self) -> list[Remedy]:
+    def run(self) -> list[BuildChange]:
         """Return a remedy for each cause that may be at work. The caller finds out which are needed."""
         experiments = self._experiments
         for cause in (Fp16Overflow, Fp16Underflow, Fp16Cancellation):
@@ -66,12 +66,12 @@ class FloatSearch:
                 self._drop_harmless(chosen)
         return self._remedies()
 
-    def signs(self) -> list[Remedy]:
+    def signs(self) -> list[BuildChange]:
         """Return what the scan alone speaks for, before any build."""
         overflows = tuple(site for site in self._scanned if site.cause is Fp16Overflow and not site.inside)
         return [self._remedy(overflows)] if overflows else []
 
-    def rivals(self, remedy: Remedy) -> list[str]:
+    def rivals(self, remedy: BuildChange) -> list[str]:
         """Name what else would explain an operator's error. It must be wrong alone, on values that fp16 holds."""
         if not isinstance(remedy.cause, OperatorMismatch):
             return []
@@ -89,16 +89,16 @@ class FloatSearch:
                 return write_reproducer(self._experiments, self._base, failing[0], self._values[site.key])
         return None
 
-    def _remedies(self) -> list[Remedy]:
+    def _remedies(self) -> list[BuildChange]:
         return [self._remedy(tuple(sites)) for sites in self._chosen.values() if sites]
 
-    def _remedy(self, sites: tuple[Site, ...]) -> Remedy:
+    def _remedy(self, sites: tuple[Site, ...]) -> BuildChange:
         if sites not in self._made:
             first, nodes = sites[0], frozenset().union(*(site.nodes for site in sites))
             more = f' The same may happen at {plural(len(sites) - 1, "later node")}.' if sites[1:] else ''
             method = f'Ran {plural(len(nodes), "node")} in fp32 on the host, and the rest in the simulator.'
             where = self._experiments.names.place(first.key)
-            self._made[sites] = Remedy(
+            self._made[sites] = BuildChange(
                 first.cause(), where, first.evidence + more, method, host_nodes=nodes, tensor=first.key
             )
         return self._made[sites]

@@ -13,8 +13,8 @@ from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.general import Fp16Cancellation, Fp16Overflow, Fp16Underflow
 from mmdeploy_parity.graph.parts import FixedGraph, Values
 from mmdeploy_parity.graph.ranges import LARGEST
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.store.spool import Mapped
 
 # Below this, rounding to fp16 can change a value by more than 0.7%.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mmdeploy_parity.explain.causes.general import CalibrationChannelOrder
 from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES, calibration_remedies
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.proof import matters
 from mmdeploy_parity.runtimes.rknn.explain.quantisation import shared_scale_remedy
@@ -17,15 +17,17 @@ from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
 _HELPS = 0.9
 
 
-def int8_suspects(experiments: BuildExperiments) -> list[Remedy]:
+def int8_suspects(experiments: BuildExperiments) -> list[BuildChange]:
     """Return the remedies that the data and the graph show a sign for. This takes no build."""
     return [*calibration_remedies(experiments.case), *filter(None, [shared_scale_remedy(experiments)])]
 
 
-def enough_alone(experiments: BuildExperiments, base: Sequence[Remedy], suspects: Sequence[Remedy]) -> list[Remedy]:
+def enough_alone(
+    experiments: BuildExperiments, base: Sequence[BuildChange], suspects: Sequence[BuildChange]
+) -> list[BuildChange]:
     """Return the suspects of which each alone brings a pass. This takes a build for each."""
 
-    def passes(remedy: Remedy) -> bool:
+    def passes(remedy: BuildChange) -> bool:
         return experiments.judge([*base, remedy]).passes
 
     # More calibration data also covers up other faults.
@@ -37,14 +39,14 @@ def enough_alone(experiments: BuildExperiments, base: Sequence[Remedy], suspects
 
 
 def search_int8(
-    experiments: BuildExperiments, base: Sequence[Remedy], suspects: Sequence[Remedy]
-) -> tuple[list[Remedy], list[Remedy]]:
+    experiments: BuildExperiments, base: Sequence[BuildChange], suspects: Sequence[BuildChange]
+) -> tuple[list[BuildChange], list[BuildChange]]:
     """Return the remedies that together come nearest to a pass, and those that would each do instead of them."""
     # More calibration data, or a layer in fp16, also covers up other faults. So these are tried last.
     specific = [remedy for remedy in suspects if not remedy.adds_calibration]
     more_data = [remedy for remedy in suspects if remedy.adds_calibration]
 
-    def passes(remedies: Sequence[Remedy]) -> bool:
+    def passes(remedies: Sequence[BuildChange]) -> bool:
         return experiments.judge([*base, *remedies]).passes
 
     if enough := enough_alone(experiments, base, suspects):
@@ -70,8 +72,11 @@ def search_int8(
 
 
 def _sensitive_layers(
-    experiments: BuildExperiments, base: Sequence[Remedy], likely: Sequence[Remedy], chosen: Sequence[Remedy]
-) -> Remedy | None:
+    experiments: BuildExperiments,
+    base: Sequence[BuildChange],
+    likely: Sequence[BuildChange],
+    chosen: Sequence[BuildChange],
+) -> BuildChange | None:
     """Return the remedy for the layers that carry most of the error, even if the rest is still too much."""
     # Tensors whose fp16 did not help stay in int8: that build is quicker, and its trace serves the report too.
     idle = [remedy for remedy in likely if remedy.fp16_tensors and remedy not in chosen]
@@ -82,15 +87,17 @@ def _sensitive_layers(
     if found:
         return found
     # The ranking leaves out the tail. One build tells whether a trace, which is far slower, could find anything there.
-    tail = Remedy(None, '', '', 'Kept the layers after the heads in fp16.', fp16_tensors=layers.tensors_of(layers.tail))
+    tail = BuildChange(
+        None, '', '', 'Kept the layers after the heads in fp16.', fp16_tensors=layers.tensors_of(layers.tail)
+    )
     if growing and not (tail.fp16_tensors and _first_that_helps(experiments, [*base, *likely], [tail])):
         return None
     return _first_that_helps(experiments, [*base, *likely], traced_remedies(experiments, layers, ranked_with))
 
 
 def _first_that_helps(
-    experiments: BuildExperiments, base: Sequence[Remedy], growing: Sequence[Remedy]
-) -> Remedy | None:
+    experiments: BuildExperiments, base: Sequence[BuildChange], growing: Sequence[BuildChange]
+) -> BuildChange | None:
     """Prefer a remedy that brings a pass."""
     helping = []
     for remedy in growing:

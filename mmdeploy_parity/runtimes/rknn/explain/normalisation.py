@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from mmdeploy_parity.explain.causes.general import InputMeanStd, InputNotNormalized
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.explain.calibration import spreads
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading, is_rescaled
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
@@ -30,7 +30,7 @@ _OUTSIDE = 0.1
 class NormalisationFault:
     """The remedy, and the build with the right mean and std."""
 
-    remedy: Remedy
+    remedy: BuildChange
     corrected: RknnModel
 
     def applied_to(self, case: BuildCase, scratch: Path) -> BuildCase:
@@ -64,7 +64,7 @@ def normalisation_fault(model: RknnModel, inputs: Sequence[Arrays], fed: Sequenc
         for slot, port in wanted.items()
     )
     is_set = any(model.ports[slot].normalises or model.takes_pixels(slot) for slot in wanted)
-    remedy = Remedy(
+    remedy = BuildChange(
         InputMeanStd() if is_set else InputNotNormalized(),
         ', '.join(port.name for port in wanted.values()),
         evidence,

@@ -13,7 +13,7 @@ import onnx
 from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.graph.parts import Values
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.toolkit.parts import SimulatedPart, part_config
 
@@ -33,7 +33,7 @@ def first_true(count: int, holds: Callable[[int], bool]) -> int:
 
 
 def part_error(
-    experiments: BuildExperiments, remedies: Sequence[Remedy], keys: Collection[str], values: Values
+    experiments: BuildExperiments, remedies: Sequence[BuildChange], keys: Collection[str], values: Values
 ) -> float:
     """Build some nodes alone, and return their error on the correct inputs."""
     entering, leaving = experiments.graph.boundary(keys)
@@ -43,7 +43,9 @@ def part_error(
     return max(relative_l2(values[name], array) for name, array in results.items())
 
 
-def bisect_graph(experiments: BuildExperiments, remedies: Sequence[Remedy], values: Values, limit: float) -> str | None:
+def bisect_graph(
+    experiments: BuildExperiments, remedies: Sequence[BuildChange], values: Values, limit: float
+) -> str | None:
     """Return the node with which the start of the graph begins to fail.
 
     A fault of fusion is gone once the inner tensors are exposed, so no trace shows it.
@@ -58,7 +60,7 @@ def bisect_graph(experiments: BuildExperiments, remedies: Sequence[Remedy], valu
 
 
 def smallest_failing(
-    experiments: BuildExperiments, remedies: Sequence[Remedy], key: str, values: Values
+    experiments: BuildExperiments, remedies: Sequence[BuildChange], key: str, values: Values
 ) -> tuple[list[str], float] | None:
     """Return the fewest nodes up to ``key`` that still fail on correct inputs, and their error."""
     graph, keys = experiments.graph, [key]
@@ -72,7 +74,7 @@ def smallest_failing(
 
 
 def write_reproducer(
-    experiments: BuildExperiments, remedies: Sequence[Remedy], keys: Collection[str], values: Values
+    experiments: BuildExperiments, remedies: Sequence[BuildChange], keys: Collection[str], values: Values
 ) -> Path:
     """Return an archive of the failing nodes with their inputs, the right outputs and a script that runs them."""
     folder = experiments.scratch / 'reproducer'

@@ -7,16 +7,16 @@ from collections.abc import Collection, Sequence
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.explain.status import BEYOND_ROUNDING, Contrast, decide_status
 from mmdeploy_parity.results.explanation import Finding
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import NOT_RUN, ON_CONTROL_CHIP, BuildExperiments
 from mmdeploy_parity.store.spool import Mapped
 
 
-def without(remedies: Sequence[Remedy], remedy: Remedy) -> list[Remedy]:
+def without(remedies: Sequence[BuildChange], remedy: BuildChange) -> list[BuildChange]:
     return [other for other in remedies if other is not remedy]
 
 
-def needed(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> list[Remedy]:
+def needed(experiments: BuildExperiments, remedies: Sequence[BuildChange]) -> list[BuildChange]:
     """Drop each change to the build that the result is as good without. Faults of the feed are facts, and stay."""
     kept = list(remedies)
     for remedy in reversed(remedies):
@@ -27,7 +27,9 @@ def needed(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> list[Re
     return kept
 
 
-def contrast_for(experiments: BuildExperiments, remedies: Sequence[Remedy], remedy: Remedy) -> Contrast | None:
+def contrast_for(
+    experiments: BuildExperiments, remedies: Sequence[BuildChange], remedy: BuildChange
+) -> Contrast | None:
     """Return the two runs between which ``remedy`` alone is changed. None if they cannot be trusted."""
     if remedy.feed:  # Feeding the right arrays outright would undo its fault all the same.
         remedies = [other for other in remedies if not other.replaces_feed]
@@ -46,7 +48,7 @@ def contrast_for(experiments: BuildExperiments, remedies: Sequence[Remedy], reme
 
 
 def remedy_finding(
-    remedy: Remedy, contrast: Contrast | None, accept: Collection[str], rivals: Sequence[str] = ()
+    remedy: BuildChange, contrast: Contrast | None, accept: Collection[str], rivals: Sequence[str] = ()
 ) -> Finding:
     """Return the finding of a remedy's cause. Its loss is what the remedy alone wins back."""
     status = decide_status(remedy.id or '', contrast, rivals=rivals, accept=accept)
@@ -64,11 +66,11 @@ def matters(partial: Judgement, whole: Judgement, *, by_chance: bool) -> bool:
     return Contrast('', partial, whole, BEYOND_ROUNDING if by_chance else 1).shows_effect
 
 
-def fails_on_control(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> bool:
+def fails_on_control(experiments: BuildExperiments, remedies: Sequence[BuildChange]) -> bool:
     judgement = experiments.judge([*remedies, ON_CONTROL_CHIP])
     return judgement is not NOT_RUN and not judgement.passes
 
 
-def _in_onnx(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> Judgement:
+def _in_onnx(experiments: BuildExperiments, remedies: Sequence[BuildChange]) -> Judgement:
     model = experiments.model_with(remedies)
     return experiments.case.judge(Mapped(lambda fed: experiments.onnx(model.seen(fed)), experiments.fed(remedies)))

@@ -9,9 +9,9 @@ import numpy as np
 from mmdeploy_parity.compare.slices import range_groups
 from mmdeploy_parity.explain.causes import general as causes
 from mmdeploy_parity.graph.parts import FixedGraph, Values
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 
 # These pass their input's values on, and its scale with them.
@@ -25,7 +25,7 @@ _UNLIKE = 16
 _SAMPLES_TO_SCAN = 8
 
 
-def shared_scale_remedy(experiments: BuildExperiments) -> Remedy | None:
+def shared_scale_remedy(experiments: BuildExperiments) -> BuildChange | None:
     """Return the remedy for tensors that join, or hand out, values of unlike range."""
     graph = experiments.graph
     peaks = unlike_tensors(graph, experiments.case.inputs)
@@ -38,7 +38,7 @@ def shared_scale_remedy(experiments: BuildExperiments) -> Remedy | None:
     evidence = f'Values up to {large:.3g} set an int8 step of {large / 255:.2g} or more. Others reach only {small:.3g}.'
     kept = with_readers(graph, tensors)
     method = f'Kept {plural(len(kept), "tensor")} in fp16, and the rest in int8.'
-    return Remedy(
+    return BuildChange(
         causes.SharedQuantScale(), experiments.names.place(first), evidence, method, fp16_tensors=kept, tensor=first
     )
 

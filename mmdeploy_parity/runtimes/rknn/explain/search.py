@@ -9,10 +9,10 @@ from pathlib import Path
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.general import CalibrationTooSmall
 from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.report.wording import describe_gap
 from mmdeploy_parity.results.explanation import Attachment, Finding
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.diffuse import diffuse_error, has_untestable_calibration, in_fp16
 from mmdeploy_parity.runtimes.rknn.explain.experiments import IN_FP16, NOT_RUN, BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies, output_order_remedy
@@ -64,7 +64,7 @@ class _BuildSearch:
         self._floats: FloatSearch | None = None
         self.result = search.explanation
 
-    def run(self, of_settings: list[Remedy]) -> Sequence[Arrays] | None:
+    def run(self, of_settings: list[BuildChange]) -> Sequence[Arrays] | None:
         experiments, result, progress = self._experiments, self.result, self._search.progress
         of_build = [_SIGNS, _FLOATS, _INT8] if experiments.model.build.quantises else [_FLOATS]
         progress.plan(_CALL, *of_build, _TRACE)
@@ -103,7 +103,7 @@ class _BuildSearch:
             if remedy.family == 'operator':
                 self._report(remedies, remedy)
 
-    def _call_remedies(self, of_settings: list[Remedy]) -> list[Remedy]:
+    def _call_remedies(self, of_settings: list[BuildChange]) -> list[BuildChange]:
         experiments = self._experiments
         remedies = [
             *of_settings,
@@ -115,7 +115,7 @@ class _BuildSearch:
             remedies += filter(None, [output_order_remedy(experiments.reference, outputs, experiments.graph.outputs)])
         return remedies
 
-    def _build_remedies(self, call: list[Remedy]) -> tuple[list[Remedy], list[Remedy]]:
+    def _build_remedies(self, call: list[BuildChange]) -> tuple[list[BuildChange], list[BuildChange]]:
         """Return the remedies of the build that together come nearest to a pass, and those that would do instead."""
         experiments, progress = self._experiments, self._search.progress
         if experiments.judge(call).passes:
@@ -139,12 +139,12 @@ class _BuildSearch:
         found, alternatives = search_int8(experiments, [*call, *operators], suspects)
         return [*operators, *found], alternatives
 
-    def _tie_remedies(self, base: list[Remedy]) -> list[Remedy]:
+    def _tie_remedies(self, base: list[BuildChange]) -> list[BuildChange]:
         with self._experiments.attempt('The search for near ties'):
             return list(filter(None, [tie_remedy(self._experiments, base)]))
         return []
 
-    def _float_remedies(self, base: list[Remedy]) -> list[Remedy]:
+    def _float_remedies(self, base: list[BuildChange]) -> list[BuildChange]:
         if not self._experiments.judge(base).fails:
             return []
         self._floats = FloatSearch(self._experiments, base)
@@ -152,7 +152,9 @@ class _BuildSearch:
             self._suspect(self._floats.signs())
         return self._floats.run()
 
-    def _prove_all(self, call: list[Remedy], of_build: list[Remedy], alternatives: list[Remedy]) -> list[Remedy]:
+    def _prove_all(
+        self, call: list[BuildChange], of_build: list[BuildChange], alternatives: list[BuildChange]
+    ) -> list[BuildChange]:
         """Put the final findings in the place of those saved so far, and return the remedies whose cause is proven."""
         experiments = self._experiments
         remedies = needed(experiments, [*call, *of_build])
@@ -166,14 +168,14 @@ class _BuildSearch:
         self.result.findings = list(filter(None, findings))
         return [remedy for (_, remedy), found in zip(trials, findings) if found and found.status != 'suspected']
 
-    def _suspect(self, remedies: Sequence[Remedy]) -> None:
+    def _suspect(self, remedies: Sequence[BuildChange]) -> None:
         """Save the signs, which are all that the user gets if the search is stopped before their experiments."""
         for remedy in remedies:
             if remedy.cause:
                 self._keep(remedy.finding('suspected', 'No experiment has tested this yet.'))
         self._search.save()
 
-    def _report(self, remedies: Sequence[Remedy], remedy: Remedy) -> Finding | None:
+    def _report(self, remedies: Sequence[BuildChange], remedy: BuildChange) -> Finding | None:
         """Run a remedy's experiment, and save its finding."""
         contrast = contrast_for(self._experiments, remedies, remedy)
         has_effect = contrast is not None and contrast.shows_effect
@@ -192,7 +194,9 @@ class _BuildSearch:
     def _keep(self, finding: Finding) -> None:
         self.result.findings = [*(other for other in self.result.findings if other.id != finding.id), finding]
 
-    def _name_what_is_left(self, proven: list[Remedy], tried: list[Remedy], accepted: list[Remedy]) -> list[Remedy]:
+    def _name_what_is_left(
+        self, proven: list[BuildChange], tried: list[BuildChange], accepted: list[BuildChange]
+    ) -> list[BuildChange]:
         """Account for an int8 gap that no specific cause closes, and return the remedies that are accepted then."""
         experiments, result = self._experiments, self.result
         if has_untestable_calibration(experiments):

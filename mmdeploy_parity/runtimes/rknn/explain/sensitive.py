@@ -9,10 +9,10 @@ import numpy as np
 
 from mmdeploy_parity.errors import log_error
 from mmdeploy_parity.explain.causes.general import QuantSensitiveLayer
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import LayerError
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.trace import output_effects, trace_layers, worst_sample
 from mmdeploy_parity.runtimes.rknn.int8.analysis import analyse, rounding_errors, spread_over
@@ -29,7 +29,7 @@ _SAMPLES_TO_RANK = 8
 _NAMED = 3
 
 
-def ranked_remedies(experiments: BuildExperiments, layers: Layers, base: Sequence[Remedy]) -> list[Remedy]:
+def ranked_remedies(experiments: BuildExperiments, layers: Layers, base: Sequence[BuildChange]) -> list[BuildChange]:
     """Return remedies from the emulation's ranking of the body, if it can run the graph."""
     build = experiments.build(base)
     samples = _calibration(experiments, build)
@@ -56,7 +56,7 @@ def _calibration(experiments: BuildExperiments, build: RknnBuild) -> Sequence[Ar
 
 
 def emulated_layer_errors(
-    experiments: BuildExperiments, base: Sequence[Remedy], faulty: Collection[str]
+    experiments: BuildExperiments, base: Sequence[BuildChange], faulty: Collection[str]
 ) -> list[LayerError]:
     """Return the report's error by layer, or nothing if the emulation cannot run. A trace would take minutes."""
     build, graph, names = experiments.build(base), experiments.graph, experiments.names
@@ -76,13 +76,13 @@ def emulated_layer_errors(
     return rows
 
 
-def traced_remedies(experiments: BuildExperiments, layers: Layers, base: Sequence[Remedy]) -> list[Remedy]:
+def traced_remedies(experiments: BuildExperiments, layers: Layers, base: Sequence[BuildChange]) -> list[BuildChange]:
     """Return remedies from a trace in the simulator, which takes a build and serves any graph."""
     effects = output_effects(experiments.graph, trace_layers(experiments, base))
     return list(_remedies(experiments, layers, {name: min(effect, 1e6) ** 2 for name, effect in effects.items()}))
 
 
-def _remedies(experiments: BuildExperiments, layers: Layers, errors: Mapping[str, float]) -> Iterator[Remedy]:
+def _remedies(experiments: BuildExperiments, layers: Layers, errors: Mapping[str, float]) -> Iterator[BuildChange]:
     """Yield a remedy for the worst layers, and one for as many as are still a few. ``errors`` are squared."""
     few = sorted(errors, key=lambda name: -errors[name])[: min(_FEW_LAYERS, max(2, len(errors) // 3))]
     sums = np.cumsum([errors[name] for name in few])
@@ -99,4 +99,4 @@ def _remedies(experiments: BuildExperiments, layers: Layers, errors: Mapping[str
         key = layers.graph.producer.get(first)
         start = layers.tensors_of(layers.layer(key))[:1] if key else []
         where = ' to '.join(map(place, dict.fromkeys([*start, first])))
-        yield Remedy(QuantSensitiveLayer(), where, evidence, method, fp16_tensors=kept, tensor=first)
+        yield BuildChange(QuantSensitiveLayer(), where, evidence, method, fp16_tensors=kept, tensor=first)

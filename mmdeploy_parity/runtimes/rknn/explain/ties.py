@@ -10,7 +10,7 @@ import onnx
 
 from mmdeploy_parity.explain.causes.general import SelectionTies
 from mmdeploy_parity.graph.edit import attribute
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.toolkit.parts import SimulatedPart
 
@@ -19,7 +19,7 @@ _DEFAULT_AXES = {'TopK': -1, 'ArgMax': 0, 'ArgMin': 0}
 _NEAR = 1e-2
 
 
-def tie_remedy(experiments: BuildExperiments, base: Sequence[Remedy]) -> Remedy | None:
+def tie_remedy(experiments: BuildExperiments, base: Sequence[BuildChange]) -> BuildChange | None:
     """Return the remedy for the selections in which the simulator picks others, but never one that is clearly worse.
 
     Handing on the right picks would also hide a faulty selection, or wrong values before it. Those pick worse.
@@ -46,7 +46,7 @@ def tie_remedy(experiments: BuildExperiments, base: Sequence[Remedy]) -> Remedy 
         f'{selections[first].op_type} picks another entry in {changed[first]} of {total[first]} places. Each is a near '
         f'tie: in fp32 the two values differ by at most {loss[first]:.2g} of the largest.'
     )
-    return Remedy(
+    return BuildChange(
         SelectionTies(),
         experiments.names.place(first),
         evidence,

@@ -14,10 +14,10 @@ from mmdeploy_parity.compare.tensors import relative_l2, summarise_tensors, wors
 from mmdeploy_parity.errors import ToolkitError
 from mmdeploy_parity.graph.parts import FixedGraph, Values
 from mmdeploy_parity.graph.walk import needed_nodes
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.results.explanation import LayerError
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.onnx import OnnxEngine
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments, host_nodes
 from mmdeploy_parity.runtimes.rknn.explain.fp16 import rounded_constants
 from mmdeploy_parity.runtimes.rknn.toolkit.parts import SimulatedPart
@@ -63,13 +63,13 @@ class Trace:
         )
 
 
-def worst_sample(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> Arrays:
+def worst_sample(experiments: BuildExperiments, remedies: Sequence[BuildChange]) -> Arrays:
     pairs = zip(experiments.reference, experiments.outputs(remedies))
     errors = [worst_error(summarise_tensors([ours], [theirs], experiments.graph.outputs)) for ours, theirs in pairs]
     return experiments.case.inputs[int(np.argmax(errors))]
 
 
-def trace_layers(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> Trace:
+def trace_layers(experiments: BuildExperiments, remedies: Sequence[BuildChange]) -> Trace:
     """Trace the worst sample through the build with these remedies. Nodes on the host hand on their exact values."""
     key = frozenset(remedies)
     if key not in experiments.last_trace:
@@ -81,7 +81,7 @@ def trace_layers(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> T
     return trace
 
 
-def _trace(experiments: BuildExperiments, remedies: Sequence[Remedy]) -> Trace:
+def _trace(experiments: BuildExperiments, remedies: Sequence[BuildChange]) -> Trace:
     graph, build, hosted = experiments.graph, experiments.build(remedies), host_nodes(remedies)
     sample = worst_sample(experiments, remedies)
     expected = graph.values(sample)

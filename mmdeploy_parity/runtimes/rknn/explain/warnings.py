@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from mmdeploy_parity.explain.explanation import Explanation
-from mmdeploy_parity.runtimes.rknn.explain.case import Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 
 # Rounding to whole pixels changes a feed by less than this.
 HARMLESS_FEED_ERROR = 0.02
@@ -13,7 +13,7 @@ HARMLESS_FEED_ERROR = 0.02
 _UNTESTED = 'This is a warning: no experiment has shown that it does harm on these samples.'
 
 
-def as_warnings(remedies: Sequence[Remedy], accept: Collection[str]) -> Explanation:
+def as_warnings(remedies: Sequence[BuildChange], accept: Collection[str]) -> Explanation:
     """Return a finding for each sign, which is never called proven, and a note for a difference with no name."""
     warnings = Explanation(unexplained=False)
     named = [remedy for remedy in remedies if remedy.cause]

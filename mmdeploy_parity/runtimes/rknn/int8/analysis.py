@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.explain.progress import Progress
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.int8.errors import EmulationError, as_emulation_error
 from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
 from mmdeploy_parity.runtimes.rknn.toolkit.build import Range

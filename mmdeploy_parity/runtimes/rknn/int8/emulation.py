@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mmdeploy_parity.compare.tensors import relative_l2
 from mmdeploy_parity.graph.edit import attribute
-from mmdeploy_parity.runners.engine import Arrays, Engine
-from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.models.engine import Arrays, Engine
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.rknn.int8.errors import EmulationError, as_emulation_error
 from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
 from mmdeploy_parity.runtimes.rknn.int8.operators import OPERATORS, Call

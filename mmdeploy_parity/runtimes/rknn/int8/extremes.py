@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.int8.emulation import Emulation
 from mmdeploy_parity.runtimes.rknn.int8.errors import EmulationError
 from mmdeploy_parity.runtimes.rknn.int8.layers import Layers

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mmdeploy_parity.explain.progress import Progress
-from mmdeploy_parity.runners.engine import Arrays
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.int8.emulation import Emulation, rounded
 from mmdeploy_parity.runtimes.rknn.int8.errors import EmulationError
 from mmdeploy_parity.runtimes.rknn.int8.extremes import by_channel

@@ -17,7 +17,7 @@ from mmdeploy_parity.explain.causes.general import OperatorMismatch
 from mmdeploy_parity.repair.extents import Baseline
 from mmdeploy_parity.repair.fp16.repair import repair_fp16
 from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_remedies, more_calibration
-from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, Remedy
+from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
@@ -79,7 +79,7 @@ class BuildEditor:
         return self._made[key]
 
     @cached_property
-    def _calibration_remedies(self) -> list[Remedy]:
+    def _calibration_remedies(self) -> list[BuildChange]:
         if not self._case.model.build.quantises:
             return []
         corrections = [remedy for remedy in calibration_remedies(self._case) if remedy.calibration]

@@ -8,17 +8,17 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Side
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, ModelResults
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.repair.holdout import hold_out
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.repair.edits import BuildEditor, EditedBuild, repaired_by
 from mmdeploy_parity.runtimes.rknn.repair.int8.choice import Choice
 from mmdeploy_parity.runtimes.rknn.repair.int8.search import search_int8
-from mmdeploy_parity.runtimes.rknn.repair.int8.trials import Exam, Trials
+from mmdeploy_parity.runtimes.rknn.repair.int8.trials import BuildTrials, Exam
 from mmdeploy_parity.runtimes.rknn.repair.mend import mend
 from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
@@ -82,7 +82,9 @@ def fit_repair(
     if mended.passes or has_faulty_operator or budget.exhausted or not edited.build.quantises:
         return direct
     unseen = seeded_subset([sample for sample in samples if sample.name not in fitted] or samples, _MAX_JUDGED)
-    with closing(Trials(_exam(replace(evidence, samples=unseen), source), scratch, budget, python, progress)) as trials:
+    with closing(
+        BuildTrials(_exam(replace(evidence, samples=unseen), source), scratch, budget, python, progress)
+    ) as trials:
         choice = search_int8(edited, trials, may_cut=may_cut)
     if choice is None or not choice.chosen.candidate.edited.changes:
         return direct
@@ -94,7 +96,7 @@ def fit_repair(
     return Fit(chosen.candidate.edited, chosen.judgement.passes, repaired, fitted, choice)
 
 
-def _exam(evidence: Evidence, source: Side) -> Exam:
+def _exam(evidence: Evidence, source: ModelResults) -> Exam:
     """Judge as the check of the saved files will: a build in fp16 by the limits of fp16."""
     stage = evidence.converted.model
 

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import absolute, read_text
-from mmdeploy_parity.runners.precision import rknn_precision
-from mmdeploy_parity.runtimes.rknn.toolkit.model_input import ModelInput
+from mmdeploy_parity.models.precision import rknn_precision
+from mmdeploy_parity.programs.model_input import ModelInput
 from mmdeploy_parity.settings import Precision
 
 PLATFORMS = (

@@ -8,7 +8,7 @@ import onnx
 
 from mmdeploy_parity.errors import InputError, suggest
 from mmdeploy_parity.graph.walk import needed_nodes, node_inputs
-from mmdeploy_parity.runners.onnx import graph_inputs, load_graph
+from mmdeploy_parity.models.onnx import graph_inputs, load_graph
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 
 

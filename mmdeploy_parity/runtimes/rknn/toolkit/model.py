@@ -16,8 +16,8 @@ import onnx
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.files import file_digest
 from mmdeploy_parity.graph.parts import FixedGraph
-from mmdeploy_parity.runners.engine import Arrays
-from mmdeploy_parity.runners.onnx import OnnxEngine, is_quantised
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.onnx import OnnxEngine, is_quantised
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.loading import graph_for
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port, read_ports

@@ -11,7 +11,7 @@ import onnx
 from mmdeploy_parity.errors import ToolkitError
 from mmdeploy_parity.graph.parts import FixedGraph, Values
 from mmdeploy_parity.graph.walk import needed_nodes, node_inputs
-from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator

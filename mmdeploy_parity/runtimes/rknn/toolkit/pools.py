@@ -15,7 +15,7 @@ import onnx
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.graph.edit import EditableGraph, attribute, label
 from mmdeploy_parity.graph.parts import FixedGraph
-from mmdeploy_parity.runners.onnx import graph_inputs
+from mmdeploy_parity.models.onnx import graph_inputs
 
 # That of a 5x5 window, which is usual in SPP.
 _RADIUS = 2

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.runners.onnx import graph_inputs
+from mmdeploy_parity.models.onnx import graph_inputs
+from mmdeploy_parity.programs.model_input import ModelInput
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.loading import listed_shapes
-from mmdeploy_parity.runtimes.rknn.toolkit.model_input import ModelInput
 from mmdeploy_parity.samples.arrays import channel_axis
 
 

@@ -11,9 +11,9 @@ import yaml
 
 from mmdeploy_parity.errors import InputError, describe, suggest
 from mmdeploy_parity.files import absolute, read_text, require_file
-from mmdeploy_parity.runners.onnx import graph_inputs, is_quantised, load_graph
+from mmdeploy_parity.models.onnx import graph_inputs, is_quantised, load_graph
+from mmdeploy_parity.programs.model_input import ModelInput
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild, check_platform, read_dataset
-from mmdeploy_parity.runtimes.rknn.toolkit.model_input import ModelInput
 from mmdeploy_parity.runtimes.rknn.toolkit.toolkit1 import refuse_toolkit1
 from mmdeploy_parity.settings import parse_settings, require_shallow
 from mmdeploy_parity.store.owner import InputFiles

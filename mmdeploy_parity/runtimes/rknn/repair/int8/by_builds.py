@@ -11,7 +11,7 @@ from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase
 from mmdeploy_parity.runtimes.rknn.explain.experiments import NOT_RUN, BuildExperiments
 from mmdeploy_parity.runtimes.rknn.explain.trace import output_effects, trace_layers
 from mmdeploy_parity.runtimes.rknn.repair.int8.draft import Draft
-from mmdeploy_parity.runtimes.rknn.repair.int8.trials import Candidate, Trials
+from mmdeploy_parity.runtimes.rknn.repair.int8.trials import BuildTrials, Candidate
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.store.spool import Mapped
 
@@ -19,7 +19,7 @@ _MIXED_PRECISION_STEPS = 5
 _SAMPLES_TO_TRACE = 4
 
 
-def built_candidates(draft: Draft, start: Collection[str], trials: Trials) -> Iterator[Candidate]:
+def built_candidates(draft: Draft, start: Collection[str], trials: BuildTrials) -> Iterator[Candidate]:
     """Yield the toolkit's other algorithms, and ever more of the layers that a trace blames in fp16."""
     build = draft.edited.build
 
@@ -38,7 +38,7 @@ def built_candidates(draft: Draft, start: Collection[str], trials: Trials) -> It
         yield from with_algorithm('mmse')
 
 
-def _rank_layers(draft: Draft, trials: Trials) -> list[set[str]]:
+def _rank_layers(draft: Draft, trials: BuildTrials) -> list[set[str]]:
     """Return the nodes around each traced tensor, the most harmful first. It takes two builds."""
     if trials.budget.exhausted:
         return []

@@ -10,9 +10,9 @@ from pathlib import Path
 import onnx
 
 from mmdeploy_parity.graph.parts import FixedGraph
+from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.repair.extents import Baseline
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.runners.engine import Arrays
 from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
 from mmdeploy_parity.runtimes.rknn.repair.edits import EditedBuild
 from mmdeploy_parity.runtimes.rknn.repair.int8.trials import Candidate

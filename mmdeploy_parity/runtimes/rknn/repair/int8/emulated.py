@@ -12,7 +12,7 @@ from mmdeploy_parity.runtimes.rknn.repair.int8.clipping import CLIPPED_TENSORS, 
 from mmdeploy_parity.runtimes.rknn.repair.int8.draft import Draft
 from mmdeploy_parity.runtimes.rknn.repair.int8.equalise import equalise
 from mmdeploy_parity.runtimes.rknn.repair.int8.mixed import growing_sets
-from mmdeploy_parity.runtimes.rknn.repair.int8.trials import Candidate, Trials
+from mmdeploy_parity.runtimes.rknn.repair.int8.trials import BuildTrials, Candidate
 
 _MOST_MIXED_BUILDS = 3
 _ARITHMETIC = ('Add', 'Conv', 'Div', 'Exp', 'MatMul', 'Mul', 'Pow', 'Sub')
@@ -44,7 +44,9 @@ def _described(tensors: list[str], gates: int) -> list[str]:
     return [f'Gave a like range to the channels of {", ".join(tensors[:3])}{more}.{added}']
 
 
-def mixed_candidates(draft: Draft, analysis: Analysis, tried: Collection[str], trials: Trials) -> Iterator[Candidate]:
+def mixed_candidates(
+    draft: Draft, analysis: Analysis, tried: Collection[str], trials: BuildTrials
+) -> Iterator[Candidate]:
     """Yield ever more costly builds, of those that pass in the emulation. If none does, the first that may.
 
     Args:

@@ -12,7 +12,7 @@ import onnx
 
 from mmdeploy_parity.graph.edit import EditableGraph, attribute, label
 from mmdeploy_parity.graph.parts import FixedGraph
-from mmdeploy_parity.runners.onnx import OnnxEngine
+from mmdeploy_parity.models.onnx import OnnxEngine
 
 _MOVING = ('Concat', 'Reshape', 'Slice', 'SpaceToDepth', 'Transpose')
 # fp32 counts exactly up to here.

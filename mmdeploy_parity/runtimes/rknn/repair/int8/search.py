@@ -14,14 +14,14 @@ from mmdeploy_parity.runtimes.rknn.repair.int8.choice import Choice, choose
 from mmdeploy_parity.runtimes.rknn.repair.int8.draft import Draft
 from mmdeploy_parity.runtimes.rknn.repair.int8.emulated import mixed_candidates, tune
 from mmdeploy_parity.runtimes.rknn.repair.int8.focus import fold_focus
-from mmdeploy_parity.runtimes.rknn.repair.int8.trials import Candidate, Trials
+from mmdeploy_parity.runtimes.rknn.repair.int8.trials import BuildTrials, Candidate
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.pools import chain_pools
 from mmdeploy_parity.samples.arrays import resampled
 from mmdeploy_parity.store.spool import Spool
 
 
-def search_int8(start: EditedBuild, trials: Trials, *, may_cut: bool) -> Choice | None:
+def search_int8(start: EditedBuild, trials: BuildTrials, *, may_cut: bool) -> Choice | None:
     """Return None if no build could be tried.
 
     Args:
@@ -53,7 +53,7 @@ def search_int8(start: EditedBuild, trials: Trials, *, may_cut: bool) -> Choice 
     return choose(trials.done, trials.notes) if trials.done else None
 
 
-def _first_draft(start: EditedBuild, trials: Trials) -> Draft:
+def _first_draft(start: EditedBuild, trials: BuildTrials) -> Draft:
     """Return the build with the graph edits that help at any precision."""
     if start.build.host_tail:  # An earlier search has cut it. This one starts from the whole model.
         start = replace(start, build=start.build.uncut())
@@ -68,7 +68,7 @@ def _first_draft(start: EditedBuild, trials: Trials) -> Draft:
     return draft.with_graph(*fold_focus(draft.model, draft.layers.graph))
 
 
-def _tuned(draft: Draft, trials: Trials) -> tuple[Draft, Analysis | None]:
+def _tuned(draft: Draft, trials: BuildTrials) -> tuple[Draft, Analysis | None]:
     build = draft.edited.build
     try:
         if build.config.get('dynamic_input'):
@@ -91,7 +91,7 @@ def _nodes_of_unlike_values(draft: Draft) -> set[str]:
     return set(layers.tail).union(*map(layers.around, heads))
 
 
-def _candidates(draft: Draft, analysis: Analysis | None, unlike: set[str], trials: Trials) -> Iterator[Candidate]:
+def _candidates(draft: Draft, analysis: Analysis | None, unlike: set[str], trials: BuildTrials) -> Iterator[Candidate]:
     """Yield the builds that keep the outputs, the cheapest first."""
     allows_fp16, has_unlike_tail = draft.edited.build.allows_fp16, bool(unlike and draft.layers.tail)
     if not (has_unlike_tail and allows_fp16):

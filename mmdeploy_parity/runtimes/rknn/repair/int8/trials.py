@@ -12,8 +12,8 @@ import numpy as np
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.errors import RunnerError, describe, log_error
 from mmdeploy_parity.explain.progress import Progress
+from mmdeploy_parity.models.engine import Arrays, Engine
 from mmdeploy_parity.repair.budget import Budget
-from mmdeploy_parity.runners.engine import Arrays, Engine
 from mmdeploy_parity.runtimes.rknn.repair.edits import EditedBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.client import SpareWorker
 from mmdeploy_parity.runtimes.rknn.toolkit.hybrid import PlanEdits
@@ -61,7 +61,7 @@ class Trial:
     traffic_bytes: int | None
 
 
-class Trials:
+class BuildTrials:
     """Runs candidates in a worker of its own, so that a crash or a timeout costs only that trial.
 
     Attributes:

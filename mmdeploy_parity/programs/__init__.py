@@ -1,0 +1,1 @@
+"""What happens around a model, as data and NumPy, and the checks of programs that do it themselves."""

@@ -1,0 +1,1 @@
+"""Read the correct program from mmdeploy's configs."""

@@ -1,0 +1,1 @@
+"""What the user is given to call a model: its contract, and ``infer.py``."""

@@ -1,0 +1,1 @@
+"""A detector in mmdeploy's C++ SDK."""

@@ -1,0 +1,129 @@
+"""The ways in which mmdeploy's SDK departs from its Python wrapper, and the search among them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cv2
+import numpy as np
+
+from mmdeploy_parity.detections import Detections, Mask
+from mmdeploy_parity.explain.explanation import Explanation
+from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.models.preprocessing import deployed_steps, step_kind
+from mmdeploy_parity.programs import wording
+from mmdeploy_parity.programs.explain.application import ProgramDiagnosis
+from mmdeploy_parity.programs.explain.case import Predictions, ProgramCase
+from mmdeploy_parity.programs.explain.faults import ProgramFault
+from mmdeploy_parity.programs.feed import AREA_OR_BILINEAR
+from mmdeploy_parity.programs.program import Program
+from mmdeploy_parity.samples.images import ImageSample
+
+_FIRST_SAMPLES = 4
+_MAX_ROUNDS = 8
+
+
+def sdk_faults(right: Program, deployment: Deployment, *, pastes_masks: bool) -> list[ProgramFault]:
+    """Return those that can apply to a deployment."""
+    feed, model = right.feed, deployment.model_cfg.model
+    faults = [ProgramFault('sdk_clip', '', reading=dict(clip='last pixel', clips_inward=True))]
+    if feed.colour and len(set(feed.colour)) > 1:
+        evidence = f'It pads with {feed.colour[0]:g} in the place of {wording.numbers(feed.colour)}.'
+        faults.append(ProgramFault('sdk_pad_channel', evidence, feed=dict(colour=feed.colour[:1] * 3)))
+    if feed.pad_value:
+        faults.append(ProgramFault('sdk_pad_value', f'The config has {feed.pad_value:g}.', feed=dict(pad_value=0.0)))
+    if (model.get('data_preprocessor') or {}).get('rgb_to_bgr'):
+        faults.append(ProgramFault('sdk_channel_order', '', feed=dict(rgb=False)))
+    if ' ' in feed.interpolation:
+        faults.append(ProgramFault('sdk_resize_backend', '', feed=dict(interpolation=feed.interpolation.split()[1])))
+    letterbox = next((step for step in deployed_steps(deployment) if step_kind(step) == 'LetterResize'), None)
+    if letterbox and feed.interpolation in (AREA_OR_BILINEAR, 'bilinear'):
+        fit = 'inside' if letterbox.get('allow_scale_up', True) else 'shrink inside'
+        one_step = dict(fit=fit, size=feed.canvas, rounding='float32', interpolation='bilinear', refit='none')
+        faults.append(ProgramFault('sdk_letterbox', '', feed=one_step, reading=dict(factor='ratio')))
+    elif feed.fit == 'edges':
+        faults.append(ProgramFault('sdk_resize_rounding', '', feed=dict(rounding='float32')))
+    if size := ((model.get('test_cfg') or {}).get('rpn') or {}).get('min_bbox_size'):
+        faults.append(
+            ProgramFault('sdk_min_bbox_size', f'It drops boxes under {size:g} px.', reading=dict(min_edge=size))
+        )
+    if pastes_masks:
+        faults.append(ProgramFault('sdk_mask_paste', '', reading=dict(warps_masks=True)))
+    return faults
+
+
+def explain_sdk(
+    case: ProgramCase,
+    rights: Sequence[Program],
+    faults: Sequence[ProgramFault],
+    expected: Predictions,
+    explanation: Explanation,
+) -> ProgramDiagnosis | None:
+    """Fill the explanation with the smallest set of faults that closes the gap, and return it if there is one."""
+    samples = case.worst(expected, _FIRST_SAMPLES)
+    subsets = [subset for size in range(len(faults) + 1) for subset in itertools.combinations(faults, size)]
+    diagnoses = [ProgramDiagnosis(right, subset) for subset in subsets for right in rights]
+    for _ in range(_MAX_ROUNDS):
+        with case.progress.step("Imitating the SDK's ways"):
+            diagnosis = next((one for one in diagnoses if case.closes(one.imitation, samples)), None)
+        counterexample = case.counterexample(diagnosis.imitation) if diagnosis else None
+        if diagnosis and counterexample is None:
+            explanation.findings += case.findings(diagnosis.right, diagnosis.faults, samples)
+            explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
+            return diagnosis
+        if counterexample is None or counterexample in samples:
+            break
+        samples.append(counterexample)
+    # While a gap remains, a cause is proven only by the images that it brings into full agreement.
+    differing = [one for one in case.worst(expected, 32) if case.differences(expected[one.name], case.target[one.name])]
+    closed = [[sample for sample in differing if case.closes(one.imitation, [sample])] for one in diagnoses]
+    diagnosis, agreeing = max(zip(diagnoses, closed), key=lambda pair: len(pair[1]))
+    if agreeing:
+        explanation.findings += replace(case, accept=()).findings(diagnosis.right, diagnosis.faults, agreeing)
+    return None
+
+
+@dataclass
+class MaskCase(ProgramCase):
+    """The case of a model whose third output holds a small mask for each box, which the host pastes into the image."""
+
+    mask_threshold: float = 0.5
+
+    def run(self, program: Program, sample: ImageSample) -> Detections:
+        found, place = self.candidates(program, sample)
+        if not len(found):
+            return found
+        dets, _, cells = (output[0] for output in self.outputs(program.feed, sample)[:3])
+        small: Any = tuple(cells[dets[:, 4] > 0])
+        found = program.reading.read(replace(found, masks=small), place)
+        small = found.masks
+        paste = _warped if program.reading.warps_masks else _interpolated
+        pasted = (paste(mask, box, place.image) > self.mask_threshold for mask, box in zip(small, found.boxes))
+        return replace(found, masks=tuple(map(Mask.from_bitmap, pasted)))
+
+
+def _interpolated(mask: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Paste as mmdet does: bilinear, with zeros around the mask."""
+    weights = []
+    for start, end, pixels, cells in zip(box[:2], box[2:], size, mask.shape[::-1]):
+        positions = (np.arange(pixels) + 0.5 - start) / max(end - start, 1e-6) * cells - 0.5
+        weights.append(np.maximum(1 - np.abs(positions[:, None] - np.arange(cells)), 0))
+    return weights[1] @ mask @ weights[0].T
+
+
+def _warped(mask: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Paste with OpenCV's affine warp, into the box and a pixel around it."""
+    canvas = np.zeros(size[::-1], np.float32)
+    first = np.maximum(np.floor(box[:2]) - 1, 0)
+    (left, top), (right, bottom) = first.astype(int), np.minimum(np.ceil(box[2:]) + 1, size).astype(int)
+    if right > left and bottom > top and (box[2:] > box[:2]).all():
+        steps = np.array(mask.shape[::-1], np.float32) / (box[2:] - box[:2])
+        matrix = np.column_stack([np.diag(steps), (first + 0.5 - box[:2]) * steps - 0.5])
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        canvas[top:bottom, left:right] = cv2.warpAffine(
+            mask, matrix, (int(right - left), int(bottom - top)), flags=flags
+        )
+    return canvas

@@ -1,1 +1,0 @@
-"""A detector's pre- and post-processing as plain NumPy, and the process in which other people's code runs."""

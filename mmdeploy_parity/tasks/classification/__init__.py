@@ -1,0 +1,1 @@
+"""mmpretrain's classifiers."""

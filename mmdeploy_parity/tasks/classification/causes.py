@@ -1,0 +1,177 @@
+"""The causes of mmpretrain's classifiers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
+from mmdeploy_parity.explain.causes.codebase import (
+    CodebaseCause,
+    ExportedModel,
+    MendedInPipeline,
+    SdkOnlyCause,
+    any_size,
+    editing,
+    restoring,
+)
+from mmdeploy_parity.models.codebase import step_name
+from mmdeploy_parity.models.reference import Imitation
+from mmdeploy_parity.registry import CAUSES
+from mmdeploy_parity.tasks.codebases import causes as shared
+from mmdeploy_parity.tasks.codebases.steps import Normalisation, Renormalise, SdkCenterCrop, SdkResize
+
+HEAD_CRASH = "The SDK crashes on the name of this classifier's head. Run with --fix, which edits pipeline.json."
+
+_SDK_HEADS = ('LinearClsHead', 'ConformerHead', 'MultiLabelLinearClsHead')
+
+
+@CAUSES.register_module('preprocessor_differs')
+class PreprocessorDiffers(CodebaseCause):
+    id = 'preprocessor_differs'
+    summary = 'Images are normalised by another data_preprocessor'
+    description = (
+        "mmdeploy's wrapper normalises with the config's top-level data_preprocessor, while the classifier has one of "
+        'its own. The two differ in this config.'
+    )
+    source = 'mmdeploy/codebase/mmpretrain/deploy/classification.py'
+    advice = 'Give data_preprocessor and model.data_preprocessor the same mean, std and to_rgb.'
+    hosts = ('wrapper',)
+    step = 'preprocessing'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        step = self._step(export)
+        return shared.PREPROCESSOR if step.own != step.other else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        return [self._step(export).imitation(self.id)]
+
+    def foretell(self, export: ExportedModel) -> str:
+        return "mmdeploy's wrapper uses the top-level data_preprocessor, which differs from the model's"
+
+    def remedy(self, export: ExportedModel) -> Repair:
+        return Repair(model_cfg={shared.PREPROCESSOR: export.deployment.model_cfg.model.data_preprocessor})
+
+    def _step(self, export: ExportedModel) -> Renormalise:
+        own = Normalisation.of_preprocessor(export.model.data_preprocessor)
+        settings = export.deployment.model_cfg.get(shared.PREPROCESSOR)
+        return Renormalise(own, Normalisation.of_settings(settings) if settings else own)
+
+
+@CAUSES.register_module('sdk_interpolation')
+class SdkInterpolation(MendedInPipeline):
+    id = 'sdk_interpolation'
+    summary = 'The SDK always resizes bilinearly'
+    description = "ResizeEdge's interpolation, such as bicubic, does not reach the SDK, which resizes bilinearly."
+
+    def locate(self, export: ExportedModel) -> str | None:
+        resize = export.step(*shared.RESIZES)
+        return shared.PIPELINE if resize and _filter(resize) != _filter(export.sdk_step('Resize')) else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        theirs = _filter(export.sdk_step('Resize'))
+        return [editing(self.id, shared.RESIZES, lambda step: dict(step, interpolation=theirs))]
+
+    def mend(self, export: ExportedModel) -> str:
+        own = _filter(export.step(*shared.RESIZES))
+        export.sdk_step('Resize')['interpolation'] = own
+        return f'Resize interpolates with {own}.'
+
+
+def _filter(step: dict[str, Any]) -> str:
+    return step.get('interpolation', 'bilinear')
+
+
+@CAUSES.register_module('sdk_resize_edge')
+class SdkResizeEdge(MendedInPipeline):
+    id = 'sdk_resize_edge'
+    summary = 'The SDK resizes to another edge length'
+    description = (
+        'For ResizeEdge the SDK always takes the shorter edge, and then fits the image into that size once more '
+        '(keep_ratio), which makes an edge a pixel shorter at some proportions.'
+    )
+
+    def locate(self, export: ExportedModel) -> str | None:
+        resize = export.step('ResizeEdge')
+        departs = export.sdk_step('Resize').get('keep_ratio') or resize.get('edge', 'short') != 'short'
+        return shared.PIPELINE if resize and departs else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        again = bool(export.sdk_step('Resize').get('keep_ratio'))
+        return [
+            editing(self.id, ('ResizeEdge',), lambda step: SdkResize.like(step, (step['scale'], -1), keep_ratio=again))
+        ]
+
+    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+        is_short = export.step('ResizeEdge').get('edge', 'short') == 'short'
+        return Repair() if is_short else NoRepair('The SDK can resize only by the shorter edge.')
+
+    def mend(self, export: ExportedModel) -> str:
+        export.sdk_step('Resize')['keep_ratio'] = False
+        return 'Resize sets the shorter edge, and no longer applies keep_ratio after that.'
+
+
+@CAUSES.register_module('sdk_center_crop')
+class SdkCropRounding(SdkOnlyCause):
+    id = 'sdk_center_crop'
+    summary = "The SDK's centre crop lies a pixel off"
+    description = (
+        "Where CenterCrop's margin is odd, the SDK rounds up and mmcv to even, so crops can lie a pixel apart."
+    )
+    advice = 'Run with --fix, which crops inside the graph, or accept it.'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        return shared.PIPELINE if export.step('CenterCrop') and export.sdk_step('CenterCrop') else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        return [editing(self.id, ('CenterCrop',), lambda step: SdkCenterCrop(_crop_size(step)))]
+
+    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+        last = export.codebase.wrapper_steps()[-2]
+        if step_name(last) != 'CenterCrop' or last.get('auto_pad'):
+            return NoRepair('The graph can crop only where a plain CenterCrop is the last step.')
+        changes = {**any_size(export, outputs_too=False), 'codebase_config.restore.center_crop': _crop_size(last)}
+        return restoring(export, "The file's height and width are not fixed, since it does the cropping.", changes)
+
+    def mend(self, export: ExportedModel) -> str | None:
+        if not export.restores('center_crop'):
+            return None
+        export.pipeline['pipeline']['tasks'][0]['transforms'].remove(export.sdk_step('CenterCrop'))
+        return 'CenterCrop is left to the graph.'
+
+
+def _crop_size(step: dict[str, Any]) -> tuple[int, int]:
+    first, second = np.resize(step['crop_size'], 2).tolist()
+    return first, second
+
+
+def sdk_crash_warning(export: ExportedModel) -> str | None:
+    if export.pipeline['pipeline']['tasks'][-1]['component'] not in _SDK_HEADS:
+        return HEAD_CRASH
+    if export.sdk_step('EfficientNetCenterCrop'):
+        return 'The SDK has no EfficientNetCenterCrop. Test with ResizeEdge and CenterCrop, or do without the SDK.'
+    return None
+
+
+def mend_head(export: ExportedModel) -> list[str]:
+    """The graph gives final scores, so any head's outputs can be read as a linear one's."""
+    last = export.pipeline['pipeline']['tasks'][-1]
+    if last['component'] in _SDK_HEADS:
+        return []
+    unknown, last['component'] = last['component'], _SDK_HEADS[0]
+    return [f'{_SDK_HEADS[0]} reads the scores, since the SDK has no {unknown}.']
+
+
+# In the order in which their imitations are applied.
+CLASSIFICATION_CAUSES: list[CodebaseCause] = [
+    shared.PipelineDiffers(),
+    shared.SdkResizeBackend(),
+    SdkInterpolation(),
+    shared.SdkResizeRounding(),
+    SdkResizeEdge(),
+    SdkCropRounding(),
+    PreprocessorDiffers(),
+    shared.SdkNormalize(),
+    shared.AdaptivePoolApproximated(),
+]

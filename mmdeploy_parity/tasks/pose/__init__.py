@@ -1,0 +1,1 @@
+"""mmpose's top-down estimators."""

@@ -1,0 +1,279 @@
+"""The causes of mmseg's segmentors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmengine import ConfigDict
+from mmengine.structures import PixelData
+
+from mmdeploy_parity.explain.causes import preprocessing
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
+from mmdeploy_parity.explain.causes.codebase import CodebaseCause, ExportedModel, SdkOnlyCause, any_size, restoring
+from mmdeploy_parity.explain.causes.detector import intercept
+from mmdeploy_parity.models.codebase import step_name
+from mmdeploy_parity.models.preprocessing import Steps
+from mmdeploy_parity.models.reference import Imitation
+from mmdeploy_parity.registry import CAUSES
+from mmdeploy_parity.repair.codebases import RESIZES_SCORES
+from mmdeploy_parity.tasks.codebases import causes as shared
+from mmdeploy_parity.upstream.patching import replaced
+
+# The wrapper that `mmdeploy_parity.repair.codebases.segmentation` registers.
+
+_WRAPPER = 'mmdeploy/codebase/mmseg/deploy/segmentation_model.py'
+_POST_PROCESSING = 'postprocess_result'
+
+
+class _FixedShape(CodebaseCause):
+    source = 'mmdeploy/codebase/mmseg/deploy/segmentation.py'
+    step = 'preprocessing'
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        return [Imitation(self.id, edit_steps=export.codebase.fit_steps)]
+
+    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+        if export.deployment.backend != 'onnxruntime':
+            return NoRepair(f'Only dynamic axes would mend it. On {export.deployment.backend}, test at input_shape.')
+        return Repair(any_size(export, outputs_too=True), price="The file's height and width are no longer fixed.")
+
+    def _changed_resize(self, export: ExportedModel) -> dict[str, Any] | None:
+        steps = export.codebase.wrapper_steps()
+        for step, fitted in zip(steps, export.codebase.fit_steps(steps)):
+            if {'keep_ratio': False, **step} != {'keep_ratio': False, **fitted}:
+                return step
+        return None
+
+
+class KeepRatioDropped(_FixedShape):
+    id = preprocessing.KeepRatioDropped.id
+    summary = preprocessing.KeepRatioDropped.summary
+    description = preprocessing.KeepRatioDropped.description
+    advice = 'Export with dynamic axes, as --fix does for ONNX Runtime.'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        return shared.PIPELINE if (self._changed_resize(export) or {}).get('keep_ratio') else None
+
+    def foretell(self, export: ExportedModel) -> str:
+        return 'input_shape makes the export ignore keep_ratio=True, so images will be stretched'
+
+
+class InputSizeChanged(_FixedShape):
+    id = preprocessing.InputSizeChanged.id
+    summary = preprocessing.InputSizeChanged.summary
+    description = preprocessing.InputSizeChanged.description
+    advice = preprocessing.InputSizeChanged.advice
+
+    def locate(self, export: ExportedModel) -> str | None:
+        resize = self._changed_resize(export)
+        return shared.PIPELINE if resize and not resize.get('keep_ratio') else None
+
+    def foretell(self, export: ExportedModel) -> str:
+        return "input_shape differs from the size of the model's test pipeline"
+
+    def remedy(self, export: ExportedModel) -> NoRepair:
+        return NoRepair("Only another input_shape would mend it, and that changes the model's input.")
+
+
+@CAUSES.register_module('slide_mode_dropped')
+class SlideModeDropped(CodebaseCause):
+    id = 'slide_mode_dropped'
+    summary = 'The whole image replaces sliding windows'
+    description = "mmseg averages the scores of sliding windows (mode='slide'). The export sees the whole image."
+    source = 'mmdeploy/codebase/mmseg/models/segmentors/'
+    advice = 'Run with --fix, which slides the windows inside the graph.'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        slides = (export.model.test_cfg or {}).get('mode') == 'slide'
+        return 'test_cfg' if slides and not export.restores('slide') else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        whole = ConfigDict(export.model.test_cfg, mode='whole')
+        return [Imitation(self.id, patch=lambda model: replaced(model, 'test_cfg', whole), changes_features=True)]
+
+    def foretell(self, export: ExportedModel) -> str:
+        return "the export ignores mode='slide', and runs on the whole image"
+
+    def remedy(self, export: ExportedModel) -> Repair:
+        price = 'The network runs on all windows as one batch, so it computes their overlap again.'
+        return restoring(export, price, {'codebase_config.restore.slide': True})
+
+
+def _resizing_scores(export: ExportedModel) -> Repair:
+    changes = {
+        'codebase_config.with_argmax': False,
+        'codebase_config.model_type': RESIZES_SCORES,
+        'codebase_config.restore.align_corners': export.model.align_corners,
+    }
+    price = (
+        'The file gives a score for each class in the place of labels, and the host resizes them all. '
+        "mmdeploy's Python API needs mmdeploy_parity installed for that."
+    )
+    return restoring(export, price, changes)
+
+
+def _has_stock_wrapper(export: ExportedModel) -> bool:
+    return export.options.get('model_type') != RESIZES_SCORES
+
+
+@CAUSES.register_module('argmax_before_resize')
+class ArgmaxBeforeResize(CodebaseCause):
+    id = 'argmax_before_resize'
+    summary = 'Labels are resized, not scores'
+    description = (
+        "mmseg resizes the scores to the image and then takes each pixel's class. The deployed model takes the class "
+        'first and resizes the labels by nearest neighbour, so outlines are stepped and lie further right and down.'
+    )
+    source = _WRAPPER
+    advice = 'Run with --fix. with_argmax=False alone mends the SDK, but not the Python wrapper.'
+    step = 'host post-processing'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        if export.host == 'sdk':
+            return _POST_PROCESSING if export.sdk_params.get('with_argmax', True) else None
+        return _POST_PROCESSING if export.host == 'application' or _has_stock_wrapper(export) else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        # The libraries differ in which of two equally near pixels they take.
+        resizes = dict(wrapper=[_torch_nearest], sdk=[_opencv_nearest], application=[_opencv_nearest, _torch_nearest])
+        return [
+            Imitation(f'{self.id} {resize.__name__}', patch=partial(_labelling_first, resize))
+            for resize in resizes[export.host]
+        ]
+
+    def remedy(self, export: ExportedModel) -> Repair:
+        return _resizing_scores(export)
+
+
+def _torch_nearest(labels: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+    return torch.nn.functional.interpolate(labels[None].float(), size)[0].long()
+
+
+def _opencv_nearest(labels: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+    resized = cv2.resize(labels[0].cpu().numpy().astype(np.int32), size[::-1], interpolation=cv2.INTER_NEAREST)
+    return torch.from_numpy(resized[None])
+
+
+def _labelling_first(resize: Callable, model: Any) -> AbstractContextManager:
+    def post_process(original: Callable, seg_logits: torch.Tensor, data_samples: list) -> list:
+        (sample,) = data_samples
+        size = tuple(sample.ori_shape)
+        left, right, top, bottom = map(int, sample.get('img_padding_size', (0, 0, 0, 0)))
+        sample.set_metainfo(dict(ori_shape=(seg_logits.shape[2] - top - bottom, seg_logits.shape[3] - left - right)))
+        original(seg_logits, data_samples)
+        sample.pred_sem_seg = PixelData(data=resize(sample.pred_sem_seg.data, size))
+        return data_samples
+
+    return intercept(model, _POST_PROCESSING, post_process)
+
+
+def _pads(export: ExportedModel) -> bool:
+    return bool(getattr(export.model.data_preprocessor, 'test_cfg', None))
+
+
+@CAUSES.register_module('padding_not_cropped')
+class PaddingNotCropped(CodebaseCause):
+    id = 'padding_not_cropped'
+    summary = 'The padding is not cropped off the result'
+    description = (
+        "The data preprocessor's test_cfg pads the input, and mmseg crops that off the result. mmdeploy's wrapper "
+        'resizes the result with its padding, so the map is squeezed towards the top left.'
+    )
+    source = _WRAPPER
+    advice = 'Run with --fix. In your own program, crop the padding before you resize.'
+    hosts = ('wrapper', 'application')
+    step = 'host post-processing'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        may_skip_it = export.host == 'application' or _has_stock_wrapper(export)
+        return _POST_PROCESSING if _pads(export) and may_skip_it else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        def post_process(original: Callable, seg_logits: torch.Tensor, data_samples: list) -> list:
+            (sample,) = data_samples
+            sample.set_metainfo(dict(img_padding_size=(0, 0, 0, 0)))
+            if export.host == 'wrapper' and sample.ori_shape == sample.img_shape:  # Then it does not resize at all.
+                sample.set_metainfo(dict(ori_shape=tuple(seg_logits.shape[2:])))
+            return original(seg_logits, data_samples)
+
+        return [Imitation(self.id, patch=lambda model: intercept(model, _POST_PROCESSING, post_process))]
+
+    def foretell(self, export: ExportedModel) -> str:
+        return "mmdeploy's wrapper does not crop the padding of the data preprocessor's test_cfg, so maps are squeezed"
+
+    def remedy(self, export: ExportedModel) -> Repair:
+        return _resizing_scores(export)
+
+
+@CAUSES.register_module('sdk_padding_dropped')
+class SdkPaddingDropped(SdkOnlyCause):
+    id = 'sdk_padding_dropped'
+    summary = 'The SDK does not pad the image'
+    description = "The SDK does not pad as the data preprocessor's test_cfg says, so the network sees another size."
+    advice = 'Run with --fix, which pads and crops inside the graph.'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        return shared.PREPROCESSOR if _pads(export) and not export.restores('padding') else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        return [Imitation(self.id, patch=lambda model: replaced(model.data_preprocessor, 'test_cfg', None))]
+
+    def remedy(self, export: ExportedModel) -> Repair:
+        return restoring(export, 'The graph pads and crops.', {'codebase_config.restore.padding': True})
+
+
+@CAUSES.register_module('sdk_steps_dropped')
+class SdkStepsDropped(SdkOnlyCause):
+    id = 'sdk_steps_dropped'
+    summary = 'The SDK skips the steps after the first Resize'
+    description = "Of a segmentor's pipeline the SDK gets the first Resize alone, and no later step such as a padding."
+    advice = 'Test and train without those steps, or accept it.'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        steps = export.codebase.wrapper_steps()
+        return shared.PIPELINE if len(steps) > 3 and step_name(steps[1]) == 'Resize' else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        def first_and_last(steps: Steps) -> Steps:
+            return [*steps[:2], steps[-1]]
+
+        return [Imitation(self.id, edit_steps=first_and_last)]
+
+
+@CAUSES.register_module('sdk_align_corners')
+class SdkAlignCorners(SdkOnlyCause):
+    id = 'sdk_align_corners'
+    summary = 'The SDK resizes scores without align_corners'
+    description = "The SDK resizes the scores to the image without the head's align_corners=True."
+    advice = 'Accept it: outlines move by less than a pixel of the input.'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        resizes_scores = not export.sdk_params.get('with_argmax', True)
+        return _POST_PROCESSING if export.model.align_corners and resizes_scores else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        return [Imitation(self.id, patch=lambda model: replaced(model, 'align_corners', False))]
+
+
+# In the order in which their imitations are applied.
+SEGMENTATION_CAUSES: list[CodebaseCause] = [
+    shared.PipelineDiffers(),
+    KeepRatioDropped(),
+    InputSizeChanged(),
+    SdkStepsDropped(),
+    shared.SdkResizeBackend(),
+    shared.SdkResizeRounding(),
+    shared.SdkNormalize(),
+    SdkPaddingDropped(),
+    SlideModeDropped(),
+    shared.AdaptivePoolApproximated(),
+    SdkAlignCorners(),
+    ArgmaxBeforeResize(),
+    PaddingNotCropped(),
+]
