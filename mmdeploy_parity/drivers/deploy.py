@@ -62,7 +62,7 @@ def _export(job: Job, image: Path, work_dir: WorkDir) -> list[Path]:
     try:
         if job.dumps_info:
             export.dump_info(job.deployment, work_dir.path)
-        if job.dumps_info and job.is_repair and (job.deployment.is_detector or job.codebase_task):
+        if job.dumps_info and job.is_repair and job.support:
             _mend_pipeline(job, work_dir.path)
         return export.export_ir(job.deployment, image, work_dir.path, lambda: withdraw_script(job))
     except ConversionError as error:

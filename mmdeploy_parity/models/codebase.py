@@ -24,6 +24,7 @@ class Codebase(ABC):
     Attributes:
         model_class: The name of the class that the models which it serves derive from.
         sdk_function: The function of ``sdk_call.py`` that runs such a model.
+        repair_module: The module whose rewriters a repaired deploy config imports.
         result_form: What a program must return, for the error that says so.
         result_keys: The keys that are read where it returns a dict.
         picks_peaks: Whether rounding can move a result far, as it can the place of a maximum.
@@ -32,6 +33,7 @@ class Codebase(ABC):
     name: ClassVar[str]
     model_class: ClassVar[str]
     sdk_function: ClassVar[str]
+    repair_module: ClassVar[str]
     result_form: ClassVar[str]
     result_keys: ClassVar[tuple[str, ...]]
     picks_peaks: ClassVar[bool] = False

@@ -29,7 +29,7 @@ from mmdeploy_parity.store.work_dir import WorkDir
 from mmdeploy_parity.tasks.codebases.task import CodebaseTask
 from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
 from mmdeploy_parity.tasks.pose.codebase import is_top_down
-from mmdeploy_parity.tasks.table import CODEBASE_TASKS
+from mmdeploy_parity.tasks.table import CODEBASES, Support
 
 
 def read_settings(deploy_cfg: Config, overrides: Mapping[str, Any] | None = None) -> ParitySettings:
@@ -49,27 +49,34 @@ def _plain(value: Any) -> Any:
 
 
 def _choose_dataset(deployment: Deployment, settings: ParitySettings, export_image: ImageSample | None) -> Dataset:
+    dataset = _given_dataset(deployment, settings, export_image)
+    if settings.subset:
+        dataset = replace(dataset, samples=seeded_subset(dataset.samples, settings.subset, settings.seed))
+    if _needs_records(deployment, settings) and (dataset.built or dataset.annotations):
+        dataset = with_records(dataset, deployment.model_cfg, by_object=is_top_down(deployment))
+    return dataset
+
+
+def _given_dataset(deployment: Deployment, settings: ParitySettings, export_image: ImageSample | None) -> Dataset:
     if settings.test_dataloader and settings.images:
         raise InputError('Take the samples from the test dataloader or from --test-img (images), not from both.')
     if settings.test_dataloader:
         deployment.task  # noqa: B018 - registers the codebase's datasets
-        dataset = dataloader_dataset(deployment.model_cfg)
-    elif settings.images:
-        dataset = find_dataset(settings.images, settings.image_root)
-    elif export_image:
-        dataset = Dataset(find_images([export_image.path]))
-    else:
-        raise InputError(
-            'There are no images to compare on. Give --test-img, --test-dataloader, or images in parity_config.'
-        )
-    if settings.subset:
-        dataset = replace(dataset, samples=seeded_subset(dataset.samples, settings.subset, settings.seed))
+        return dataloader_dataset(deployment.model_cfg)
+    if settings.images:
+        return find_dataset(settings.images, settings.image_root)
+    if export_image:
+        return Dataset(find_images([export_image.path]))
+    raise InputError(
+        'There are no images to compare on. Give --test-img, --test-dataloader, or images in parity_config.'
+    )
+
+
+def _needs_records(deployment: Deployment, settings: ParitySettings) -> bool:
+    """Whether a stage will read labels or boxes from the codebase's own dataset. A detector's are in a COCO file."""
     types = {stage.type for stage in settings.stages or ()}
-    compares_results = types != {'TensorParity'} or settings.sdk or settings.app
-    has_task = any(kind.codebase_type.name == deployment.codebase for kind in CODEBASE_TASKS)
-    if has_task and compares_results and (dataset.built or dataset.annotations):
-        dataset = with_records(dataset, deployment.model_cfg, by_object=is_top_down(deployment))
-    return dataset
+    compares_results = bool(types != {'TensorParity'} or settings.sdk or settings.app)
+    return compares_results and deployment.codebase in CODEBASES and not deployment.is_detector
 
 
 class Job:
@@ -150,12 +157,19 @@ class Job:
         return ExportedDetector(self.deployment, self.model.module, (self._original or self).deployment)
 
     @cached_property
+    def support(self) -> Support | None:
+        """The task and the stage that judge the model's results. None if only its raw tensors can be compared."""
+        support = CODEBASES.get(self.deployment.codebase)
+        if support and issubclass(support.task, CodebaseTask):
+            return support if support.task.serves(self.deployment, self.model.module) else None
+        return support
+
+    @property
     def codebase_task(self) -> CodebaseTask | None:
         """The task of a segmentor, a pose estimator or a classifier, if the model is one."""
-        for kind in CODEBASE_TASKS:
-            if kind.codebase_type.name == self.deployment.codebase and kind.serves(self.deployment, self.model.module):
-                return cast(CodebaseTask, self.task(kind))
-        return None
+        if self.support is None or not issubclass(self.support.task, CodebaseTask):
+            return None
+        return cast(CodebaseTask, self.task(self.support.task))
 
     def new_backend(self) -> Backend:
         image = self.export_image.path if self.export_image else None

@@ -16,10 +16,12 @@ from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.settings import Step, Tolerance
 from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.job import Job
-from mmdeploy_parity.tasks.codebases.task import ClassificationTask, PoseTask, SegmentationTask
+from mmdeploy_parity.tasks.classification.task import ClassificationTask
 from mmdeploy_parity.tasks.deployed import DeployedTask
 from mmdeploy_parity.tasks.detection.task import DetectionTask
+from mmdeploy_parity.tasks.pose.task import PoseTask
 from mmdeploy_parity.tasks.rewritten import RewrittenTask
+from mmdeploy_parity.tasks.segmentation.task import SegmentationTask
 
 
 class ParityStage(Stage):
@@ -124,7 +126,4 @@ class ClassificationParity(ParityStage):
 
 def default_stage(job: Job) -> type[ParityStage]:
     """Return the stage that judges the model's results, or else the one that judges any model's tensors."""
-    if job.deployment.is_detector:
-        return DetectionParity
-    stages = (SegmentationParity, PoseParity, ClassificationParity)
-    return next((stage for stage in stages if isinstance(job.codebase_task, stage.task)), TensorParity)
+    return STAGES.module_dict[job.support.stage] if job.support else TensorParity

@@ -1,10 +1,34 @@
-"""The codebases that have a task. Importing this module puts all their causes into the catalogue."""
+"""The codebases whose models are judged on their results. Importing this module fills the catalogue of causes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from mmdeploy_parity.explain.causes import registered  # noqa: F401
-from mmdeploy_parity.tasks.codebases.task import ClassificationTask, CodebaseTask, PoseTask, SegmentationTask
+from mmdeploy_parity.tasks.classification.task import ClassificationTask
+from mmdeploy_parity.tasks.deployed import DeployedTask
+from mmdeploy_parity.tasks.detection.task import DetectionTask
+from mmdeploy_parity.tasks.pose.task import PoseTask
+from mmdeploy_parity.tasks.segmentation.task import SegmentationTask
 
-CODEBASE_TASKS: Sequence[type[CodebaseTask]] = (SegmentationTask, PoseTask, ClassificationTask)
+
+class Support(NamedTuple):
+    """How the models of one codebase are checked.
+
+    Attributes:
+        task: Says which of the models it serves, and holds their causes and the faults of programs around them.
+        stage: The name of the stage that runs the task.
+    """
+
+    task: type[DeployedTask]
+    stage: str
+
+
+# The keys are mmdeploy's names for the codebases.
+CODEBASES = {
+    'mmdet': Support(DetectionTask, 'DetectionParity'),
+    'mmyolo': Support(DetectionTask, 'DetectionParity'),
+    'mmseg': Support(SegmentationTask, 'SegmentationParity'),
+    'mmpose': Support(PoseTask, 'PoseParity'),
+    'mmpretrain': Support(ClassificationTask, 'ClassificationParity'),
+}

@@ -1,6 +1,5 @@
 """The registry of causes, its page in the manual, and what every imitation must keep to."""
 
-from mmdeploy_parity.tasks import table  # noqa import  F401 - it fills the catalogue
 import re
 import sys
 import types
@@ -12,12 +11,13 @@ from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import all_causes, check_ids
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.explain.causes.registered import applicable_causes
-from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.models.checkpoint import load_model
 from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.models.preprocessing import Pipelines, reference_steps
 from mmdeploy_parity.models.reference import ReferenceDetector
+from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.tasks import table  # noqa: F401 - it fills the catalogue
 from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, Case
 from tools import generate
 

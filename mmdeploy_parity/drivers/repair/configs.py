@@ -44,7 +44,6 @@ from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.sdk import PAD_CRASH
 from mmdeploy_parity.store.fixed_dir import FixedDir
 from mmdeploy_parity.tasks.classification.causes import HEAD_CRASH
-from mmdeploy_parity.tasks.detection.task import DetectionTask
 
 _MAX_ADDED_TO_CALIBRATION = 200
 _CALIBRATION = 'calibration'
@@ -263,9 +262,9 @@ def _price(job: Job, repaired: Job) -> Price:
     record = find_record(after[-1]) if after[-1].suffix == '.rknn' else None
     if record and record.build.quantises:
         price.layers_out_of_int8 = record.fp16_layers
-    if (job.deployment.is_detector or job.codebase_task) and before[0].suffix == after[0].suffix == '.onnx':
+    if job.support and before[0].suffix == after[0].suffix == '.onnx':
         with suppress(RunnerError):  # A graph for another backend can hold its own operators.
-            feeds = [(side.codebase_task or side.task(DetectionTask)).feed(job.samples[0]) for side in (job, repaired)]
+            feeds = [side.task(job.support.task).feed(job.samples[0]) for side in (job, repaired)]
             stock, mended = latency_ms([(OnnxEngine(files[0]), feed) for files, feed in zip((before, after), feeds)])
             price.onnxruntime_latency_ms = stock, mended
     return price

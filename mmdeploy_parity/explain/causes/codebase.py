@@ -18,8 +18,6 @@ from mmdeploy_parity.models.reference import Imitation
 # What does the pre- and post-processing around the converted model.
 Host = Literal['wrapper', 'sdk', 'application']
 
-_RESTORING_MODULES = 'mmdeploy_parity.repair.codebases'
-
 
 @dataclass(frozen=True)
 class ExportedModel:
@@ -132,7 +130,7 @@ def restoring(export: ExportedModel, price: str, changes: Mapping[str, Any]) -> 
     """Return changes of the deploy config that need this package's rewriters for the codebase."""
     imports = (export.deployment.deploy_cfg.get('custom_imports') or {}).get('imports') or []
     imports = [imports] if isinstance(imports, str) else list(imports)
-    imports.append(f'{_RESTORING_MODULES}.{type(export.codebase).__name__.lower()}')
+    imports.append(export.codebase.repair_module)
     custom_imports = dict(imports=list(dict.fromkeys(imports)), allow_failed_imports=True)
     return Repair({**changes, 'custom_imports': custom_imports}, price=price)
 

@@ -20,6 +20,7 @@ class Classification(Codebase):
     name = 'mmpretrain'
     model_class = 'ImageClassifier'
     sdk_function = 'classify'
+    repair_module = 'mmdeploy_parity.repair.codebases.classification'
     result_form = 'a score for each class, or dict(labels=, scores=) for the best few'
     result_keys = ('labels', 'scores')
 

@@ -1,4 +1,4 @@
-"""The usual faults of a program around a segmentor, a pose estimator or a classifier."""
+"""The faults that a user's program can have around any of these models, and the means to describe others."""
 
 from __future__ import annotations
 
@@ -8,19 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from mmengine.structures import PixelData
 
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.codebase import ExportedModel, Suspect, editing
 from mmdeploy_parity.explain.causes.detector import intercept
-from mmdeploy_parity.explain.causes.programs import AppSoftmax
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.programs.explain.faults import POST_PROCESSING, PREPROCESSING
 from mmdeploy_parity.tasks.codebases.causes import RESIZES
 from mmdeploy_parity.tasks.codebases.steps import Normalisation, Renormalise
-from mmdeploy_parity.tasks.pose import causes as pose
-from mmdeploy_parity.tasks.pose.crop import StretchBox
-from mmdeploy_parity.tasks.pose.peaks import leaving_peaks
 
 _IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _FILTERS = [('cv2', name) for name in ('bilinear', 'nearest', 'bicubic', 'area')]
@@ -31,15 +26,17 @@ _ADVICE = {
 }
 
 
-def _fault(where: str, group: str, imitation: Imitation, description: str) -> Suspect:
-    """The catalogue words these ids for boxes, or for a model that normalises inside."""
+def program_fault(where: str, group: str, imitation: Imitation, description: str) -> Suspect:
+    """Return a fault in its own words, since the catalogue words it for boxes or for a model that normalises inside."""
     cause: Any = copy.copy(find_cause(imitation.id))
     cause.description, cause.source, cause.advice = f'The program {description}.', 'your program', _ADVICE[where]
     cause.summary = f'The program {description}'
     return Suspect(cause, where, imitation, group)
 
 
-def _editing_result(cause_id: str, edit: Callable[[Any], None]) -> Imitation:
+def editing_result(cause_id: str, edit: Callable[[Any], None]) -> Imitation:
+    """Return the imitation that calls ``edit`` on the data sample that the model predicts."""
+
     def test_step(original: Callable, data: Any) -> list:
         predicted = original(data)
         edit(predicted[0])
@@ -48,7 +45,7 @@ def _editing_result(cause_id: str, edit: Callable[[Any], None]) -> Imitation:
     return Imitation(cause_id, patch=lambda model: intercept(model, 'test_step', test_step))
 
 
-def _colour_faults(export: ExportedModel) -> Iterator[Suspect]:
+def colour_faults(export: ExportedModel) -> Iterator[Suspect]:
     own = Normalisation.of_preprocessor(export.model.data_preprocessor)
     mean, std = np.array(own.mean), np.array(own.std)
     others = [
@@ -65,81 +62,23 @@ def _colour_faults(export: ExportedModel) -> Iterator[Suspect]:
     ]
     # Each step starts from what the one before has made, so the swap comes first.
     swapped = Renormalise(own, replace(own, swaps=not own.swaps)).imitation('input_channel_order')
-    yield _fault(PREPROCESSING, 'colours', swapped, 'feeds the colour channels in reverse order')
+    yield program_fault(PREPROCESSING, 'colours', swapped, 'feeds the colour channels in reverse order')
     for cause_id, other_mean, other_std, description in others:
         other = Normalisation.of(own.swaps, other_mean, other_std)
         if other != own:
-            yield _fault(PREPROCESSING, 'values', Renormalise(own, other).imitation(cause_id), description)
+            yield program_fault(PREPROCESSING, 'values', Renormalise(own, other).imitation(cause_id), description)
     reshaped = Renormalise(own, own, reshapes=True).imitation('input_layout')
-    yield _fault(PREPROCESSING, 'layout', reshaped, 'reshapes HWC to CHW, where it must transpose')
+    yield program_fault(PREPROCESSING, 'layout', reshaped, 'reshapes HWC to CHW, where it must transpose')
 
 
-def _changing(cause_id: str, names: tuple[str, ...], **changes: Any) -> Imitation:
+def changing(cause_id: str, names: tuple[str, ...], **changes: Any) -> Imitation:
+    """Return the imitation that changes some settings of the pipeline's steps of these kinds."""
     return editing(cause_id, names, lambda step: dict(step, **changes))
 
 
-def _filter_faults(export: ExportedModel) -> Iterator[Suspect]:
+def filter_faults(export: ExportedModel) -> Iterator[Suspect]:
     resize = export.step(*RESIZES)
     for backend, name in _FILTERS if resize else ():
         if (backend, name) != (resize.get('backend', 'cv2'), resize.get('interpolation', 'bilinear')):
-            imitation = _changing('app_resize', RESIZES, backend=backend, interpolation=name)
-            yield _fault(PREPROCESSING, 'filter', imitation, f"resizes with {backend}'s {name} filter")
-
-
-def classification_faults(export: ExportedModel) -> Iterator[Suspect]:
-    if crop := export.step('CenterCrop').get('crop_size'):
-
-        def stretch(step: dict) -> dict:
-            filtering = {key: step[key] for key in ('backend', 'interpolation') if key in step}
-            return dict(type='Resize', scale=crop, **filtering)
-
-        yield _fault(
-            PREPROCESSING, 'size', editing('app_resize', RESIZES, stretch), 'stretches the whole image, with no crop'
-        )
-        shorter = _changing('app_resize', ('ResizeEdge',), scale=int(np.min(crop)))
-        yield _fault(PREPROCESSING, 'size', shorter, "resizes the shorter edge to the crop's size")
-    yield from _filter_faults(export)
-    yield from _colour_faults(export)
-    softmax = _editing_result(AppSoftmax.id, lambda found: found.set_pred_score(found.pred_score.softmax(0)))
-    yield Suspect(AppSoftmax(), POST_PROCESSING, softmax, 'scores')
-
-    def count_from_one(found: Any) -> None:
-        found.set_pred_score([0, *found.pred_score.tolist()])
-
-    yield _fault(POST_PROCESSING, 'labels', _editing_result('app_label_offset', count_from_one), 'counts labels from 1')
-
-
-def segmentation_faults(export: ExportedModel) -> Iterator[Suspect]:
-    if export.step('Resize').get('keep_ratio'):
-        stretch = _changing('app_resize', ('Resize',), keep_ratio=False)
-        yield _fault(PREPROCESSING, 'size', stretch, "stretches the image to Resize's scale")
-        unresized = editing('app_resize', ('Resize',), lambda _: dict(type='Resize', scale_factor=1.0))
-        yield _fault(PREPROCESSING, 'size', unresized, 'does not resize the image')
-    yield from _filter_faults(export)
-    yield from _colour_faults(export)
-
-    def count_from_one(found: Any) -> None:
-        found.pred_sem_seg = PixelData(data=found.pred_sem_seg.data + 1)
-
-    yield _fault(POST_PROCESSING, 'labels', _editing_result('app_label_offset', count_from_one), 'counts labels from 1')
-
-
-def pose_faults(export: ExportedModel) -> Iterator[Suspect]:
-    for padding in sorted({1.0, pose.USUAL_PADDING} - {export.step(pose.BOX).get('padding', pose.USUAL_PADDING)}):
-        imitation = _changing('app_padding', (pose.BOX,), padding=padding)
-        yield _fault(PREPROCESSING, 'size', imitation, f'enlarges the box by a factor of {padding:g}')
-    stretch = editing('app_resize', (pose.AFFINE,), lambda step: StretchBox(tuple(step['input_size'])))
-    yield _fault(PREPROCESSING, 'size', stretch, 'stretches the bare box to the input')
-    yield from _colour_faults(export)
-    if pose.codec_name(export) == 'MSRAHeatmap':
-        plain = Imitation('app_rounding', patch=lambda model: leaving_peaks(model.head.decoder, lambda *_: True))
-        yield _fault(POST_PROCESSING, 'peaks', plain, "takes each heatmap's best cell, and does not refine it")
-
-    def leave_in_input(found: Any) -> None:
-        corner = found.input_center - found.input_scale / 2
-        found.pred_instances.keypoints = (
-            (found.pred_instances.keypoints - corner) / found.input_scale * found.input_size
-        )
-
-    unmapped = _editing_result('app_rescale', leave_in_input)
-    yield _fault(POST_PROCESSING, 'mapping', unmapped, "leaves the points in the input's pixels")
+            imitation = changing('app_resize', RESIZES, backend=backend, interpolation=name)
+            yield program_fault(PREPROCESSING, 'filter', imitation, f"resizes with {backend}'s {name} filter")

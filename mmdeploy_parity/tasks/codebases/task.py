@@ -27,18 +27,11 @@ from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.store.samples import StoredSample
-from mmdeploy_parity.tasks.classification.causes import CLASSIFICATION_CAUSES, mend_head, sdk_crash_warning
-from mmdeploy_parity.tasks.classification.codebase import Classification
-from mmdeploy_parity.tasks.codebases import program_faults as program_faults
 from mmdeploy_parity.tasks.codebases.investigation import Case, Investigation
 from mmdeploy_parity.tasks.codebases.metric import own_metrics
 from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
 from mmdeploy_parity.tasks.detection.cache_keys import CacheKeys
 from mmdeploy_parity.tasks.detection.fingerprint import digest_of
-from mmdeploy_parity.tasks.pose.causes import POSE_CAUSES
-from mmdeploy_parity.tasks.pose.codebase import Pose
-from mmdeploy_parity.tasks.segmentation.causes import SEGMENTATION_CAUSES
-from mmdeploy_parity.tasks.segmentation.codebase import Segmentation
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, supply_preprocessor
 
 
@@ -229,42 +222,3 @@ class CodebaseTask(DeployedTask[Arrays]):
     @cached_property
     def _keys(self) -> CacheKeys:
         return CacheKeys(self.subject, self._reference)
-
-
-class SegmentationTask(CodebaseTask):
-    kind = 'segmentation'
-    codebase_type = Segmentation
-    causes = SEGMENTATION_CAUSES
-    faults = program_faults.segmentation_faults
-    served = "mmseg's encoder-decoder models"
-
-
-class PoseTask(CodebaseTask):
-    kind = 'keypoints'
-    codebase_type = Pose
-    causes = POSE_CAUSES
-    faults = program_faults.pose_faults
-    served = "mmpose's top-down estimators"
-
-    def not_checked(self, evidence: Evidence[Arrays]) -> list[str]:
-        boxes = 'Boxes: each whole image was taken for one object. A COCO file as --test-img gives boxes.'
-        return [*super().not_checked(evidence), 'The detector that finds the boxes.' if self.subject.boxes else boxes]
-
-
-class ClassificationTask(CodebaseTask):
-    kind = 'classification'
-    codebase_type = Classification
-    causes = CLASSIFICATION_CAUSES
-    faults = program_faults.classification_faults
-    served = "mmpretrain's image classifiers"
-
-    def not_checked(self, evidence: Evidence[Arrays]) -> list[str]:
-        counts = [len(found[1]) for found in evidence.converted.predictions.values() if len(found) > 1]
-        few = [f'Any scores but the best {max(counts)}, which are all that it returns.'] if counts else []
-        return [*super().not_checked(evidence), *few]
-
-    def sdk_crash_warning(self, pipeline: dict[str, Any]) -> str | None:
-        return sdk_crash_warning(self.hosted_by('sdk', pipeline).export)
-
-    def mend_pipeline(self, pipeline: dict[str, Any]) -> list[str]:
-        return [*super().mend_pipeline(pipeline), *mend_head(self.hosted_by('sdk', pipeline).export)]

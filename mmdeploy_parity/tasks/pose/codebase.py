@@ -28,6 +28,7 @@ class Pose(Codebase):
     name = 'mmpose'
     model_class = 'TopdownPoseEstimator'
     sdk_function = 'estimate_pose'
+    repair_module = 'mmdeploy_parity.repair.codebases.pose'
     result_form = "x and y of each point in the image's pixels, or dict(keypoints=, scores=)"
     result_keys = ('keypoints', 'scores')
     picks_peaks = True

@@ -24,6 +24,7 @@ class Segmentation(Codebase):
     name = 'mmseg'
     model_class = 'EncoderDecoder'
     sdk_function = 'segment'
+    repair_module = 'mmdeploy_parity.repair.codebases.segmentation'
     result_form = "a map of labels of the image's height and width, or one of scores for each class"
     result_keys = ('labels',)
 
