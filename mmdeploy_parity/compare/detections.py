@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from mmdeploy_parity.compare.comparator import BOX_LIMITS, SCORE_LIMITS, SHARE_L
 from mmdeploy_parity.compare.estimates import binomial_interval
 from mmdeploy_parity.compare.harm import HarmTally
 from mmdeploy_parity.compare.harm_rules import weigh_harm
-from mmdeploy_parity.compare.matching import ImageComparison, compare_image
+from mmdeploy_parity.compare.matching import ImageComparison, Match, compare_image
 from mmdeploy_parity.compare.pairing import require_pairable
 from mmdeploy_parity.compare.weighing import Weighing
 from mmdeploy_parity.detections import Detections
@@ -26,6 +27,16 @@ from mmdeploy_parity.store.detections import pack_detections, unpack_detections
 
 # A decoder whose lowest score is above this has more likely seen only easy objects than cut there.
 _HIGHEST_FLOOR = 0.7
+# For each figure of a pair, the summary's field and how all pairs are pooled into it.
+_POOLED: dict[str, tuple[str, Callable[[array], float]]] = {
+    'iou': ('min_iou', min),
+    'shift_px': ('max_shift_px', max),
+    'score_delta': ('max_score_delta', max),
+    'mask_iou': ('min_mask_iou', min),
+    'point_shift_px': ('max_point_shift_px', max),
+    'point_score_delta': ('max_point_score_delta', max),
+    'point_count': ('keypoints', sum),
+}
 
 
 def summarise(comparisons: Iterable[ImageComparison], criteria: Criteria) -> DetectionSummary:
@@ -53,7 +64,7 @@ def _count_outcomes(comparisons: Iterable[ImageComparison], criteria: Criteria) 
     """Apply the strict rules, and find the extremes among the pairs."""
     threshold, tolerance = criteria.score_threshold, criteria.tolerance
     counts: Counter[str] = Counter()
-    figures = [array('d') for _ in range(4)]
+    figures = {name: array('d') for name in _POOLED}
     for image in comparisons:
         counts.update(match.outcome for match in image.matches)
         counts['samples'] += 1
@@ -62,21 +73,22 @@ def _count_outcomes(comparisons: Iterable[ImageComparison], criteria: Criteria) 
         counts['converted_count'] += np.count_nonzero(image.converted.scores >= threshold)
         counts['non_finite_samples'] += not image.finite
         counts['differences_below_threshold'] += image.differences_below_threshold
-        for pair in image.matches:
-            if pair.outcome in ('matched', 'shifted', 'rescored'):
-                for values, value in zip(figures, (pair.iou, pair.shift_px, pair.score_delta, pair.mask_iou)):
-                    if value is not None:
-                        values.append(value)
-    summary = DetectionSummary.model_validate(dict(counts))
-    ious, shifts, score_deltas, mask_ious = figures
-    summary.min_iou, summary.min_mask_iou = min(ious, default=None), min(mask_ious, default=None)
-    summary.max_shift_px, summary.max_score_delta = max(shifts, default=None), max(score_deltas, default=None)
+        counts['keypoints_on_one_side'] |= image.has_points_on_one_side
+        _add_figures(image.matches, figures)
+    pooled = {field: pool(figures[name]) for name, (field, pool) in _POOLED.items() if figures[name]}
+    summary = DetectionSummary.model_validate({**counts, **pooled})
     judged = summary.matched + summary.disagreeing
     if judged:
         summary.share = summary.matched / judged
         low, high = wilson_interval(summary.matched, judged)
         summary.too_close_to_call = tolerance.min_share < 1 and low < tolerance.min_share < high
     return summary
+
+
+def _add_figures(matches: Sequence[Match], figures: Mapping[str, array]) -> None:
+    pairs = [match for match in matches if match.outcome in ('matched', 'shifted', 'rescored')]
+    for name, values in figures.items():
+        values.extend(value for value in map(attrgetter(name), pairs) if value is not None)
 
 
 def wilson_interval(successes: int, trials: int, z: float = 1.96) -> tuple[float, float]:
@@ -99,7 +111,7 @@ def decide(summary: DetectionSummary, criteria: Criteria, *, leans: bool = False
     if summary.harm.lost + summary.harm.invented > 0 and (one_sided := _one_side_empty(summary)):
         weighing.fail(one_sided)
     agreement = weigh_harm(summary.harm, summary.converted_count, criteria.tolerance, weighing)
-    verdict, reason = weighing.outcome(agreement)
+    verdict, reason = weighing.outcome(agreement + _on_uncompared_points(summary))
     return Judgement(verdict, reason, summary, weighing.gap, lacks_only_samples=weighing.lacks_only_samples)
 
 
@@ -121,6 +133,7 @@ def _by_strict_rules(summary: DetectionSummary, criteria: Criteria, *, leans: bo
     judged = summary.matched + summary.disagreeing
     reason = f'{summary.matched} of {judged} detections agree'
     reason += f' ({summary.share:.1%}); {needed:.0%} must.' if needed < 1 else '; all must.'
+    reason += _on_points(summary)
     if summary.share < needed:
         return 'fail', reason
     most, boxes = criteria.tolerance.max_borderline, judged + summary.borderline
@@ -130,6 +143,21 @@ def _by_strict_rules(summary: DetectionSummary, criteria: Criteria, *, leans: bo
             'to rounding. Let the detector keep more boxes, or use images on which its scores differ more.'
         )
     return 'pass', reason
+
+
+def _on_points(summary: DetectionSummary) -> str:
+    if not summary.keypoints:
+        return _on_uncompared_points(summary)
+    return (
+        f' Their {summary.keypoints} keypoints move by up to {summary.max_point_shift_px:.3g} px, and the scores of '
+        f'those points by up to {summary.max_point_score_delta:.2g}.'
+    )
+
+
+def _on_uncompared_points(summary: DetectionSummary) -> str:
+    if summary.keypoints_on_one_side:
+        return ' Keypoints were not compared: only one side gives them.'
+    return ' Keypoints were not compared: neither side is sure of any.' if summary.keypoints == 0 else ''
 
 
 def _one_side_empty(summary: DetectionSummary) -> str | None:
@@ -144,7 +172,7 @@ class DetectionComparator(Comparator[Detections]):
     kind = 'detections'
     sample_noun = 'image'
     packs_all = True
-    limits = BOX_LIMITS | SCORE_LIMITS | SHARE_LIMITS | {'min_mask_iou'}
+    limits = BOX_LIMITS | SCORE_LIMITS | SHARE_LIMITS | {'min_mask_iou', 'max_drift'}
 
     def summarise(
         self, names: Sequence[str], reference: Mapping[str, Detections], converted: Mapping[str, Detections]

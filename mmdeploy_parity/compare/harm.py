@@ -14,6 +14,7 @@ from mmdeploy_parity.compare import estimates
 from mmdeploy_parity.compare.boxes import box_iou
 from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.pairing import MIN_PAIR_IOU, UNPAIRED, pair_detections
+from mmdeploy_parity.compare.points import PointSums, pair_points, pool_points, sum_points
 from mmdeploy_parity.compare.ties import Ties
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.results.detections import Harm, LostGroup
@@ -76,6 +77,7 @@ class HarmTally:
         self._noise = min(_SCORE_NOISE * criteria.tolerance.max_score_delta, 1)
         self._loose = Tolerance(max_shift_px=None, min_iou=MIN_PAIR_IOU, max_score_delta=self._noise)
         self._images: list[_Image] = []
+        self._points: list[PointSums] = []
         self._objects: Counter[int | str] = Counter()
         self._lost: defaultdict[int | str, list[int]] = defaultdict(list)
 
@@ -126,7 +128,10 @@ class HarmTally:
             *_relative_errors(ours, theirs).sum(axis=0),
         )
         self._images.append(image)
-        return image.lost + image.invented, image.overlap_error
+        points = pair_points(reference, converted, rows[measured], columns[measured])
+        sums = sum_points(points, self._criteria.tolerance) if points else PointSums()
+        self._points.append(sums)
+        return image.lost + image.invented + sums.moved + sums.rescored, image.overlap_error + sums.drift
 
     def harm(self) -> Harm:
         if not self._images:
@@ -155,6 +160,7 @@ class HarmTally:
             score_error=estimates.mean(of.score_error, of.pairs),
             groups=self._lost_groups(),
             emptied=self._emptied(),
+            keypoints=pool_points(self._points),
         )
         if change := estimates.mean(of.score_change, of.pairs):
             harm.score_bias, harm.mean_score_change = estimates.magnitude(change), change.value

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mmdeploy_parity.compare.estimates import binomial_interval
+from mmdeploy_parity.compare.measures.base import mean_score_limit
 from mmdeploy_parity.compare.weighing import TENTH, Weighing
-from mmdeploy_parity.results.detections import Harm, LostGroup
+from mmdeploy_parity.default_limits import TASK_LIMITS
+from mmdeploy_parity.results.detections import Harm, LostGroup, PointHarm
 from mmdeploy_parity.results.estimate import Estimate
 from mmdeploy_parity.settings import Tolerance
 
@@ -16,8 +18,6 @@ _TOO_MANY_AT_A_CUT = 1 / 3
 _GROUP_LOSS = 0.5
 _CLOSE_SHARE = 0.9
 _CLOSE_IMAGES = 3
-# A score's random error may be this many times its systematic one.
-_SCATTER = 2
 
 
 def weigh_harm(harm: Harm, detections: int, tolerance: Tolerance, weighing: Weighing) -> str:
@@ -39,7 +39,11 @@ def weigh_harm(harm: Harm, detections: int, tolerance: Tolerance, weighing: Weig
     _weigh_cuts(harm, detections, tolerance, weighing)
     _weigh_boxes(harm, tolerance, weighing)
     _weigh_scores(harm, tolerance, weighing)
-    return _agreement(harm)
+    if harm.keypoints is None:
+        return _agreement(harm)
+    _weigh_points(harm.keypoints, tolerance, weighing, are_boxes_close=is_close)
+    in_place = harm.keypoints.points - harm.keypoints.moved - harm.keypoints.rescored
+    return f'{_agreement(harm)} {in_place} of their {harm.keypoints.points} keypoints keep their place and score.'
 
 
 def _agreement(harm: Harm) -> str:
@@ -118,5 +122,34 @@ def _weigh_scores(harm: Harm, tolerance: Tolerance, weighing: Weighing) -> None:
     way = 'low' if harm.mean_score_change < 0 else 'high'
     statement = f'The scores are too {way}, by {harm.score_bias.value:.3f} on average; {limit:g} is allowed.'
     weighing.drift(harm.score_bias, limit, statement)
-    statement = f'The scores are off by {harm.score_error.value:.3f} on average; {_SCATTER * limit:g} is allowed.'
-    weighing.drift(harm.score_error, _SCATTER * limit, statement)
+    _weigh_score_error('scores', harm.score_error, tolerance, weighing)
+
+
+def _weigh_score_error(things: str, error: Estimate, tolerance: Tolerance, weighing: Weighing) -> None:
+    limit = mean_score_limit(tolerance)
+    weighing.drift(error, limit, f'The {things} are off by {error.value:.3f} on average; {limit:g} is allowed.')
+
+
+def _weigh_points(harm: PointHarm, tolerance: Tolerance, weighing: Weighing, *, are_boxes_close: bool) -> None:
+    """Hold keypoints to the limits of the keypoints task, and to the boxes' limit on a shift that is all one way."""
+    limit, changed = tolerance.max_loss or 0.0, harm.moved + harm.rescored
+    fates = {'are off by over 5% of their object': harm.moved, 'are far off in their score': harm.rescored}
+    fate = ', or '.join(fate for fate, count in fates.items() if count) or 'are out of place'
+    is_vouched_for = are_boxes_close and (limit < TENTH or not changed)
+    weighing.loss(harm.loss, limit, f'{changed} of {harm.points} keypoints {fate}', is_vouched_for=is_vouched_for)
+    if harm.bias and tolerance.max_box_bias is not None:
+        statement = f"The keypoints are off, all one way, by {harm.bias.value:.1%} of their objects' size"
+        weighing.drift(harm.bias, tolerance.max_box_bias, f'{statement}; {tolerance.max_box_bias:.1%} is allowed.')
+    if harm.drift:
+        most = _point_drift_limit(tolerance)
+        statement = f"The keypoints' normalised mean error is {harm.drift.value:.2g}; {most:g} is allowed."
+        weighing.task_drift(harm.drift, most, statement, allowed_loss=limit)
+    if harm.score_error:
+        _weigh_score_error("keypoints' scores", harm.score_error, tolerance, weighing)
+
+
+def _point_drift_limit(tolerance: Tolerance) -> float:
+    """Return ``max_drift``. A detector has no default for it, and takes the keypoints task's at its allowed loss."""
+    if tolerance.max_drift is not None:
+        return tolerance.max_drift
+    return TASK_LIMITS['keypoints']['fp16' if (tolerance.max_loss or 0) < TENTH else 'int8']['max_drift']

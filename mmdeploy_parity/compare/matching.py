@@ -10,6 +10,7 @@ import numpy as np
 from mmdeploy_parity.compare.boxes import box_iou, boxes_agree, corner_shift
 from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.pairing import UNPAIRED, canonical, pair_detections
+from mmdeploy_parity.compare.points import PairedPoints, pair_points
 from mmdeploy_parity.compare.ties import Ties
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.results.detections import Box, BoxResult, Outcome
@@ -26,6 +27,9 @@ class Match(NamedTuple):
     shift_px: float | None = None
     score_delta: float | None = None
     mask_iou: float | None = None
+    point_shift_px: float | None = None
+    point_score_delta: float | None = None
+    point_count: int | None = None
 
     @property
     def disagrees(self) -> bool:
@@ -52,9 +56,15 @@ class ImageComparison:
         return self.finite and not any(match.disagrees for match in self.matches)
 
     @property
+    def has_points_on_one_side(self) -> bool:
+        is_one_sided = (self.reference.keypoints is None) != (self.converted.keypoints is None)
+        return is_one_sided and len(self.reference) > 0 and len(self.converted) > 0
+
+    @property
     def severity(self) -> tuple[bool, int, float]:
         """A key by which the worst image sorts last."""
-        shifts = [match.shift_px for match in self.matches if match.shift_px is not None]
+        pairs = [match for match in self.matches if match.shift_px is not None]
+        shifts = [max(pair.shift_px or 0.0, pair.point_shift_px or 0.0) for pair in pairs]
         return not self.finite, sum(match.disagrees for match in self.matches), max(shifts, default=-1)
 
     def box_results(self) -> list[BoxResult]:
@@ -66,9 +76,18 @@ class ImageComparison:
                 iou=match.iou,
                 shift_px=match.shift_px,
                 mask_iou=match.mask_iou,
+                point_shift_px=match.point_shift_px,
+                point_score_delta=match.point_score_delta,
+                points=self._places(match),
             )
             for match in self.matches
         ]
+
+    def _places(self, match: Match) -> list[tuple[float, float, float, float]]:
+        if not match.point_count:
+            return []
+        points = pair_points(self.reference, self.converted, np.array([match.reference]), np.array([match.converted]))
+        return points.places(0) if points else []
 
 
 def _box(detections: Detections, index: int | None) -> Box | None:
@@ -129,6 +148,8 @@ def _measure_pairs(
     outcomes[~boxes_agree(iou, shift, tolerance)] = 'shifted'
     outcomes[reference.labels[rows] != converted.labels[columns]] = 'relabelled'
     pairs = list(map(Match, *(column.tolist() for column in (outcomes, rows, columns, iou, shift, delta))))
+    if points := pair_points(reference, converted, rows, columns):
+        pairs = _with_points(pairs, points, tolerance)
     if reference.masks is None or converted.masks is None:
         return pairs
     for position, (row, column) in enumerate(zip(rows, columns)):
@@ -139,3 +160,15 @@ def _measure_pairs(
             outcome = 'borderline' if ours.difference(theirs) == 1 else 'shifted'
         pairs[position] = pairs[position]._replace(outcome=outcome, mask_iou=mask_iou)
     return pairs
+
+
+def _with_points(pairs: list[Match], points: PairedPoints, tolerance: Tolerance) -> list[Match]:
+    """Add the keypoints' figures to each pair, and hold its points to the limits of its box and score."""
+    outcomes = np.array([pair.outcome for pair in pairs], object)
+    outcomes[(outcomes == 'matched') & (points.largest_score_errors > tolerance.max_score_delta)] = 'rescored'
+    outcomes[(outcomes != 'relabelled') & points.are_shifted(tolerance)] = 'shifted'
+    figures = (outcomes, points.largest_shifts, points.largest_score_errors, points.counted.sum(axis=1))
+    return [
+        pair._replace(outcome=outcome, point_shift_px=shift, point_score_delta=delta, point_count=count)
+        for pair, outcome, shift, delta, count in zip(pairs, *(figure.tolist() for figure in figures))
+    ]

@@ -35,6 +35,8 @@ def require_pairable(detections: Detections) -> None:
 def canonical(detections: Detections) -> Detections:
     """Drop non-finite rows and sort the rest, so that a model's output order cannot break a tie."""
     finite = np.isfinite(detections.scores) & np.isfinite(detections.boxes).all(axis=1)
+    if detections.keypoints is not None:
+        finite &= np.isfinite(detections.keypoints).all(axis=(1, 2))
     order = np.lexsort((*detections.boxes.T, detections.labels, -detections.scores))
     return detections.take(order[finite[order]])
 

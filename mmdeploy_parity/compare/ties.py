@@ -48,7 +48,7 @@ class Ties:
     def explain_swap(self, reference_index: int, converted_index: int) -> bool:
         """Whether two paired boxes differ because they are two candidates, of which each model kept one."""
         if self._equals_of(converted_index)[reference_index]:
-            return False  # Only their masks differ.
+            return False  # Only their masks or keypoints differ.
         return self._won_in_nms(converted_index) and self.explain_loss(reference_index)
 
     def _at_a_cut(self, score: float, other_side: Detections) -> bool:

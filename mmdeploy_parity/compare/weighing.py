@@ -15,6 +15,8 @@ MIN_SAMPLES = 10
 # How far over its limit a mean must be to fail on fewer.
 _GROSS = 3
 _MOST_SAMPLES = 5000
+# Up to this many times its limit, an int8 model's drift harms the results on some sets and not on others.
+_UNDECIDED_DRIFT = 2
 
 
 class _Objection(NamedTuple):
@@ -73,6 +75,13 @@ class Weighing:
         if estimate is not None and limit is not None:
             self._is_over(estimate, limit, statement)
 
+    def task_drift(self, estimate: Estimate, limit: float, statement: str, *, allowed_loss: float) -> None:
+        """Weigh a task's own mean error. At int8's allowed loss, up to twice its limit is undecided."""
+        slack = _UNDECIDED_DRIFT if allowed_loss >= TENTH else 1
+        self.drift(estimate, slack * limit, statement)
+        if limit < estimate.value <= slack * limit:
+            self.doubt(f'{statement} Whether that does harm takes labelled data to say.')
+
     @property
     def lacks_only_samples(self) -> bool:
         return bool(self._objections) and all(objection.samples_needed for objection in self._objections)
@@ -88,11 +97,11 @@ class Weighing:
         if worst.samples_needed is None:
             return 'inconclusive', worst.statement
         if worst.samples_needed > _MOST_SAMPLES:
-            remedy = f'That is so near the limit that it would take over {_MOST_SAMPLES:,} {self._noun}s to settle.'
+            advice = f'That is so near the limit that it would take over {_MOST_SAMPLES:,} {self._noun}s to settle.'
         else:
             more = worst.samples_needed - self._samples
-            remedy = f'About {worst.samples_needed:,} {self._noun}s like these would settle it: {more:,} more.'
-        return 'inconclusive', f'{worst.statement} {remedy}'
+            advice = f'About {worst.samples_needed:,} {self._noun}s like these would settle it: {more:,} more.'
+        return 'inconclusive', f'{worst.statement} {advice}'
 
     def _is_over(self, estimate: Estimate, limit: float, statement: str) -> bool:
         # Half an event, so that two runs without any have a ratio.

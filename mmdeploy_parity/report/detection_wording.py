@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from mmdeploy_parity.report.text import plural
-from mmdeploy_parity.results.detections import DetectionSummary
+from mmdeploy_parity.results.detections import DetectionSummary, PointHarm
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.settings import Tolerance
 
@@ -29,7 +29,14 @@ def describe_gap(summary: DetectionSummary) -> str:
     means += (
         [f'box bias {harm.box_bias.value:.1%}', f'score bias {harm.mean_score_change:+.3f}'] if harm.box_bias else []
     )
-    return '; '.join(filter(None, [', '.join(parts), ', '.join(means)]))
+    return '; '.join(filter(None, [', '.join(parts), ', '.join(means), _describe_points(harm.keypoints)]))
+
+
+def _describe_points(harm: PointHarm | None) -> str:
+    if harm is None or harm.drift is None:
+        return ''
+    changed = f'{harm.moved} of {harm.points} keypoints moved, {harm.rescored} rescored'
+    return f'{changed}, normalised mean error {harm.drift.value:.2g}'
 
 
 def describe_outcomes(summary: DetectionSummary) -> str:
@@ -43,6 +50,8 @@ def describe_outcomes(summary: DetectionSummary) -> str:
             ('IoU down to {:.3f}', summary.min_iou),
             ('score delta up to {:.2g}', summary.max_score_delta),
             ('mask IoU down to {:.3f}', summary.min_mask_iou),
+            ('keypoint shift up to {:.3g} px', summary.max_point_shift_px),
+            ('keypoint score delta up to {:.2g}', summary.max_point_score_delta),
         )
         if value is not None
     ]
@@ -69,6 +78,7 @@ def describe_tolerance(tolerance: Tolerance, summary: DetectionSummary) -> str:
         f'IoU >= {tolerance.min_iou:g}' if tolerance.min_iou is not None else '',
         f'score within {tolerance.max_score_delta:g}',
         f'mask IoU >= {tolerance.min_mask_iou:g}' if summary.min_mask_iou is not None else '',
+        'the same for keypoints' if summary.keypoints else '',
     ]
     return ', '.join(filter(None, rules))
 

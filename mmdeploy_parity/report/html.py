@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -37,15 +38,22 @@ def render_html(report: Report, folder: Path) -> str:
 def differences(sample: SampleResult) -> list[BoxResult]:
     """Return the boxes that disagree, lone ones first and then by their shift."""
     boxes = [box for box in sample.boxes if box.outcome not in ('matched', 'borderline')]
-    return sorted(boxes, key=lambda box: (box.shift_px is not None, -(box.shift_px or 0)))
+    return sorted(boxes, key=lambda box: (box.shift_px is not None, -_shift(box)))
+
+
+def _shift(box: BoxResult) -> float:
+    return max(box.shift_px or 0, box.point_shift_px or 0)
 
 
 def zoom_window(sample: SampleResult) -> tuple[float, float, float] | None:
     """Return ``(x, y, side)`` of a square in which the worst difference shows, however large its box is."""
-    worst = max(differences(sample), key=lambda box: (box.outcome == 'shifted') * (box.shift_px or 0), default=None)
+    worst = max(differences(sample), key=lambda box: (box.outcome == 'shifted') * _shift(box), default=None)
     if worst is None:
         return None
-    if worst.reference and worst.converted:
+    if worst.points and _shift(worst) > (worst.shift_px or 0):
+        x1, y1, x2, y2 = max(worst.points, key=lambda point: math.dist(point[:2], point[2:]))
+        centre, side = ((x1 + x2) / 2, (y1 + y2) / 2), max(_MIN_ZOOM_SIDE_PX, 2 * _shift(worst))
+    elif worst.reference and worst.converted:
         ours, theirs = worst.reference.corners, worst.converted.corners
         shifts = [abs(a - b) for a, b in zip(ours, theirs)]
         x, y = max(0, 2, key=shifts.__getitem__), max(1, 3, key=shifts.__getitem__)

@@ -40,6 +40,27 @@ class LostGroup(Result):
     images: int
 
 
+class PointHarm(Result):
+    """What becomes of the keypoints of the objects that both models find.
+
+    Attributes:
+        points: How many were compared, which are those that either model is sure of.
+        moved: How many are off by over 5% of their box's diagonal. ``rescored`` others are far off in their score.
+        loss: The share that is moved or rescored.
+        drift: The mean distance, as a share of the box's diagonal.
+        bias: The larger of the mean errors in x and in y, as a share of the box's size.
+        score_error: The mean size of the error in a point's score.
+    """
+
+    points: int = 0
+    moved: int = 0
+    rescored: int = 0
+    loss: Optional[Estimate] = None
+    drift: Optional[Estimate] = None
+    bias: Optional[Estimate] = None
+    score_error: Optional[Estimate] = None
+
+
 class Harm(Result):
     """What becomes of the objects that the reference finds, however exactly their boxes agree.
 
@@ -77,6 +98,7 @@ class Harm(Result):
     mask_error: Optional[Estimate] = None
     groups: list[LostGroup] = []
     emptied: list[str] = []
+    keypoints: Optional[PointHarm] = None
 
 
 class DetectionSummary(Result):
@@ -86,6 +108,8 @@ class DetectionSummary(Result):
         excused: The borderline boxes that have no equal at any score.
         share: The share of the boxes that agree by the strict rules.
         harm: Where it is given, the verdict rests on it and not on ``share``.
+        keypoints: How many keypoints were compared, if a pair of boxes has any on both sides.
+        keypoints_on_one_side: Whether only one model gives keypoints, so that they could not be compared.
     """
 
     kind: Literal['detections'] = 'detections'
@@ -107,6 +131,10 @@ class DetectionSummary(Result):
     max_shift_px: Optional[float] = None
     max_score_delta: Optional[float] = None
     min_mask_iou: Optional[float] = None
+    keypoints: Optional[int] = None
+    max_point_shift_px: Optional[float] = None
+    max_point_score_delta: Optional[float] = None
+    keypoints_on_one_side: bool = False
     differences_below_threshold: int = 0
     harm: Optional[Harm] = None
     control: Optional[Control] = None
@@ -125,7 +153,11 @@ class Box(Result):
 
 
 class BoxResult(Result):
-    """A pair of boxes, or one box without a partner."""
+    """A pair of boxes, or one box without a partner.
+
+    Attributes:
+        points: The keypoints that were compared, each as the reference's x and y and then the converted model's.
+    """
 
     outcome: Outcome
     reference: Optional[Box] = None
@@ -133,6 +165,9 @@ class BoxResult(Result):
     iou: Optional[float] = None
     shift_px: Optional[float] = None
     mask_iou: Optional[float] = None
+    point_shift_px: Optional[float] = None
+    point_score_delta: Optional[float] = None
+    points: list[tuple[float, float, float, float]] = []
 
 
 class SampleResult(Result):

@@ -24,7 +24,8 @@ def harmed_share(summary: Summary) -> float | None:
 def _of_detections(summary: DetectionSummary) -> float:
     """An object that is found at a slightly wrong place is not harmed."""
     if harm := summary.harm:
-        shares = [share.value for share in (harm.loss, harm.invention) if share]
+        of_points = harm.keypoints.loss if harm.keypoints else None
+        shares = [share.value for share in (harm.loss, harm.invention, of_points) if share]
         # Scores that sink under the threshold together cost the user those objects too.
         faded = abs(harm.faded) / max(summary.reference_count, summary.converted_count, 1)
         return max([*shares, faded])

@@ -17,11 +17,10 @@ from mmdeploy_parity.compare.raw import ArrayComparator, Arrays, are_finite
 from mmdeploy_parity.compare.weighing import TENTH, Weighing
 from mmdeploy_parity.results.detections import SampleResult
 from mmdeploy_parity.results.tasks import TaskName, TaskSummary
+from mmdeploy_parity.settings import Tolerance
 
 # Raw outputs this close vouch for the results, however few there are.
 _CLOSE_RAW_ERROR = 0.02
-# Up to this many times its limit, an int8 model's drift harms the results on some sets and not on others.
-_UNDECIDED_DRIFT = 2
 # A tie is a margin of up to this share of ``max_score_delta``, times the scores' range: about two int8 steps.
 _TIE_WIDTH = 0.2
 # One masked or offset logit makes that range huge, so no more of it counts than this.
@@ -131,8 +130,7 @@ class TaskComparator(ArrayComparator):
 
     @property
     def score_limit_on_average(self) -> float:
-        tolerance = self.criteria.tolerance
-        return tolerance.max_score_delta if tolerance.max_score_bias is None else _SCATTER * tolerance.max_score_bias
+        return mean_score_limit(self.criteria.tolerance)
 
     def tie_width(self, scores: Iterable[np.ndarray]) -> float:
         """Return the margin that rounding can overturn among scores such as these."""
@@ -180,37 +178,39 @@ class TaskComparator(ArrayComparator):
         if summary.non_finite_samples:
             reason = f'The outputs hold NaN or infinity on {summary.non_finite_samples} of {summary.samples} samples.'
             return Judgement('fail', reason, summary, math.inf)
-        tolerance, weighing = self.criteria.tolerance, Weighing(self.sample_noun, summary.samples, leans=leans)
-        limit = self.criteria.allowed_loss
+        weighing, limit = Weighing(self.sample_noun, summary.samples, leans=leans), self.criteria.allowed_loss
         is_close = summary.raw_error is not None and summary.raw_error <= _CLOSE_RAW_ERROR
         is_vouched_for = is_close and (limit < TENTH or not summary.changed)
         for fault in summary.faults:
             weighing.fail(fault, gap=1 / max(limit, TENTH / 100))
         weighing.loss(summary.loss, limit, self.describe_loss(summary), is_vouched_for=is_vouched_for)
-        if summary.drift and tolerance.max_drift is not None:
-            drift = self.describe_drift(summary)
-            allowed = self.limit_phrase.format(limit=tolerance.max_drift, least=1 - tolerance.max_drift)
+        self._weigh_mean_errors(summary, weighing)
+        if summary.unmeasurable and not (is_close and summary.drift):
+            weighing.doubt(summary.unmeasurable)
+        if not is_close:
+            self._weigh_ties(summary, weighing)
+        agreement = self.describe_agreement(summary)
+        verdict, reason = weighing.outcome(f'{agreement[0].upper()}{agreement[1:]}.')
+        return Judgement(verdict, reason, summary, weighing.gap, lacks_only_samples=weighing.lacks_only_samples)
+
+    def _weigh_mean_errors(self, summary: TaskSummary, weighing: Weighing) -> None:
+        limit = self.criteria.tolerance.max_drift
+        if summary.drift and limit is not None:
+            drift, allowed = self.describe_drift(summary), self.limit_phrase.format(limit=limit, least=1 - limit)
             statement = f'{drift[0].upper()}{drift[1:]}; {allowed}.'
-            slack = _UNDECIDED_DRIFT if limit >= TENTH else 1
-            weighing.drift(summary.drift, slack * tolerance.max_drift, statement)
-            if tolerance.max_drift < summary.drift.value <= slack * tolerance.max_drift:
-                weighing.doubt(f'{statement} Whether that does harm takes labelled data to say.')
+            weighing.task_drift(summary.drift, limit, statement, allowed_loss=self.criteria.allowed_loss)
         if summary.score_error:
             most = self.score_limit_on_average
             statement = f'The scores are off by {summary.score_error.value:.2g} on average; {most:g} is allowed.'
             weighing.drift(summary.score_error, most, statement)
-        if summary.unmeasurable and not (is_close and summary.drift):
-            weighing.doubt(summary.unmeasurable)
-        most_ties = tolerance.max_borderline
-        differing = summary.tied + summary.changed
-        if most_ties is not None and summary.tied and differing >= most_ties * summary.results and not is_close:
+
+    def _weigh_ties(self, summary: TaskSummary, weighing: Weighing) -> None:
+        most_ties, differing = self.criteria.tolerance.max_borderline, summary.tied + summary.changed
+        if most_ties is not None and summary.tied and differing >= most_ties * summary.results:
             weighing.doubt(
                 f'{differing} of {summary.results} results differ. At {summary.tied} of them the margin of the '
                 'reference is within rounding, but that is too many to excuse. Use more samples, and clearer ones.'
             )
-        agreement = self.describe_agreement(summary)
-        verdict, reason = weighing.outcome(f'{agreement[0].upper()}{agreement[1:]}.')
-        return Judgement(verdict, reason, summary, weighing.gap, lacks_only_samples=weighing.lacks_only_samples)
 
     def draw(self, shown: SampleResult, reference: Arrays, converted: Arrays) -> SampleResult:
         shown = shown.model_copy()
@@ -243,6 +243,11 @@ class TaskComparator(ArrayComparator):
                 )
         phrases += [cls.describe_drift(summary)] if summary.drift else []
         return '; '.join(phrases) or 'nothing to compare'
+
+
+def mean_score_limit(tolerance: Tolerance) -> float:
+    """Return how far scores may be off on average."""
+    return tolerance.max_score_delta if tolerance.max_score_bias is None else _SCATTER * tolerance.max_score_bias
 
 
 def _lead(scores: np.ndarray, *, over: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
