@@ -158,6 +158,12 @@ def tensors(folder: Path) -> Iterator[str]:
     yield row('What it stores for 200', stored / 1e6, unit='MB')
 
 
+def matching(_: Path) -> Iterator[str]:
+    from benchmarks.speed.matching import rows  # The other jobs measure memory, and keep this process small.
+
+    return rows()
+
+
 JOBS: dict[str, Callable[[Path], Iterator[str]]] = {
-    job.__name__: job for job in (hrnet, int8, detr, yolox, trace, overflow, scale, tensors)
+    job.__name__: job for job in (hrnet, int8, detr, yolox, trace, overflow, scale, tensors, matching)
 }

@@ -189,13 +189,14 @@ class HarmTally:
         if criteria.rules.max_count in (len(reference), len(converted)):  # At a cut in rank, equal scores are a tie.
             return
         width = min(criteria.tolerance.max_score_delta, _SAME_SCORE)
+        labels, scores, is_free = converted.labels[added], converted.scores[added], np.ones(len(added), bool)
         for row in dropped[reference.scores[dropped] > criteria.score_threshold + self._noise]:
-            is_twin = converted.labels[added] == reference.labels[row]
-            is_twin &= np.abs(converted.scores[added] - reference.scores[row]) <= width
-            is_twin &= box_iou(reference.boxes[row], converted.boxes[added]) < _FAR_IOU
-            if is_twin.any():
-                yield row, added[is_twin.argmax()]
-                added = np.delete(added, is_twin.argmax())
+            is_alike = (labels == reference.labels[row]) & (np.abs(scores - reference.scores[row]) <= width)
+            alike = np.flatnonzero(is_free & is_alike)
+            twins = alike[box_iou(reference.boxes[row], converted.boxes[added[alike]]) < _FAR_IOU]
+            if len(twins):
+                is_free[twins[0]] = False
+                yield row, added[twins[0]]
 
     def _is_confident(self, scores: np.ndarray) -> np.ndarray:
         return scores > max(self._criteria.score_threshold, self._criteria.rules.score_floor) + self._noise

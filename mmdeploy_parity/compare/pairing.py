@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csr_matrix
-from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+from scipy.sparse.csgraph import connected_components, min_weight_full_bipartite_matching
 
 from mmdeploy_parity.compare.boxes import SAME_PLACE_PX, box_iou, boxes_agree, corner_shift
+from mmdeploy_parity.compare.nearby import BoxIndex, overlap_reach, row_blocks
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.settings import Tolerance
@@ -18,13 +19,14 @@ from mmdeploy_parity.settings import Tolerance
 MIN_PAIR_IOU = 0.5
 SCORE_WEIGHT = 0.3
 UNPAIRED = -1
-# Pairing measures every box against every other.
+# Boxes that all lie in one place must still be measured each against each.
 MAX_BOXES = 20_000
 
-_CELLS_AT_ONCE = 1 << 20
 # Past this, each box keeps only its best candidates: 200 of them at `MAX_BOXES`.
 _MAX_PAIRS = 4_000_000
 _COST_STEPS = 1e6
+# Groups of boxes that compete for no partner are assigned apart, in batches of about this many boxes.
+_BOXES_AT_ONCE = 256
 
 
 def require_pairable(detections: Detections) -> None:
@@ -54,6 +56,8 @@ def pair_detections(reference: Detections, converted: Detections, threshold: flo
     if not len(reference) or not len(converted):
         return partners
     pairs = _overlapping_pairs(reference, converted)
+    if pairs is None:
+        return partners
     our_scores, their_scores = reference.scores[pairs.rows], converted.scores[pairs.columns]
     same_label = reference.labels[pairs.rows] == converted.labels[pairs.columns]
     strong = np.minimum(our_scores, their_scores) >= threshold - tolerance.max_score_delta
@@ -78,43 +82,64 @@ class _Pairs(NamedTuple):
     gain: np.ndarray
 
 
-def row_blocks(rows: int, columns: int) -> Iterator[np.ndarray]:
-    """Yield the rows of a matrix in runs that are small enough to hold."""
-    step = max(1, _CELLS_AT_ONCE // max(columns, 1))
-    return (np.arange(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def _overlapping_pairs(reference: Detections, converted: Detections) -> _Pairs:
-    # SOLO and its kin predict masks alone, and fill their boxes with zeros.
+def _overlapping_pairs(reference: Detections, converted: Detections) -> _Pairs | None:
     has_boxes = reference.boxes.any()
     most = _MAX_PAIRS // len(reference)
     blocks = []
-    for block in row_blocks(len(reference), len(converted)):
-        boxes = reference.boxes[block, None]
-        if reference.masks and converted.masks and not has_boxes:
-            iou = np.array([[reference.masks[row].iou(theirs) for theirs in converted.masks] for row in block])
-        else:
-            iou = box_iou(boxes, converted.boxes)
-        shift = corner_shift(boxes, converted.boxes)
+    for rows, columns, iou in _overlaps(reference, converted):
+        shift = corner_shift(reference.boxes[rows], converted.boxes[columns])
         overlap = np.where(iou > MIN_PAIR_IOU, iou, MIN_PAIR_IOU * ((shift <= SAME_PLACE_PX) & has_boxes))
-        gain = overlap - SCORE_WEIGHT * np.abs(reference.scores[block, None] - converted.scores)
+        gain = overlap - SCORE_WEIGHT * np.abs(reference.scores[rows] - converted.scores[columns])
         kept = overlap >= MIN_PAIR_IOU
-        if most < len(converted) and kept.sum(axis=1).max() > most:
-            same_label = reference.labels[block, None] == converted.labels
-            kept &= _best_in_row(np.where(kept, gain + same_label, 0), block, most)
-        rows, columns = np.nonzero(kept)
-        blocks.append((block[rows], columns, iou[kept], shift[kept], gain[kept]))
-    return _Pairs(*map(np.concatenate, zip(*blocks)))
+        if kept.sum(axis=1).max() > most:
+            same_label = reference.labels[rows] == converted.labels[columns]
+            kept &= _best_in_row(np.where(kept, gain + same_label, 0), np.abs(rows - columns), most)
+        blocks.append([table[kept] for table in np.broadcast_arrays(rows, columns, iou, shift, gain)])
+    return _Pairs(*map(np.concatenate, zip(*blocks))) if blocks else None
 
 
-def _best_in_row(merit: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+def _overlaps(reference: Detections, converted: Detections) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield runs of reference boxes with their candidates, as `BoxIndex.candidates` does, and the IoU with each."""
+    ours, theirs = reference.masks, converted.masks
+    # SOLO and its kin predict masks alone, and fill their boxes with zeros.
+    if ours and theirs and not reference.boxes.any():
+        for rows in row_blocks(len(ours), len(theirs)):
+            iou = np.array([[ours[row].iou(mask) for mask in theirs] for row in rows])
+            yield rows[:, None], np.arange(len(theirs))[None], iou
+        return
+    reach = overlap_reach(reference.boxes, MIN_PAIR_IOU)
+    for rows, columns in BoxIndex(converted.boxes).candidates(reference.boxes, reach):
+        yield rows, columns, box_iou(reference.boxes[rows], converted.boxes[columns])
+
+
+def _best_in_row(merit: np.ndarray, ranks_apart: np.ndarray, count: int) -> np.ndarray:
     """Mark each row's best columns. Among equals the nearest in rank wins, or all rows would want the same few."""
-    merit = merit - 1e-12 * np.abs(rows[:, None] - np.arange(merit.shape[1]))
+    merit = merit - 1e-12 * ranks_apart
     return merit >= np.partition(merit, -count, axis=1)[:, -count, None]
+
+
+def _batches(rows: np.ndarray, columns: np.ndarray) -> list[np.ndarray]:
+    """Split pairs into batches that share no row and no column. Return the positions of each batch's pairs."""
+    height = rows.max() + 1
+    nodes = height + columns.max() + 1
+    if nodes <= _BOXES_AT_ONCE:
+        return [np.arange(len(rows))]
+    graph = csr_matrix((np.ones(len(rows), bool), (rows, height + columns)), shape=(nodes, nodes))
+    components = connected_components(graph, directed=False)[1]
+    sizes = np.bincount(components)
+    batches = (np.cumsum(sizes * (sizes > 1)) // _BOXES_AT_ONCE)[components[rows]]
+    order = np.argsort(batches, kind='stable')
+    return np.split(order, np.flatnonzero(np.diff(batches[order])) + 1)
 
 
 def _assign(rows: np.ndarray, columns: np.ndarray, gain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the pairs, among those given, whose gains have the greatest sum with no row or column taken twice."""
+    chosen = [_solve(rows[batch], columns[batch], gain[batch]) for batch in _batches(rows, columns)]
+    rows, columns = map(np.concatenate, zip(*chosen))
+    return rows, columns
+
+
+def _solve(rows: np.ndarray, columns: np.ndarray, gain: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     row_ids, rows = np.unique(rows, return_inverse=True)
     column_ids, columns = np.unique(columns, return_inverse=True)
     height, width = len(row_ids), len(column_ids)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmdeploy_parity.compare.comparator import SHARE_LIMITS
 from mmdeploy_parity.compare.measures.base import Pairs, Tally, TaskComparator, View, first_fitting, numbers
-from mmdeploy_parity.compare.pairing import row_blocks
+from mmdeploy_parity.compare.nearby import row_blocks
 from mmdeploy_parity.compare.raw import Arrays
 from mmdeploy_parity.results.detections import SampleResult
 from mmdeploy_parity.results.tasks import TaskSummary
