@@ -19,8 +19,8 @@ from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.runtimes.onnxruntime import RUNTIME, OnnxModel
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
-from mmdeploy_parity.runtimes.rknn.explain.feed import edited_feed, feed_remedies
-from mmdeploy_parity.runtimes.rknn.explain.proof import remedy_finding, without
+from mmdeploy_parity.runtimes.rknn.explain.feed import edited_feed, feed_changes
+from mmdeploy_parity.runtimes.rknn.explain.proof import change_finding, without
 from mmdeploy_parity.runtimes.rknn.explain.warnings import HARMLESS_FEED_ERROR, as_warnings
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 from mmdeploy_parity.runtimes.shapes import at_one_shape
@@ -73,14 +73,14 @@ class FedOnnxModel(ConvertedModel):
             return Explanation(unexplained=False)
         samples = at_one_shape(evidence, evidence.source).samples if evidence.source else evidence.samples[:1]
         inputs, fed = Mapped(evidence.task.feed, samples), Mapped(self._fed, samples)
-        return as_warnings(feed_remedies(self._ports(inputs[0]), inputs, fed, slack=HARMLESS_FEED_ERROR), self._accept)
+        return as_warnings(feed_changes(self._ports(inputs[0]), inputs, fed, slack=HARMLESS_FEED_ERROR), self._accept)
 
     def explain(self, evidence: Evidence, source: ModelResults, search: Search) -> None:
         search.progress.plan('faults of the call')
         part, explanation = at_one_shape(evidence, source), search.explanation
         inputs, fed = Mapped(part.task.feed, part.samples), Mapped(self._fed, part.samples)
         ports = self._ports(inputs[0])
-        found = feed_remedies(ports, inputs, fed)
+        found = feed_changes(ports, inputs, fed)
         named = [remedy for remedy in found if remedy.feed]
 
         def outputs(remedies: Sequence[BuildChange]) -> Sequence[Arrays]:
@@ -91,7 +91,7 @@ class FedOnnxModel(ConvertedModel):
         whole = judge(outputs(named))
         for remedy in named:
             contrast = Contrast(remedy.method, judge(outputs(without(named, remedy))), whole)
-            explanation.findings.append(remedy_finding(remedy, contrast, search.accept))
+            explanation.findings.append(change_finding(remedy, contrast, search.accept))
         explanation.unexplained = not whole.passes
         explanation.notes += [remedy.evidence for remedy in found if not (remedy.cause or whole.passes)]
         if accepted := [remedy for remedy in named if remedy.id in search.accept]:

@@ -135,7 +135,7 @@ class SettingsConversion(Conversion):
         inputs, fed = Mapped(task.feed, evidence.samples), Mapped(partial(model.feed, task), evidence.samples)
         if fault := normalisation_fault(built.at(inputs[0]), inputs, fed):
             built = RknnModel(recalibrated(fault.corrected, built, inputs, scratch))
-            self._changes.append(fault.remedy.advice)
+            self._changes.append(fault.change.advice)
         build = with_graph_layout(built)
         if build != built.build:
             self._changes.append(f'In the settings, set data_format={build.inference["data_format"]!r}.')

@@ -29,7 +29,7 @@ from mmdeploy_parity.runtimes.rknn.calibrated import calibrating_samples
 from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_warnings
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.contract import code_from_image_file, input_contract
-from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies
+from mmdeploy_parity.runtimes.rknn.explain.feed import feed_changes
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, normalisation_fault
 from mmdeploy_parity.runtimes.rknn.explain.search import explain_case, find_faulty_operators
@@ -174,7 +174,7 @@ class SimulatedModel(ConvertedModel):
         right = fault.corrected if fault else self.built
         contract, code = input_contract(right, inputs, takes_bgr=self._known_bgr(task))
         if fault:
-            contract.text += f'\nThis holds once the settings are right. {fault.remedy.advice}'
+            contract.text += f'\nThis holds once the settings are right. {fault.change.advice}'
         return [contract, code, *code_from_image_file(right, inputs, takes_bgr=self._known_bgr(task))]
 
     def at_one_shape(self, evidence: Evidence, source: ModelResults) -> Evidence:
@@ -239,10 +239,10 @@ class SimulatedModel(ConvertedModel):
 
     def _signs_of_the_call(self, case: BuildCase) -> list[BuildChange]:
         fault = normalisation_fault(case.model, case.inputs, case.fed)
-        signs = [fault.remedy] if fault else []
+        signs = [fault.change] if fault else []
         if self._fed:
             ports = (fault.corrected if fault else case.model).ports
-            signs += feed_remedies(ports, case.inputs, case.fed, slack=HARMLESS_FEED_ERROR)
+            signs += feed_changes(ports, case.inputs, case.fed, slack=HARMLESS_FEED_ERROR)
         return signs
 
     def _known_bgr(self, task: Task) -> bool | None:

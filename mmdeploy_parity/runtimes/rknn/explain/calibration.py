@@ -51,15 +51,15 @@ class Spread:
         return float((max(high, other.high) - min(low, other.low)) / shared) if shared > 0 else np.inf
 
 
-def calibration_remedies(case: BuildCase) -> list[BuildChange]:
-    """Return a remedy for each fault of which the calibration data shows a sign."""
+def calibration_changes(case: BuildCase) -> list[BuildChange]:
+    """Return a change for each fault of which the calibration data shows a sign."""
     ports = case.model.calibration_ports
     stored = spreads(case.model.calibration())
     wanted = spreads([*map(Port.denormalise, ports, inputs)] for inputs in case.inputs)
-    found = [_range_remedy(case, stored, wanted), _colour_remedy(case, stored, wanted)]
+    found = [_range_change(case, stored, wanted), _colour_change(case, stored, wanted)]
     if len(case.model.build.calibration) < ENOUGH_SAMPLES and len(case.inputs) > 1:
         found.append(more_calibration(case))
-    return [remedy for remedy in found if remedy]
+    return [change for change in found if change]
 
 
 def calibration_warnings(case: BuildCase, *, fails: bool) -> list[BuildChange]:
@@ -72,16 +72,16 @@ def calibration_warnings(case: BuildCase, *, fails: bool) -> list[BuildChange]:
     can_compare = not fails and min(count, len(case.inputs)) >= _SAMPLES_TO_COMPARE
     wanted = Mapped(lambda inputs: [*map(Port.denormalise, model.calibration_ports, inputs)], case.inputs)
     found = []
-    for remedy in calibration_remedies(case):
-        if remedy.adds_calibration:
+    for change in calibration_changes(case):
+        if change.adds_calibration:
             continue
-        if not isinstance(remedy.cause, causes.CalibrationChannelOrder):
+        if not isinstance(change.cause, causes.CalibrationChannelOrder):
             is_plain = can_compare
         elif case.takes_bgr is not None and not any(map(is_array_file, model.build.calibration[0])):
             is_plain = True
         else:
             is_plain = can_compare and _leaning(model.calibration()) * _leaning(wanted) < 0
-        found += [remedy] if is_plain else []
+        found += [change] if is_plain else []
     return found + ([more_calibration(case)] if count <= VERY_FEW_SAMPLES else [])
 
 
@@ -98,7 +98,7 @@ def spreads(rows: Iterable[Arrays]) -> list[Spread]:
     return list(map(Spread.pooled, zip(*by_sample)))
 
 
-def _range_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> BuildChange | None:
+def _range_change(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> BuildChange | None:
     ports, maps = case.model.calibration_ports, {}
     for slot, (port, ours, theirs) in enumerate(zip(ports, stored, wanted)):
         if port.dtype.kind != 'f' or ours.mismatch(theirs) < 1.8 or ours.high == ours.low:
@@ -129,7 +129,7 @@ def _range_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Sp
     return BuildChange(causes.CalibrationRangeMismatch(), where, evidence, method, calibration=rescale)
 
 
-def _colour_remedy(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> BuildChange | None:
+def _colour_change(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> BuildChange | None:
     build, ports, signs = case.model.build, case.model.calibration_ports, {}
     for slot, port in enumerate(ports):
         if not port.is_colour:

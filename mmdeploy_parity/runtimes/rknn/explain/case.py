@@ -99,7 +99,7 @@ class BuildChange:
     def finding(self, status: Status, remark: str = '', experiment: Experiment | None = None) -> Finding:
         """Return its cause's finding. ``remark`` follows the evidence."""
         if self.cause is None:
-            raise ValueError('A remedy without a cause has no finding.')
+            raise ValueError('A change without a cause has no finding.')
         evidence = ' '.join(filter(None, [self.evidence, self.advice, remark]))
         finding = self.cause.finding(status, self.where, evidence=evidence, experiment=experiment)
         finding.advice = self.advice or finding.advice

@@ -15,9 +15,9 @@ from mmdeploy_parity.runtimes.rknn.explain.proof import fails_on_control
 _WHERE = 'the whole network'
 
 
-def in_fp16(remedies: Sequence[BuildChange]) -> list[BuildChange]:
-    """Return the remedies that still mean something without quantisation, and the one that switches it off."""
-    return [*(remedy for remedy in remedies if remedy.family not in ('calibration', 'quantisation')), IN_FP16]
+def in_fp16(changes: Sequence[BuildChange]) -> list[BuildChange]:
+    """Return the changes that still mean something without quantisation, and the one that switches it off."""
+    return [*(change for change in changes if change.family not in ('calibration', 'quantisation')), IN_FP16]
 
 
 def diffuse_error(
@@ -26,7 +26,7 @@ def diffuse_error(
     """Return the finding, if the model that fails with its proven causes undone agrees in fp16.
 
     Args:
-        tried: The remedies that came nearest to a pass, the unproven ones too.
+        tried: The changes that came nearest to a pass, the unproven ones too.
     """
     int8, fp16 = experiments.judge(proven), experiments.judge(in_fp16(proven))
     if not (int8.fails and fp16.passes):

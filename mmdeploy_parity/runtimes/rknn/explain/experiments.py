@@ -36,7 +36,7 @@ CONTROL_PLATFORM = 'rk3588'
 _PATIENCE, _MIN_PATIENCE_SECONDS = 30, 120
 # Stands for an experiment that could not be run. It proves nothing either way.
 NOT_RUN = Judgement('inconclusive', 'The experiment could not be run.', TensorSummary(), math.nan)
-# Among the remedies of a run, this one switches quantisation off.
+# Among the changes of a run, this one switches quantisation off.
 IN_FP16 = BuildChange(None, '', '', 'Built the model in fp16.')
 # This one changes only the chip, to show that the chip is not what an experiment in fp16 changes.
 ON_CONTROL_CHIP = BuildChange(None, '', '', f'Built the model for {CONTROL_PLATFORM}.')
@@ -51,7 +51,7 @@ class BuildExperiments:
     Attributes:
         notes: What the user should know about the way the experiments went.
         all_ran: Whether the toolkit has run every one of them.
-        last_trace: The latest layer trace by its remedies, or None if it failed. More would take too much memory.
+        last_trace: The latest layer trace by its changes, or None if it failed. More would take too much memory.
     """
 
     def __init__(self, case: BuildCase, scratch: Path, python: Path | None = None, progress: Progress | None = None):
@@ -105,66 +105,66 @@ class BuildExperiments:
     def reference(self) -> Sequence[Arrays]:
         return Spool(map(self.onnx, self.progress.timed(self.case.inputs)))
 
-    def judge(self, remedies: Sequence[BuildChange]) -> Judgement:
-        key = frozenset(remedies)
+    def judge(self, changes: Sequence[BuildChange]) -> Judgement:
+        key = frozenset(changes)
         if key not in self._judgements:
             self._judgements[key] = NOT_RUN
-            method = remedies[-1].method if remedies else 'Ran the model as it is.'
+            method = changes[-1].method if changes else 'Ran the model as it is.'
             with (
                 self.attempt('An experiment'),
                 self.progress.step(f'Experiment {len(self._judgements)}: {method[:-1]}'),
             ):
-                self._judgements[key] = self.case.judge(self.outputs(remedies))
+                self._judgements[key] = self.case.judge(self.outputs(changes))
         return self._judgements[key]
 
-    def outputs(self, remedies: Sequence[BuildChange]) -> Sequence[Arrays]:
-        """Return each sample's outputs. Those of the latest run, and of the one with no remedy, stay on disk."""
-        key = tuple(remedies)
+    def outputs(self, changes: Sequence[BuildChange]) -> Sequence[Arrays]:
+        """Return each sample's outputs. Those of the latest run, and of the one with no change, stay on disk."""
+        key = tuple(changes)
         if key not in self._outputs:
             self._outputs = {earlier: kept for earlier, kept in self._outputs.items() if not earlier}
-            self._outputs[key] = self._run(remedies)
+            self._outputs[key] = self._run(changes)
         return self._outputs[key]
 
-    def _run(self, remedies: Sequence[BuildChange]) -> Sequence[Arrays]:
-        if not remedies and self.case.simulator and self.case.outputs is not None:
+    def _run(self, changes: Sequence[BuildChange]) -> Sequence[Arrays]:
+        if not changes and self.case.simulator and self.case.outputs is not None:
             return self.case.outputs
-        fed, order = self.fed(remedies), _output_order(remedies)
+        fed, order = self.fed(changes), _output_order(changes)
         outputs, run_order = Spool(), []
-        for held_out in self._folds(remedies):
-            engine = self._engine(remedies, held_out)
+        for held_out in self._folds(changes):
+            engine = self._engine(changes, held_out)
             for index in self.progress.timed(held_out):
                 row = engine(fed[index])
                 outputs.append([row[position] for position in order] if order else row)
                 run_order.append(index)
         return Mapped(outputs.__getitem__, np.argsort(run_order).tolist())
 
-    def fed(self, remedies: Sequence[BuildChange]) -> Sequence[Arrays]:
-        """Return what the application would pass with these remedies, which apply in their order."""
-        if any(remedy.replaces_feed for remedy in remedies):
+    def fed(self, changes: Sequence[BuildChange]) -> Sequence[Arrays]:
+        """Return what the application would pass with these changes, which apply in their order."""
+        if any(change.replaces_feed for change in changes):
             return Mapped(self.model.right_feed, self.case.inputs)
-        if not any(remedy.feed for remedy in remedies):
+        if not any(change.feed for change in changes):
             return self.case.fed
-        return Mapped(partial(edited_feed, self.model.ports, remedies), self.case.fed)
+        return Mapped(partial(edited_feed, self.model.ports, changes), self.case.fed)
 
-    def model_with(self, remedies: Sequence[BuildChange]) -> RknnModel:
-        """Return the model with the mean and std that ship, unless a remedy corrects those."""
-        is_corrected = any(remedy.corrects_settings for remedy in remedies)
+    def model_with(self, changes: Sequence[BuildChange]) -> RknnModel:
+        """Return the model with the mean and std that ship, unless a change corrects those."""
+        is_corrected = any(change.corrects_settings for change in changes)
         return self.model if is_corrected else self.case.shipped or self.model
 
-    def build(self, remedies: Sequence[BuildChange], held_out: Sequence[int] | None = None) -> RknnBuild:
-        """Return the build with these remedies. Calibration gains the samples that are not ``held_out``."""
-        model = self.model_with(remedies)
+    def build(self, changes: Sequence[BuildChange], held_out: Sequence[int] | None = None) -> RknnBuild:
+        """Return the build with these changes. Calibration gains the samples that are not ``held_out``."""
+        model = self.model_with(changes)
         build = model.build.model_copy(deep=True)
-        build.fp16_tensors = [*build.fp16_tensors, *(name for remedy in remedies for name in remedy.fp16_tensors)]
-        if IN_FP16 in remedies:
+        build.fp16_tensors = [*build.fp16_tensors, *(name for change in changes for name in change.fp16_tensors)]
+        if IN_FP16 in changes:
             build.build, build.calibration = {'do_quantization': False}, []
-        if (build.fp16_tensors or not build.quantises or ON_CONTROL_CHIP in remedies) and self.refuses_fp16:
+        if (build.fp16_tensors or not build.quantises or ON_CONTROL_CHIP in changes) and self.refuses_fp16:
             chip, build.config['target_platform'] = build.config['target_platform'], CONTROL_PLATFORM
             self.note(f'{chip} cannot run fp16, so the experiments that need it were built for {CONTROL_PLATFORM}.')
-        edits = [remedy for remedy in remedies if remedy.calibration]
+        edits = [change for change in changes if change.calibration]
         if edits and build.quantises:
             build.calibration = self._store((model, *edits), (_edited(row, edits) for row in model.calibration()))
-        if held_out is not None and any(remedy.adds_calibration for remedy in remedies):
+        if held_out is not None and any(change.adds_calibration for change in changes):
             ports, others = self.model.calibration_ports, enumerate(self.case.inputs)
             added = ([*map(_for_calibration, ports, inputs)] for index, inputs in others if index not in held_out)
             build.calibration = [*build.calibration, *self._store(tuple(held_out), added)]
@@ -181,17 +181,17 @@ class BuildExperiments:
         for row in self.model.calibration(build):
             yield [port.normalise(resampled(raw, shape)) for port, raw, shape in zip(ports, row, shapes)]
 
-    def _folds(self, remedies: Sequence[BuildChange]) -> list[range]:
-        count = 2 if any(remedy.adds_calibration for remedy in remedies) else 1
+    def _folds(self, changes: Sequence[BuildChange]) -> list[range]:
+        count = 2 if any(change.adds_calibration for change in changes) else 1
         return [range(start, len(self.case.inputs), count) for start in range(count)]
 
-    def _engine(self, remedies: Sequence[BuildChange], held_out: Sequence[int]) -> Engine:
-        build, hosted, model = self.build(remedies, held_out), host_nodes(remedies), self.model_with(remedies)
+    def _engine(self, changes: Sequence[BuildChange], held_out: Sequence[int]) -> Engine:
+        build, hosted, model = self.build(changes, held_out), host_nodes(changes), self.model_with(changes)
         if build == self.model_with([]).build and not hosted and (shipped := self.case.simulator):
             return lambda fed: model.infer(shipped, fed)
         if self._live is None or self._live[0] != (build, hosted):
             if hosted:
-                exact = [name for remedy in remedies for name in remedy.exact_tensors]
+                exact = [name for change in changes for name in change.exact_tensors]
                 split = SplitModel(self.free_worker(), self.graph, hosted, build, self.seen_calibration(build), exact)
                 self._live = (build, hosted), lambda fed: split(model.seen(fed))
             else:
@@ -214,19 +214,19 @@ class BuildExperiments:
         return file
 
 
-def host_nodes(remedies: Iterable[BuildChange]) -> set[str]:
-    return {key for remedy in remedies for key in remedy.host_nodes}
+def host_nodes(changes: Iterable[BuildChange]) -> set[str]:
+    return {key for change in changes for key in change.host_nodes}
 
 
 def _for_calibration(port: Port, array: np.ndarray) -> np.ndarray:
     return resampled(port.denormalise(array), port.shape)
 
 
-def _output_order(remedies: Iterable[BuildChange]) -> Sequence[int]:
-    return next((remedy.output_order for remedy in remedies if remedy.output_order), ())
+def _output_order(changes: Iterable[BuildChange]) -> Sequence[int]:
+    return next((change.output_order for change in changes if change.output_order), ())
 
 
-def _edited(row: Arrays, remedies: Iterable[BuildChange]) -> Arrays:
-    for remedy in remedies:
-        row = remedy.calibration(row) if remedy.calibration else row
+def _edited(row: Arrays, changes: Iterable[BuildChange]) -> Arrays:
+    for change in changes:
+        row = change.calibration(row) if change.calibration else row
     return row

@@ -18,24 +18,24 @@ from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading, is_r
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 
 
-def feed_remedies(
+def feed_changes(
     ports: Sequence[Port], inputs: Sequence[Arrays], fed: Sequence[Arrays], *, slack: float = 1e-5
 ) -> list[BuildChange]:
-    """Return a remedy for each fault that the fed arrays show, in the order in which they must be applied.
+    """Return a change for each fault that the fed arrays show, in the order in which they must be applied.
 
     Args:
         slack: The relative error up to which what the graph sees counts as the sample itself.
     """
     reading = FeedReading(ports, inputs, fed)
     raws, rights, fits = reading.raws, reading.rights, reading.fits
-    remedies = []
+    changes = []
 
     def add(cause: Cause, slots: Sequence[int], evidence: str, method: str, edit: Callable) -> None:
         def on_slots(raw: Arrays) -> list[np.ndarray]:
             return [edit(slot, array) if slot in slots else array for slot, array in enumerate(raw)]
 
         if slots:
-            remedies.append(
+            changes.append(
                 BuildChange(cause, ', '.join(ports[slot].name for slot in slots), evidence, method, on_slots)
             )
 
@@ -60,7 +60,7 @@ def feed_remedies(
     add(causes.InputLayout(), laid, evidence, 'Fed the same values in the right layout.', lay_out)
     if laid and all(_is_in_graph_order(ports[slot], fits[slot]) for slot in laid):
         advice = "Pass the same array with data_format='nchw', which hands it to the graph as it is."
-        remedies[-1] = replace(remedies[-1], advice=advice)
+        changes[-1] = replace(changes[-1], advice=advice)
     scaled = {slot: fit for slot, fit in fits.items() if is_rescaled(fit, rights[fit.source])}
     for cause, twice in ((causes.InputNormalizedTwice(), True), (causes.InputNotNormalized(), False)):
         slots = [slot for slot, fit in scaled.items() if _shrinks(fit) == twice]
@@ -69,15 +69,15 @@ def feed_remedies(
     flipped = [slot for slot, fit in fits.items() if fit.flipped]
     evidence = 'The first fed channel holds the values of the last one that the ONNX model takes.'
     add(causes.InputChannelOrder(), flipped, evidence, 'Fed the same arrays with their channels reversed.', flip)
-    remedies += _order_remedy(ports, fits)
-    return remedies + _remainder(ports, inputs, fed, reading, slack)
+    changes += _order_change(ports, fits)
+    return changes + _remainder(ports, inputs, fed, reading, slack)
 
 
-def edited_feed(ports: Sequence[Port], remedies: Sequence[BuildChange], fed: Arrays) -> list[np.ndarray]:
-    """Return what the application would pass for one sample with these remedies, which apply in their order."""
+def edited_feed(ports: Sequence[Port], changes: Sequence[BuildChange], fed: Arrays) -> list[np.ndarray]:
+    """Return what the application would pass for one sample with these changes, which apply in their order."""
     raw = [port.read(array) for port, array in zip(ports, fed)]
-    for remedy in remedies:
-        raw = remedy.feed(raw) if remedy.feed else raw
+    for change in changes:
+        raw = change.feed(raw) if change.feed else raw
     return [port.feed(array.reshape(port.shape)) for port, array in zip(ports, raw)]
 
 
@@ -102,7 +102,7 @@ def _ranges(port: Port, raws: Arrays, rights: Arrays) -> str:
     return f'{port.name} is fed {value_range(raws)}, where the model needs {value_range(rights)}.'
 
 
-def _order_remedy(ports: Sequence[Port], fits: dict[int, Fit]) -> list[BuildChange]:
+def _order_change(ports: Sequence[Port], fits: dict[int, Fit]) -> list[BuildChange]:
     moved = {fit.source: slot for slot, fit in fits.items() if fit.source != slot}
     if not moved:
         return []
@@ -120,7 +120,7 @@ def _order_remedy(ports: Sequence[Port], fits: dict[int, Fit]) -> list[BuildChan
 def _remainder(
     ports: Sequence[Port], inputs: Sequence[Arrays], fed: Sequence[Arrays], reading: FeedReading, slack: float
 ) -> list[BuildChange]:
-    """Return a remedy that feeds the right arrays outright, for what no change of the fed ones can put right."""
+    """Return a change that feeds the right arrays outright, for what no change of the fed ones can put right."""
     fits, raws = reading.fits, reading.raws
     differing = [
         slot
@@ -148,10 +148,10 @@ def _truncates_inputs(port: Port, slot: int, inputs: Sequence[Arrays], fed: Sequ
     )
 
 
-def output_order_remedy(
+def output_order_change(
     reference: Sequence[Arrays], outputs: Sequence[Arrays], names: Sequence[str]
 ) -> BuildChange | None:
-    """Return the remedy for outputs that match the reference's far better in another order."""
+    """Return the change for outputs that match the reference's far better in another order."""
     found = find_reordering(reference, outputs, names)
     if found is None:
         return None

@@ -29,7 +29,7 @@ class FloatSearch:
     """Moves suspect nodes to the host, cause by cause, until the simulator agrees with ONNX Runtime.
 
     Args:
-        base: The remedies that every run has: those of the feed, and for an int8 model the switch to fp16.
+        base: The changes that every run has: those of the feed, and for an int8 model the switch to fp16.
     """
 
     def __init__(self, experiments: BuildExperiments, base: Sequence[BuildChange]):
@@ -43,7 +43,7 @@ class FloatSearch:
         self._failing: dict[str, tuple[list[str], float] | None] = {}
 
     def run(self) -> list[BuildChange]:
-        """Return a remedy for each cause that may be at work. The caller finds out which are needed."""
+        """Return a change for each cause that may be at work. The caller finds out which are needed."""
         experiments = self._experiments
         for cause in (Fp16Overflow, Fp16Underflow, Fp16Cancellation):
             sites = [site for site in self._scanned if site.cause is cause and not site.inside]
@@ -53,7 +53,7 @@ class FloatSearch:
             found: list[Site] = []
             if not self._passes():
                 with experiments.attempt('The layer trace'):
-                    found = self._traced_sites(trace_layers(experiments, [*self._base, *self._remedies()]))
+                    found = self._traced_sites(trace_layers(experiments, [*self._base, *self._changes()]))
             if not found:
                 break
             for site in found:
@@ -64,18 +64,18 @@ class FloatSearch:
         if self._passes():
             for chosen in reversed(list(self._chosen)):
                 self._drop_harmless(chosen)
-        return self._remedies()
+        return self._changes()
 
     def signs(self) -> list[BuildChange]:
         """Return what the scan alone speaks for, before any build."""
         overflows = tuple(site for site in self._scanned if site.cause is Fp16Overflow and not site.inside)
-        return [self._remedy(overflows)] if overflows else []
+        return [self._change(overflows)] if overflows else []
 
-    def rivals(self, remedy: BuildChange) -> list[str]:
+    def rivals(self, change: BuildChange) -> list[str]:
         """Name what else would explain an operator's error. It must be wrong alone, on values that fp16 holds."""
-        if not isinstance(remedy.cause, OperatorMismatch):
+        if not isinstance(change.cause, OperatorMismatch):
             return []
-        key, graph = remedy.tensor, self._experiments.graph
+        key, graph = change.tensor, self._experiments.graph
         with self._experiments.attempt('The build of one operator'):
             failing = self._smallest_failing(key)
             if failing is None or failing[0] != [key]:
@@ -89,10 +89,10 @@ class FloatSearch:
                 return write_reproducer(self._experiments, self._base, failing[0], self._values[site.key])
         return None
 
-    def _remedies(self) -> list[BuildChange]:
-        return [self._remedy(tuple(sites)) for sites in self._chosen.values() if sites]
+    def _changes(self) -> list[BuildChange]:
+        return [self._change(tuple(sites)) for sites in self._chosen.values() if sites]
 
-    def _remedy(self, sites: tuple[Site, ...]) -> BuildChange:
+    def _change(self, sites: tuple[Site, ...]) -> BuildChange:
         if sites not in self._made:
             first, nodes = sites[0], frozenset().union(*(site.nodes for site in sites))
             more = f' The same may happen at {plural(len(sites) - 1, "later node")}.' if sites[1:] else ''
@@ -104,18 +104,18 @@ class FloatSearch:
         return self._made[sites]
 
     def _passes(self) -> bool:
-        return self._experiments.judge([*self._base, *self._remedies()]).passes
+        return self._experiments.judge([*self._base, *self._changes()]).passes
 
     def _emulation_fails(self) -> bool:
         experiments = self._experiments
         with experiments.attempt('The fp16 emulation'):
             return not experiments.case.judge(
-                emulate(experiments.graph, experiments.case.inputs, host_nodes(self._remedies()))
+                emulate(experiments.graph, experiments.case.inputs, host_nodes(self._changes()))
             ).passes
         return True
 
     def _traced_sites(self, trace: Trace) -> list[Site]:
-        experiments, hosted = self._experiments, host_nodes(self._remedies())
+        experiments, hosted = self._experiments, host_nodes(self._changes())
         keys = [experiments.graph.producer[name] for name in trace.simulated if trace.own(name) > OWN_ERROR_LIMIT]
         outputs = [name for name in experiments.graph.outputs if name in trace.simulated]
         if not keys and not hosted and all(trace.accumulated(name) <= OWN_ERROR_LIMIT for name in outputs):

@@ -28,9 +28,9 @@ _OUTSIDE = 0.1
 
 @dataclass(frozen=True)
 class NormalisationFault:
-    """The remedy, and the build with the right mean and std."""
+    """The change, and the build with the right mean and std."""
 
-    remedy: BuildChange
+    change: BuildChange
     corrected: RknnModel
 
     def applied_to(self, case: BuildCase, scratch: Path) -> BuildCase:
@@ -64,7 +64,7 @@ def normalisation_fault(model: RknnModel, inputs: Sequence[Arrays], fed: Sequenc
         for slot, port in wanted.items()
     )
     is_set = any(model.ports[slot].normalises or model.takes_pixels(slot) for slot in wanted)
-    remedy = BuildChange(
+    change = BuildChange(
         InputMeanStd() if is_set else InputNotNormalized(),
         ', '.join(port.name for port in wanted.values()),
         evidence,
@@ -72,7 +72,7 @@ def normalisation_fault(model: RknnModel, inputs: Sequence[Arrays], fed: Sequenc
         corrects_settings=True,
         advice=_advice(model.build.config, config),
     )
-    return NormalisationFault(remedy, RknnModel(model.build.with_config(**config)).at(inputs[0]))
+    return NormalisationFault(change, RknnModel(model.build.with_config(**config)).at(inputs[0]))
 
 
 def recalibrated(corrected: RknnModel, shipped: RknnModel, inputs: Sequence[Arrays], scratch: Path) -> RknnBuild:

@@ -33,18 +33,18 @@ def first_true(count: int, holds: Callable[[int], bool]) -> int:
 
 
 def part_error(
-    experiments: BuildExperiments, remedies: Sequence[BuildChange], keys: Collection[str], values: Values
+    experiments: BuildExperiments, changes: Sequence[BuildChange], keys: Collection[str], values: Values
 ) -> float:
     """Build some nodes alone, and return their error on the correct inputs."""
     entering, leaving = experiments.graph.boundary(keys)
     results = SimulatedPart(
-        experiments.free_worker(), experiments.graph, entering, leaving, experiments.build(remedies)
+        experiments.free_worker(), experiments.graph, entering, leaving, experiments.build(changes)
     )(values)
     return max(relative_l2(values[name], array) for name, array in results.items())
 
 
 def bisect_graph(
-    experiments: BuildExperiments, remedies: Sequence[BuildChange], values: Values, limit: float
+    experiments: BuildExperiments, changes: Sequence[BuildChange], values: Values, limit: float
 ) -> str | None:
     """Return the node with which the start of the graph begins to fail.
 
@@ -53,19 +53,19 @@ def bisect_graph(
     keys = list(experiments.graph.nodes)
 
     def fails(position: int) -> bool:
-        return part_error(experiments, remedies, keys[: position + 1], values) > limit
+        return part_error(experiments, changes, keys[: position + 1], values) > limit
 
     position = first_true(len(keys), fails)
     return keys[position] if fails(position) else None
 
 
 def smallest_failing(
-    experiments: BuildExperiments, remedies: Sequence[BuildChange], key: str, values: Values
+    experiments: BuildExperiments, changes: Sequence[BuildChange], key: str, values: Values
 ) -> tuple[list[str], float] | None:
     """Return the fewest nodes up to ``key`` that still fail on correct inputs, and their error."""
     graph, keys = experiments.graph, [key]
     position = {name: index for index, name in enumerate(graph.nodes)}
-    while (error := part_error(experiments, remedies, keys, values)) <= OWN_ERROR_LIMIT:
+    while (error := part_error(experiments, changes, keys, values)) <= OWN_ERROR_LIMIT:
         earlier = [graph.producer[name] for name in graph.boundary(keys)[0] if name in graph.producer]
         if not earlier or len(keys) == _LARGEST_REPRODUCER:
             return None
@@ -74,7 +74,7 @@ def smallest_failing(
 
 
 def write_reproducer(
-    experiments: BuildExperiments, remedies: Sequence[BuildChange], keys: Collection[str], values: Values
+    experiments: BuildExperiments, changes: Sequence[BuildChange], keys: Collection[str], values: Values
 ) -> Path:
     """Return an archive of the failing nodes with their inputs, the right outputs and a script that runs them."""
     folder = experiments.scratch / 'reproducer'
@@ -83,7 +83,7 @@ def write_reproducer(
     onnx.save(experiments.graph.part(entering, leaving), folder / 'model.onnx')
     np.savez_compressed(folder / 'inputs.npz', *(values[name] for name in entering))
     np.savez_compressed(folder / 'expected.npz', *(values[name] for name in leaving))
-    settings = {'config': part_config(experiments.build(remedies)), 'max_relative_l2': OWN_ERROR_LIMIT}
+    settings = {'config': part_config(experiments.build(changes)), 'max_relative_l2': OWN_ERROR_LIMIT}
     write_text(folder / 'settings.json', json.dumps(settings, indent=2) + '\n')
     shutil.copyfile(_SCRIPT, folder / _SCRIPT.name)
     return Path(shutil.make_archive(str(folder), 'zip', folder.parent, folder.name))

@@ -25,8 +25,8 @@ _UNLIKE = 16
 _SAMPLES_TO_SCAN = 8
 
 
-def shared_scale_remedy(experiments: BuildExperiments) -> BuildChange | None:
-    """Return the remedy for tensors that join, or hand out, values of unlike range."""
+def shared_scale_change(experiments: BuildExperiments) -> BuildChange | None:
+    """Return the change for tensors that join, or hand out, values of unlike range."""
     graph = experiments.graph
     peaks = unlike_tensors(graph, experiments.case.inputs)
     tensors = [name for name in graph.producer if name in peaks]

@@ -15,13 +15,13 @@ from mmdeploy_parity.results.explanation import Attachment, Finding
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.diffuse import diffuse_error, has_untestable_calibration, in_fp16
 from mmdeploy_parity.runtimes.rknn.explain.experiments import IN_FP16, NOT_RUN, BuildExperiments
-from mmdeploy_parity.runtimes.rknn.explain.feed import feed_remedies, output_order_remedy
+from mmdeploy_parity.runtimes.rknn.explain.feed import feed_changes, output_order_change
 from mmdeploy_parity.runtimes.rknn.explain.float_search import FloatSearch
 from mmdeploy_parity.runtimes.rknn.explain.int8_search import enough_alone, int8_suspects, search_int8
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fault
-from mmdeploy_parity.runtimes.rknn.explain.proof import contrast_for, needed, remedy_finding
+from mmdeploy_parity.runtimes.rknn.explain.proof import change_finding, contrast_for, needed
 from mmdeploy_parity.runtimes.rknn.explain.sensitive import emulated_layer_errors
-from mmdeploy_parity.runtimes.rknn.explain.ties import tie_remedy
+from mmdeploy_parity.runtimes.rknn.explain.ties import tie_change
 from mmdeploy_parity.runtimes.rknn.explain.trace import layer_errors, trace_layers
 
 _CALL = 'faults of the call'
@@ -46,7 +46,7 @@ def explain_case(case: BuildCase, search: Search, python: Path | None = None) ->
         case = fault.applied_to(case, search.scratch)
     with closing(BuildExperiments(case, search.scratch, python, search.progress)) as experiments:
         try:
-            return _BuildSearch(experiments, search).run([fault.remedy] if fault else [])
+            return _BuildSearch(experiments, search).run([fault.change] if fault else [])
         finally:
             search.explanation.notes += experiments.notes
 
@@ -68,19 +68,19 @@ class _BuildSearch:
         experiments, result, progress = self._experiments, self.result, self._search.progress
         of_build = [_SIGNS, _FLOATS, _INT8] if experiments.model.build.quantises else [_FLOATS]
         progress.plan(_CALL, *of_build, _TRACE)
-        call = self._call_remedies(of_settings)
-        for remedy in call:
-            self._report(call, remedy)
+        call = self._call_changes(of_settings)
+        for change in call:
+            self._report(call, change)
         progress.plan(*of_build, _TRACE)
-        remedies, alternatives = self._build_remedies(call)
+        changes, alternatives = self._build_changes(call)
         progress.plan(_PROOF, _TRACE)
-        proven = self._prove_all(call, remedies, alternatives)
-        accepted = [remedy for remedy in proven if remedy.id in self._search.accept]
-        proven = [remedy for remedy in proven if remedy not in alternatives]
+        proven = self._prove_all(call, changes, alternatives)
+        accepted = [change for change in proven if change.id in self._search.accept]
+        proven = [change for change in proven if change not in alternatives]
         remainder = experiments.judge(proven)
         result.unexplained = not remainder.passes
         if result.unexplained and experiments.model.build.quantises:
-            accepted = self._name_what_is_left(proven, [*call, *remedies], accepted)
+            accepted = self._name_what_is_left(proven, [*call, *changes], accepted)
         if result.unexplained and proven and remainder is not NOT_RUN:
             result.notes.append(f'With these causes undone, a gap remains: {describe_gap(remainder.summary)}.')
         outputs = experiments.outputs(accepted) if accepted else None
@@ -91,32 +91,32 @@ class _BuildSearch:
         progress.plan(_TRACE)
         if not (experiments.judge(call).passes or experiments.model.is_prequantised):
             with experiments.attempt('The layer trace'):
-                faulty = {remedy.tensor for remedy in proven}
+                faulty = {change.tensor for change in proven}
                 result.layers = [] if has_operator else emulated_layer_errors(experiments, call, faulty)
                 result.layers = result.layers or layer_errors(experiments, trace_layers(experiments, call), faulty)
         return outputs
 
     def find_faulty_operators(self) -> None:
         base = [IN_FP16] if self._experiments.model.build.quantises else []
-        remedies = [*base, *self._float_remedies(base)]
-        for remedy in remedies:
-            if remedy.family == 'operator':
-                self._report(remedies, remedy)
+        changes = [*base, *self._float_changes(base)]
+        for change in changes:
+            if change.family == 'operator':
+                self._report(changes, change)
 
-    def _call_remedies(self, of_settings: list[BuildChange]) -> list[BuildChange]:
+    def _call_changes(self, of_settings: list[BuildChange]) -> list[BuildChange]:
         experiments = self._experiments
-        remedies = [
+        changes = [
             *of_settings,
-            *feed_remedies(experiments.model.ports, experiments.case.inputs, experiments.case.fed),
+            *feed_changes(experiments.model.ports, experiments.case.inputs, experiments.case.fed),
         ]
-        self._suspect(remedies)
+        self._suspect(changes)
         if len(experiments.graph.outputs) > 1:
-            outputs = experiments.outputs(remedies)
-            remedies += filter(None, [output_order_remedy(experiments.reference, outputs, experiments.graph.outputs)])
-        return remedies
+            outputs = experiments.outputs(changes)
+            changes += filter(None, [output_order_change(experiments.reference, outputs, experiments.graph.outputs)])
+        return changes
 
-    def _build_remedies(self, call: list[BuildChange]) -> tuple[list[BuildChange], list[BuildChange]]:
-        """Return the remedies of the build that together come nearest to a pass, and those that would do instead."""
+    def _build_changes(self, call: list[BuildChange]) -> tuple[list[BuildChange], list[BuildChange]]:
+        """Return the changes of the build that together come nearest to a pass, and those that would do instead."""
         experiments, progress = self._experiments, self._search.progress
         if experiments.judge(call).passes:
             return [], []
@@ -124,27 +124,27 @@ class _BuildSearch:
             experiments.note('The graph brings its own int8 scales, so only faults of the call were sought.')
             return [], []
         if not experiments.model.build.quantises:
-            ties = self._tie_remedies(call)
-            return [*ties, *self._float_remedies([*call, *ties])], []
+            ties = self._tie_changes(call)
+            return [*ties, *self._float_changes([*call, *ties])], []
         suspects = int8_suspects(experiments)
         self._suspect(suspects)
         if enough := enough_alone(experiments, call, suspects):
             return enough[:1], enough[1:]
         progress.plan(_FLOATS, _INT8, _TRACE)
         # The limits of fp16 are no faults of an int8 model, but a faulty operator is.
-        operators = [remedy for remedy in self._float_remedies([*call, IN_FP16]) if remedy.family == 'operator']
+        operators = [change for change in self._float_changes([*call, IN_FP16]) if change.family == 'operator']
         if experiments.judge([*call, *operators]).passes:
             return operators, []
         progress.plan(_INT8, _TRACE)
         found, alternatives = search_int8(experiments, [*call, *operators], suspects)
         return [*operators, *found], alternatives
 
-    def _tie_remedies(self, base: list[BuildChange]) -> list[BuildChange]:
+    def _tie_changes(self, base: list[BuildChange]) -> list[BuildChange]:
         with self._experiments.attempt('The search for near ties'):
-            return list(filter(None, [tie_remedy(self._experiments, base)]))
+            return list(filter(None, [tie_change(self._experiments, base)]))
         return []
 
-    def _float_remedies(self, base: list[BuildChange]) -> list[BuildChange]:
+    def _float_changes(self, base: list[BuildChange]) -> list[BuildChange]:
         if not self._experiments.judge(base).fails:
             return []
         self._floats = FloatSearch(self._experiments, base)
@@ -155,38 +155,38 @@ class _BuildSearch:
     def _prove_all(
         self, call: list[BuildChange], of_build: list[BuildChange], alternatives: list[BuildChange]
     ) -> list[BuildChange]:
-        """Put the final findings in the place of those saved so far, and return the remedies whose cause is proven."""
+        """Put the final findings in the place of those saved so far, and return the changes whose cause is proven."""
         experiments = self._experiments
-        remedies = needed(experiments, [*call, *of_build])
-        named = [remedy for remedy in remedies if remedy.cause]
+        changes = needed(experiments, [*call, *of_build])
+        named = [change for change in changes if change.cause]
         if experiments.judge(named).passes:
-            remedies = named
-        hosted = [remedy for remedy in remedies if remedy.host_nodes]
-        trials = [(remedies, remedy) for remedy in remedies]
-        trials += [([*call, *hosted, remedy], remedy) for remedy in alternatives]
+            changes = named
+        hosted = [change for change in changes if change.host_nodes]
+        trials = [(changes, change) for change in changes]
+        trials += [([*call, *hosted, change], change) for change in alternatives]
         findings = [self._report(*trial) for trial in trials]
         self.result.findings = list(filter(None, findings))
-        return [remedy for (_, remedy), found in zip(trials, findings) if found and found.status != 'suspected']
+        return [change for (_, change), found in zip(trials, findings) if found and found.status != 'suspected']
 
-    def _suspect(self, remedies: Sequence[BuildChange]) -> None:
+    def _suspect(self, changes: Sequence[BuildChange]) -> None:
         """Save the signs, which are all that the user gets if the search is stopped before their experiments."""
-        for remedy in remedies:
-            if remedy.cause:
-                self._keep(remedy.finding('suspected', 'No experiment has tested this yet.'))
+        for change in changes:
+            if change.cause:
+                self._keep(change.finding('suspected', 'No experiment has tested this yet.'))
         self._search.save()
 
-    def _report(self, remedies: Sequence[BuildChange], remedy: BuildChange) -> Finding | None:
-        """Run a remedy's experiment, and save its finding."""
-        contrast = contrast_for(self._experiments, remedies, remedy)
+    def _report(self, changes: Sequence[BuildChange], change: BuildChange) -> Finding | None:
+        """Run a change's experiment, and save its finding."""
+        contrast = contrast_for(self._experiments, changes, change)
         has_effect = contrast is not None and contrast.shows_effect
-        if remedy.cause is None:
+        if change.cause is None:
             if has_effect:
-                self._experiments.note(remedy.evidence)
+                self._experiments.note(change.evidence)
             return None
-        if remedy.cause.sign == 'weak' and not has_effect:
+        if change.cause.sign == 'weak' and not has_effect:
             return None
-        rivals = self._floats.rivals(remedy) if self._floats else []
-        finding = remedy_finding(remedy, contrast, self._search.accept, rivals)
+        rivals = self._floats.rivals(change) if self._floats else []
+        finding = change_finding(change, contrast, self._search.accept, rivals)
         self._keep(finding)
         self._search.save()
         return finding
@@ -197,14 +197,14 @@ class _BuildSearch:
     def _name_what_is_left(
         self, proven: list[BuildChange], tried: list[BuildChange], accepted: list[BuildChange]
     ) -> list[BuildChange]:
-        """Account for an int8 gap that no specific cause closes, and return the remedies that are accepted then."""
+        """Account for an int8 gap that no specific cause closes, and return the changes that are accepted then."""
         experiments, result = self._experiments, self.result
         if has_untestable_calibration(experiments):
             evidence = 'There is very little calibration data. A proof takes two test samples or more.'
             where = ', '.join(experiments.model.input_names)
             self._keep(CalibrationTooSmall().finding('suspected', where, evidence=evidence))
         # A build in fp16 would also set aside the int8 faults that the user has not accepted.
-        hides_others = any(remedy not in in_fp16(proven) for remedy in proven if remedy not in accepted)
+        hides_others = any(change not in in_fp16(proven) for change in proven if change not in accepted)
         finding = diffuse_error(experiments, proven, tried, () if hides_others else self._search.accept)
         if finding is None:
             return accepted

@@ -29,8 +29,8 @@ _SAMPLES_TO_RANK = 8
 _NAMED = 3
 
 
-def ranked_remedies(experiments: BuildExperiments, layers: Layers, base: Sequence[BuildChange]) -> list[BuildChange]:
-    """Return remedies from the emulation's ranking of the body, if it can run the graph."""
+def ranked_changes(experiments: BuildExperiments, layers: Layers, base: Sequence[BuildChange]) -> list[BuildChange]:
+    """Return changes from the emulation's ranking of the body, if it can run the graph."""
     build = experiments.build(base)
     samples = _calibration(experiments, build)
     try:
@@ -47,7 +47,7 @@ def ranked_remedies(experiments: BuildExperiments, layers: Layers, base: Sequenc
     in_int8 = {
         name: size for name, size in errors.items() if not set(layers.tensors_of(layers.around(name))) <= in_fp16
     }
-    return list(_remedies(experiments, layers, in_int8))
+    return list(_changes(experiments, layers, in_int8))
 
 
 def _calibration(experiments: BuildExperiments, build: RknnBuild) -> Sequence[Arrays]:
@@ -76,14 +76,14 @@ def emulated_layer_errors(
     return rows
 
 
-def traced_remedies(experiments: BuildExperiments, layers: Layers, base: Sequence[BuildChange]) -> list[BuildChange]:
-    """Return remedies from a trace in the simulator, which takes a build and serves any graph."""
+def traced_changes(experiments: BuildExperiments, layers: Layers, base: Sequence[BuildChange]) -> list[BuildChange]:
+    """Return changes from a trace in the simulator, which takes a build and serves any graph."""
     effects = output_effects(experiments.graph, trace_layers(experiments, base))
-    return list(_remedies(experiments, layers, {name: min(effect, 1e6) ** 2 for name, effect in effects.items()}))
+    return list(_changes(experiments, layers, {name: min(effect, 1e6) ** 2 for name, effect in effects.items()}))
 
 
-def _remedies(experiments: BuildExperiments, layers: Layers, errors: Mapping[str, float]) -> Iterator[BuildChange]:
-    """Yield a remedy for the worst layers, and one for as many as are still a few. ``errors`` are squared."""
+def _changes(experiments: BuildExperiments, layers: Layers, errors: Mapping[str, float]) -> Iterator[BuildChange]:
+    """Yield a change for the worst layers, and one for as many as are still a few. ``errors`` are squared."""
     few = sorted(errors, key=lambda name: -errors[name])[: min(_FEW_LAYERS, max(2, len(errors) // 3))]
     sums = np.cumsum([errors[name] for name in few])
     if not sums.any():

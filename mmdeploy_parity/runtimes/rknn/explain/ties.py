@@ -19,8 +19,8 @@ _DEFAULT_AXES = {'TopK': -1, 'ArgMax': 0, 'ArgMin': 0}
 _NEAR = 1e-2
 
 
-def tie_remedy(experiments: BuildExperiments, base: Sequence[BuildChange]) -> BuildChange | None:
-    """Return the remedy for the selections in which the simulator picks others, but never one that is clearly worse.
+def tie_change(experiments: BuildExperiments, base: Sequence[BuildChange]) -> BuildChange | None:
+    """Return the change for the selections in which the simulator picks others, but never one that is clearly worse.
 
     Handing on the right picks would also hide a faulty selection, or wrong values before it. Those pick worse.
     """

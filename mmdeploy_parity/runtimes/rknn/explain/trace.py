@@ -63,27 +63,27 @@ class Trace:
         )
 
 
-def worst_sample(experiments: BuildExperiments, remedies: Sequence[BuildChange]) -> Arrays:
-    pairs = zip(experiments.reference, experiments.outputs(remedies))
+def worst_sample(experiments: BuildExperiments, changes: Sequence[BuildChange]) -> Arrays:
+    pairs = zip(experiments.reference, experiments.outputs(changes))
     errors = [worst_error(summarise_tensors([ours], [theirs], experiments.graph.outputs)) for ours, theirs in pairs]
     return experiments.case.inputs[int(np.argmax(errors))]
 
 
-def trace_layers(experiments: BuildExperiments, remedies: Sequence[BuildChange]) -> Trace:
-    """Trace the worst sample through the build with these remedies. Nodes on the host hand on their exact values."""
-    key = frozenset(remedies)
+def trace_layers(experiments: BuildExperiments, changes: Sequence[BuildChange]) -> Trace:
+    """Trace the worst sample through the build with these changes. Nodes on the host hand on their exact values."""
+    key = frozenset(changes)
     if key not in experiments.last_trace:
         # A build that hangs the toolkit would hang it again.
         experiments.last_trace = {key: None}
-        experiments.last_trace = {key: _trace(experiments, remedies)}
+        experiments.last_trace = {key: _trace(experiments, changes)}
     if (trace := experiments.last_trace[key]) is None:
         raise ToolkitError('The toolkit cannot build this model with its inner tensors exposed.')
     return trace
 
 
-def _trace(experiments: BuildExperiments, remedies: Sequence[BuildChange]) -> Trace:
-    graph, build, hosted = experiments.graph, experiments.build(remedies), host_nodes(remedies)
-    sample = worst_sample(experiments, remedies)
+def _trace(experiments: BuildExperiments, changes: Sequence[BuildChange]) -> Trace:
+    graph, build, hosted = experiments.graph, experiments.build(changes), host_nodes(changes)
+    sample = worst_sample(experiments, changes)
     expected = graph.values(sample)
     traced = [
         name for name, key in graph.producer.items() if key not in hosted and _is_traced(graph, name, build.quantises)

@@ -16,7 +16,7 @@ from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.general import OperatorMismatch
 from mmdeploy_parity.repair.extents import Baseline
 from mmdeploy_parity.repair.fp16.repair import repair_fp16
-from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_remedies, more_calibration
+from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_changes, more_calibration
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
@@ -79,21 +79,21 @@ class BuildEditor:
         return self._made[key]
 
     @cached_property
-    def _calibration_remedies(self) -> list[BuildChange]:
+    def _calibration_changes(self) -> list[BuildChange]:
         if not self._case.model.build.quantises:
             return []
-        corrections = [remedy for remedy in calibration_remedies(self._case) if remedy.calibration]
+        corrections = [change for change in calibration_changes(self._case) if change.calibration]
         added = replace(more_calibration(self._case), method='Added the samples that were not held out to calibration.')
         return [*corrections, added]
 
     def _recalibrate(self, cause_ids: Collection[str]) -> EditedBuild:
-        remedies = [remedy for remedy in self._calibration_remedies if remedy.id in cause_ids]
-        if not remedies:
+        changes = [change for change in self._calibration_changes if change.id in cause_ids]
+        if not changes:
             return EditedBuild(self._case.model.build)
         with closing(BuildExperiments(self._case, self._scratch)) as experiments:
-            build = experiments.build(remedies, held_out=())
-        is_fitted = any(remedy.adds_calibration for remedy in remedies)
-        return EditedBuild(build, [remedy.method for remedy in remedies], is_fitted=is_fitted)
+            build = experiments.build(changes, held_out=())
+        is_fitted = any(change.adds_calibration for change in changes)
+        return EditedBuild(build, [change.method for change in changes], is_fitted=is_fitted)
 
     def _edit_graph(
         self, edited_build: EditedBuild, cause_ids: Collection[str], without: Collection[str]
