@@ -79,30 +79,33 @@ class CauseSearch:
             self._search(self._own, partial(evidence.converted.model.seek_hidden_faults, evidence, source))
 
     def _split_at(self, source: ModelResults) -> None:
+        """Explain the gap in two parts: what the source model had already, and what the last step adds."""
         evidence, model = self._evidence, self._evidence.converted.model
         own_gap = evidence.judge(source.predictions, evidence.converted.predictions)
         departs = own_gap.fails or own_gap.leans_to_fail
-        if source.predictions is evidence.reference:
-            starts_before = False
-        else:
-            starts_before = not departs or evidence.judge(evidence.reference, source.predictions).fails
-        self._before.unexplained = starts_before
-        self._own.unexplained = departs or not starts_before
+        starts_before = self._starts_before(source, departs=departs)
+        explains_own = departs or not starts_before
+        self._before.unexplained, self._own.unexplained = starts_before, explains_own
         if source.model.is_onnx_export and evidence.task.has_ladder:
             self._own.ladder = [LadderStep(step=model.runtime, differs=departs, gap=own_gap.summary)]
-        elif source.model.is_onnx_export and starts_before and not departs:
+        elif source.model.is_onnx_export and not explains_own:
             self._own.notes = [f'{model.runtime} agrees with the ONNX model, so the gap starts before this step.']
-        explains_own = self._own.unexplained
         # Only a program's own explanation shows which of the wrapper's causes it shares.
         if explains_own and model.processes_images:
-            self._search(self._own, lambda search: model.explain(evidence, source, search))
+            self._search(self._own, partial(model.explain, evidence, source))
         if starts_before:
             self._explain_source(source)
-        if starts_before and departs:
-            # The source's outputs, put right, can stand only for a model that agrees with them.
-            self._before = model.inherited(replace(self._before, accepted_converted=None))
+            if departs:  # The source's outputs, put right, can stand only for a model that agrees with them.
+                self._before = model.inherited(replace(self._before, accepted_converted=None))
         if explains_own and not model.processes_images:
-            self._search(self._own, lambda search: model.explain(evidence, source, search))
+            self._search(self._own, partial(model.explain, evidence, source))
+
+    def _starts_before(self, source: ModelResults, *, departs: bool) -> bool:
+        """Whether the source model has a gap too. It must have one if the last step adds none."""
+        evidence = self._evidence
+        if source.predictions is evidence.reference:
+            return False
+        return not departs or evidence.judge(evidence.reference, source.predictions).fails
 
     def _explain_source(self, source: ModelResults) -> None:
         earlier = self._earlier_explanation(source)

@@ -45,13 +45,8 @@ def conclude(
         awaited: The accepted causes that only an experiment can find, while the search for them has not finished.
     """
     explanation = explanation or Explanation(unexplained=judgement.fails or failure is not None)
-    on_outputs = Limit(verdict=judgement.verdict, reason=judgement.reason)
-    if awaited and judgement.fails:
-        open_question = f'Whether the accepted {", ".join(awaited)} accounts for that has not been established.'
-        on_outputs = Limit(verdict='inconclusive', reason=f'{judgement.reason} {open_question}')
     on_labels = _judge_by_labels(stage, explanation)
-    if judgement.lacks_only_samples and on_labels and all(limit.verdict == 'pass' for limit in on_labels):
-        on_outputs = on_labels[0]
+    on_outputs = _judge_by_outputs(judgement, on_labels, awaited)
     failures = [failure] if failure else []
     others = [*limits, *_map_gate(stage), *on_labels, *_own_metric_gate(stage, explanation)]
 
@@ -75,8 +70,20 @@ def conclude(
     result.ladder = [step.model_copy(deep=True) for step in explanation.ladder]
     result.layers = list(explanation.layers)
     result.attachments = [*stage.attachments, *explanation.attachments]
-    result.notes = [*stage.notes, *summary_notes(result), *explanation.notes]
+    result.asks_for_task = judgement.asks_for_task and deciding is on_outputs
+    result.summary_notes = summary_notes(result)
+    result.notes = [*stage.notes, *result.summary_notes, *explanation.notes]
     return result
+
+
+def _judge_by_outputs(judgement: Judgement, on_labels: Sequence[Limit], awaited: Sequence[str]) -> Limit:
+    """Return the verdict on the outputs. mAP can stand in for more samples, and an awaited cause defers a failure."""
+    if judgement.lacks_only_samples and {limit.verdict for limit in on_labels} == {'pass'}:
+        return on_labels[0]
+    if awaited and judgement.fails:
+        open_question = f'Whether the accepted {", ".join(awaited)} accounts for that has not been established.'
+        return Limit(verdict='inconclusive', reason=f'{judgement.reason} {open_question}')
+    return Limit(verdict=judgement.verdict, reason=judgement.reason)
 
 
 def _worst(limits: Sequence[Limit]) -> Limit:

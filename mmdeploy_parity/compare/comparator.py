@@ -61,6 +61,7 @@ class Judgement:
         lacks_only_samples: Whether it is inconclusive for no other reason than too few samples.
         leans_to_fail: Whether it is so although a figure is over its limit.
         is_narrow: Whether an experiment passes by so little that other samples may well not.
+        asks_for_task: Whether the reason tells the user to name a task, without which it cannot be settled.
     """
 
     verdict: Verdict
@@ -71,6 +72,7 @@ class Judgement:
     lacks_only_samples: bool = False
     leans_to_fail: bool = False
     is_narrow: bool = False
+    asks_for_task: bool = False
 
     @property
     def passes(self) -> bool:

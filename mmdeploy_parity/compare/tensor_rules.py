@@ -31,6 +31,7 @@ class _Ruling(NamedTuple):
 
 
 def judge_tensors(summary: TensorSummary, tolerance: Tolerance, *, leans: bool = False) -> Judgement:
+    """Judge each output by its error over all samples, or by its worst sample if the tolerance has no such limit."""
     for gap in summary.outputs:
         if gap.mismatch:
             return Judgement('fail', f'{gap.name} has {gap.mismatch}.', summary, math.inf)
@@ -44,7 +45,12 @@ def judge_tensors(summary: TensorSummary, tolerance: Tolerance, *, leans: bool =
     limit, pooled = tolerance.max_pooled_l2, [(gap, gap.pooled) for gap in summary.outputs if gap.pooled]
     if limit is None or not pooled:
         return Judgement(*_by_worst_sample(summary, tolerance.max_relative_l2), summary, summary.max_relative_l2)
+    return _by_pooled_errors(summary, pooled, limit, tolerance)
 
+
+def _by_pooled_errors(
+    summary: TensorSummary, pooled: Sequence[tuple[OutputGap, Pooled]], limit: float, tolerance: Tolerance
+) -> Judgement:
     rulings = [
         ruling for gap, figures in pooled for ruling in _rulings(gap, figures, limit, tolerance, summary.samples)
     ]
@@ -56,7 +62,7 @@ def judge_tensors(summary: TensorSummary, tolerance: Tolerance, *, leans: bool =
         return Judgement('fail', worst.reason, summary, size)
     flag = task_flag(summary.suggested_task)
     reason = f'{worst.reason} Whether that does harm depends on what the outputs mean: add {flag}.'
-    return Judgement('inconclusive', reason, summary, size)
+    return Judgement('inconclusive', reason, summary, size, asks_for_task=True)
 
 
 def _agreement(outputs: Sequence[Pooled], limit: float) -> str:
@@ -74,31 +80,17 @@ def task_flag(task: str | None) -> str:
 
 
 def _rulings(gap: OutputGap, pooled: Pooled, limit: float, tolerance: Tolerance, samples: int) -> Iterator[_Ruling]:
-    def banded(error: float, allowed: float, statement: str, gross: float) -> _Ruling:
-        """Between the limit and a gross error, real models come out both ways."""
-        size = error / max(allowed, 1e-12)
-        if error > max(gross, allowed):
-            return _Ruling('fail', f'{statement}; {allowed:g} is allowed.', size)
-        return _Ruling('pass' if error <= allowed else 'inconclusive', f'{statement}; up to {allowed:g} passes.', size)
-
     if pooled.holds == 'labels':
         yield _on_labels(gap.name, pooled, tolerance.max_relative_l2)
         return
     gross = limit * tolerance.undecided_factor
     if pooled.holds == 'probabilities' and gross > limit:  # A few near ties move them far.
         gross = max(gross, TENTH)
-    yield banded(pooled.error, limit, f'{gap.name} has a relative L2 error of {pooled.error:.3g}', gross)
+    yield _banded(pooled.error, limit, f'{gap.name} has a relative L2 error of {pooled.error:.3g}', gross)
     yield from _on_signal(gap.name, pooled, limit, tolerance, samples)
     if pooled.holds != 'values':
         return
-    if gap.slice_relative_l2 is not None:
-        statement = f'{gap.name} agrees as a whole, but {gap.name}{gap.worst_slice}'
-        statement = statement if pooled.error <= limit else f'{gap.name}{gap.worst_slice}'
-        error = gap.slice_relative_l2
-        statement += f' has a relative L2 error of {error:.3g}'
-        ruling = banded(error, tolerance.max_relative_l2, statement, _WORST_SLICE * gross if gross > limit else 0)
-        if pooled.error <= limit or (ruling.verdict == 'fail' and pooled.error <= gross):
-            yield ruling
+    yield from _on_worst_slice(gap, pooled, limit, gross, tolerance.max_relative_l2)
     if (gap.relative_l2 or 0) > _OUTLIER * limit >= _OUTLIER * pooled.error:
         reason = (
             f'{gap.name} has a relative L2 error of {gap.relative_l2:.3g} on {gap.worst_sample}, unlike the others.'
@@ -107,6 +99,26 @@ def _rulings(gap: OutputGap, pooled: Pooled, limit: float, tolerance: Tolerance,
     if pooled.score_step and pooled.score_step > tolerance.max_score_delta:
         reason = f'After a sigmoid, the undecided scores of {gap.name} are off by {pooled.score_step:.2g} on average.'
         yield _Ruling('inconclusive', reason, 1.0)
+
+
+def _banded(error: float, allowed: float, statement: str, gross: float) -> _Ruling:
+    """Leave an error between the limit and ``gross`` undecided, since real models come out both ways there."""
+    size = error / max(allowed, 1e-12)
+    if error > max(gross, allowed):
+        return _Ruling('fail', f'{statement}; {allowed:g} is allowed.', size)
+    return _Ruling('pass' if error <= allowed else 'inconclusive', f'{statement}; up to {allowed:g} passes.', size)
+
+
+def _on_worst_slice(gap: OutputGap, pooled: Pooled, limit: float, gross: float, allowed: float) -> Iterator[_Ruling]:
+    """Rule on the worst slice, where that says more than the error of the whole output does."""
+    error, whole_agrees = gap.slice_relative_l2, pooled.error <= limit
+    if error is None:
+        return
+    opening = f'{gap.name} agrees as a whole, but ' if whole_agrees else ''
+    statement = f'{opening}{gap.name}{gap.worst_slice} has a relative L2 error of {error:.3g}'
+    ruling = _banded(error, allowed, statement, _WORST_SLICE * gross if gross > limit else 0)
+    if whole_agrees or (ruling.verdict == 'fail' and pooled.error <= gross):
+        yield ruling
 
 
 def _on_labels(name: str, pooled: Pooled, allowed: float) -> _Ruling:

@@ -14,7 +14,7 @@ from mmdeploy_parity.compare.kinds import comparator_of
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.explanation import Explanation
 from mmdeploy_parity.files import file_digest
-from mmdeploy_parity.report.wording import summary_notes
+from mmdeploy_parity.report.wording import other_notes
 from mmdeploy_parity.results.base import Verdict, worst_verdict
 from mmdeploy_parity.results.detections import SampleResult
 from mmdeploy_parity.results.report import Limit, StageResult
@@ -84,19 +84,15 @@ def _refuse_unused_limits(stages: Sequence[StageResult], changes: Changes) -> No
 
 
 def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: Run) -> StageResult:
-    stage = old.model_copy(deep=True)
-    stage.not_checked = old.not_checked or [UNSTATED]
-    if old.causes_with('accepted') and old.as_shipped is None and UNPRICED not in old.not_checked:
-        stage.not_checked = [UNPRICED, *stage.not_checked]
-    stage.attachments = [item for item in old.attachments if item.text]
+    stage = _carried_over(old)
     if old.error or not old.tolerance:  # A crash, or a stage that keeps nothing to judge.
         return stage
     if changes.after in (None, stage.after):
         changes.apply(stage)
     comparator, limits = comparator_of(stage), list(old.limits)
-    for shown in old.worst_samples:
-        if shown.thumbnail and not comparator.packs_all:
-            stored.copy(shown.thumbnail, run.files)
+    if not comparator.packs_all:
+        for thumbnail in filter(None, (shown.thumbnail for shown in old.worst_samples)):
+            stored.copy(thumbnail, run.files)
     if comparator.packs_all and stage.outputs:
         for file in (stage.outputs.reference, stage.outputs.converted, stage.outputs.samples, shipped_file(stage)):
             stored.copy(file, run.files)
@@ -106,35 +102,57 @@ def _rejudge_stage(old: StageResult, stored: StoredRun, changes: Changes, run: R
         return stage
     else:
         judgement = comparator.judge_figures(stage.summary)
-        on_figures = comparator_of(old).judge_figures(old.summary).verdict
-        is_held_down = worst_verdict([on_figures, old.verdict]) != on_figures and not old.loses_too_much
-        if is_held_down and not limits:  # The first release kept no limits.
-            limits.append(Limit(verdict=old.verdict, reason=old.reason))
-    stage.notes = [note for note in old.notes if note not in summary_notes(old)]
+        limits = limits or _unrecorded_limits(old)
+    stage.notes = other_notes(old)
     explanation = _what_still_holds(old, stage, judgement, conclude(stage, judgement, limits).verdict)
+    _note_changed_settings(old, stage, explanation)
     return conclude(stage, judgement, limits, explanation)
 
 
+def _carried_over(old: StageResult) -> StageResult:
+    """Return a copy without the attached files, which also says what the stored run has left unsaid."""
+    stage = old.model_copy(deep=True)
+    stage.not_checked = old.not_checked or [UNSTATED]
+    if old.causes_with('accepted') and old.as_shipped is None and UNPRICED not in old.not_checked:
+        stage.not_checked = [UNPRICED, *stage.not_checked]
+    stage.attachments = [item for item in old.attachments if item.text]
+    return stage
+
+
+def _unrecorded_limits(old: StageResult) -> list[Limit]:
+    """The first release stored no limits. A verdict that is worse than its figures shows that there was one."""
+    on_figures = comparator_of(old).judge_figures(old.summary).verdict
+    is_held_down = worst_verdict([on_figures, old.verdict]) != on_figures and not old.loses_too_much
+    return [Limit(verdict=old.verdict, reason=old.reason)] if is_held_down else []
+
+
 def _what_still_holds(old: StageResult, stage: StageResult, judgement: Judgement, verdict: Verdict) -> Explanation:
-    """Causes were proven for the gap that the stored settings showed, and only for that one."""
+    """Return the stored explanation as far as it applies. Causes were proven only for the stored settings' gap."""
+    proven = old.causes_with('proven')
+    failed_only_by_loss = old.loses_too_much and not (old.unexplained or proven)
+    if verdict == 'pass' and old.verdict != 'pass' and not failed_only_by_loss:
+        explanation, stage.attachments = Explanation(old.causes_with('accepted')), []
+        if named := ', '.join(cause.id for cause in proven):
+            explanation.notes.append(f'The model still has {named}, but within this tolerance.')
+        return explanation
     widened = getattr(judgement.summary, 'disagreeing', 0) > getattr(old.summary, 'disagreeing', 0)
     explanation = Explanation(old.causes, old.ladder, old.layers)
     explanation.unexplained = old.verdict != 'fail' or old.unexplained or widened
-    failed_only_by_loss = old.loses_too_much and not (old.unexplained or old.causes_with('proven'))
-    if verdict == 'pass' and old.verdict != 'pass' and not failed_only_by_loss:
-        explanation = Explanation([cause for cause in old.causes if cause.status == 'accepted'])
-        stage.attachments = []
-        if named := ', '.join(cause.id for cause in old.causes if cause.status == 'proven'):
-            explanation.notes.append(f'The model still has {named}, but within this tolerance.')
     if verdict == 'fail' and explanation.unexplained and not old.unexplained:
         explanation.notes.append('To seek the causes of what fails now, run the check again with these settings.')
+    return explanation
+
+
+def _note_changed_settings(old: StageResult, stage: StageResult, explanation: Explanation) -> None:
+    """Drop or reword what the stored settings gave, and what cannot be measured again."""
     if (stage.tolerance, stage.score_threshold) != (old.tolerance, old.score_threshold):
-        stage.versus_onnx = None if stage.summary.kind == 'detections' else stage.versus_onnx
-        explanation.notes += ['The probes were judged with the stored settings.'] if stage.probes else []
+        if stage.summary.kind == 'detections':
+            stage.versus_onnx = None
+        if stage.probes:
+            explanation.notes.append('The probes were judged with the stored settings.')
     if stage.score_threshold != old.score_threshold:
         before, now = (f'Scores below {threshold or 0:g}' for threshold in (old.score_threshold, stage.score_threshold))
         stage.not_checked = [text.replace(before, now) for text in stage.not_checked]
-    return explanation
 
 
 def shipped_file(stage: StageResult) -> str:

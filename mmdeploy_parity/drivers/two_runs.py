@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mmdeploy_parity.check.conclude import conclude, without_outputs
 from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.compare.comparator import Comparator
 from mmdeploy_parity.compare.kinds import comparator_of
 from mmdeploy_parity.drivers.rejudge import Changes, judge_stored, shipped_file, take_over
 from mmdeploy_parity.errors import InputError
@@ -22,6 +23,11 @@ _PRECISIONS = ('fp32', 'fp16', 'int8')
 _SHIPPED = ('application', 'results', 'mmdeploy-sdk', 'recorded')
 # With fewer images in common, a run that was made on a part of another's images says too little.
 _FEW_IMAGES = 5
+# What a stage of the comparison takes from the second run's stage.
+_KEPT_FIELDS = {
+    *('type', 'after', 'runtime', 'precision', 'rebuilt', 'model_files'),
+    *('score_threshold', 'selection_rules', 'not_checked'),
+}
 
 
 def compare_runs(first: StoredRun, second: StoredRun, changes: Changes, run: Run) -> None:
@@ -38,7 +44,7 @@ def compare_runs(first: StoredRun, second: StoredRun, changes: Changes, run: Run
     for number, stage in enumerate(second.report.stages):
         if changes.after in (None, stage.after) and _may_hold(stage, kind):
             baseline = _counterpart(stage, baselines)
-            stages.append(_compare(first, baseline, second, stage, changes, run, f'run/first_{number}.npz'))
+            stages.append(_compare(first, baseline, second, stage, changes, run, number))
     run.report.stages = stages
 
 
@@ -85,21 +91,16 @@ def _identity(name: str, sample: StoredSample, stage: StageResult) -> tuple[str,
 
 
 def _compare(
-    first: StoredRun, baseline: StageResult, second: StoredRun, old: StageResult, changes: Changes, run: Run, file: str
+    first: StoredRun,
+    baseline: StageResult,
+    second: StoredRun,
+    old: StageResult,
+    changes: Changes,
+    run: Run,
+    number: int,
 ) -> StageResult:
     coarser = max(old, baseline, key=lambda stage: _PRECISIONS.index(stage.precision))
-    kept = {
-        'type',
-        'after',
-        'runtime',
-        'precision',
-        'rebuilt',
-        'model_files',
-        'score_threshold',
-        'selection_rules',
-        'not_checked',
-    }
-    stage = StageResult(**old.model_dump(include=kept), verdict='inconclusive', tolerance=coarser.tolerance)
+    stage = StageResult(**old.model_dump(include=_KEPT_FIELDS), verdict='inconclusive', tolerance=coarser.tolerance)
     stage.baseline, stage.scope = str(first.folder), _other_weights(first, second)
     if not baseline.outputs or not old.outputs:
         lacking, which = (baseline, 'first') if old.outputs else (old, 'second')
@@ -108,32 +109,15 @@ def _compare(
     changes.apply(stage)
     stage.summary = old.summary
     comparator = comparator_of(stage)
-    # Images are known by content: a name can stand for another picture, or differ for the same one.
-    left_out = {*baseline.left_out}
-    theirs = {
-        _identity(name, sample, baseline): name
-        for name, sample in first.samples(baseline.outputs.samples).items()
-        if name not in left_out
-    }
-    ours = second.samples(old.outputs.samples)
-    before, pytorch = (
-        first.predictions(name, comparator) for name in (shipped_file(baseline), baseline.outputs.reference)
-    )
-    converted, left_out = second.predictions(shipped_file(old), comparator), {*old.left_out}
-    reference = {}
-    for name in converted:
-        twin = theirs.get(_identity(name, ours[name], old)) if name in ours and name not in left_out else None
-        if twin in before and old.summary.kind != 'detections':
-            reference[name] = before[twin]
-        elif twin in before and twin in pytorch:
-            # An export with NMS inside does not show what it suppressed. PyTorch's candidates tell a tie from a fault.
-            reference[name] = replace(before[twin], suppressed=before[twin].suppressed or pytorch[twin].suppressed)
+    converted = second.predictions(shipped_file(old), comparator)
+    twins = _twins(first, baseline, second, old)
+    reference = _as_reference(first, baseline, {name: twins[name] for name in converted if name in twins}, comparator)
     if not reference:
         raise InputError('The two runs have no image in common. Run both on the same images.')
     same_images = len(reference) == old.summary.samples == baseline.summary.samples
     if same_images and _digests(first, 'annotations') == _digests(second, 'annotations'):
         stage.accuracy = _accuracy(baseline, old)
-    stage.outputs = StoredOutputs(reference=file, converted=file.replace('first', 'second'))
+    stage.outputs = StoredOutputs(reference=f'run/first_{number}.npz', converted=f'run/second_{number}.npz')
     shared = {name: converted[name] for name in reference}
     for name, predictions in ((stage.outputs.reference, reference), (stage.outputs.converted, shared)):
         with run.files.writing(name) as partial:
@@ -150,6 +134,35 @@ def _compare(
             f'The runs have other images too. Only those in both are judged: {plural(len(shared), "image")}.'
         )
     return conclude(stage, judgement, [*old.limits, *_limit_by_overlap(len(shared), baseline, old)])
+
+
+def _twins(first: StoredRun, baseline: StageResult, second: StoredRun, stage: StageResult) -> dict[str, str]:
+    """Map the second run's sample names to the first's. Images are known by content, since their names can differ."""
+    theirs = {identity: name for name, identity in _identities(first, baseline).items()}
+    return {name: theirs[identity] for name, identity in _identities(second, stage).items() if identity in theirs}
+
+
+def _identities(stored: StoredRun, stage: StageResult) -> dict[str, tuple[str, str]]:
+    """Return the identity of each sample that took part in a stage's verdict."""
+    assert stage.outputs
+    samples, left_out = stored.samples(stage.outputs.samples), set(stage.left_out)
+    return {name: _identity(name, sample, stage) for name, sample in samples.items() if name not in left_out}
+
+
+def _as_reference(first: StoredRun, baseline: StageResult, twins: Mapping[str, str], comparator: Comparator) -> dict:
+    """Return the results of the first run's converted model, under the second run's names."""
+    assert baseline.outputs
+    before = first.predictions(shipped_file(baseline), comparator)
+    pytorch = first.predictions(baseline.outputs.reference, comparator)
+    reference = {name: before[twin] for name, twin in twins.items() if twin in before}
+    if comparator.kind != 'detections':
+        return reference
+    # An export with NMS inside does not show what it suppressed. PyTorch's candidates tell a tie from a fault.
+    return {
+        name: replace(found, suppressed=found.suppressed or pytorch[twins[name]].suppressed)
+        for name, found in reference.items()
+        if twins[name] in pytorch
+    }
 
 
 def _limit_by_overlap(shared: int, first: StageResult, second: StageResult) -> list[Limit]:

@@ -89,10 +89,16 @@ def explain_export(
             _report_place(grafting.groups[kind], explanation)
         else:
             findings.append(grafting.finding(kind, partial, whole, search))
-    accepted = [kind for kind in kinds if any(one.id == kind.id and one.status == 'accepted' for one in findings)]
     is_open = bool(explanation.ladder) or any(one.status == 'suspected' for one in findings)
     explanation.unexplained = is_open or not (whole.passes and findings)
-    return grafting.imitating(accepted) if accepted else None
+    return _with_accepted(grafting, findings)
+
+
+def _with_accepted(grafting: _Grafting, findings: Sequence[Finding]) -> Sequence[Arrays] | None:
+    """Return PyTorch's outputs while it imitates the accepted causes, or None if there is none."""
+    accepted = {finding.id for finding in findings if finding.status == 'accepted'}
+    kinds = [kind for kind in grafting.kinds if kind.id in accepted]
+    return grafting.imitating(kinds) if kinds else None
 
 
 def _report_place(layers: Sequence[Layer], explanation: Explanation) -> None:

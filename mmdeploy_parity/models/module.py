@@ -79,13 +79,8 @@ def export_module(
         like: An earlier export, whose output names, dynamic axes and opset this one gets.
         opset: Takes the place of that one's.
     """
-    output_names = ['output'] if outputs == 1 else [f'output_{index}' for index in range(outputs)]
-    axes, opset = {}, opset or (min(OPSET, opset_of(like)) if like else OPSET)
-    if like and len(like.graph.output) == outputs:
-        output_names = [value.name for value in like.graph.output]
-        for value in (*like.graph.input, *like.graph.output):
-            dims = enumerate(value.type.tensor_type.shape.dim)
-            axes[value.name] = {axis: dim.dim_param for axis, dim in dims if dim.dim_param}
+    opset = opset or (min(OPSET, opset_of(like)) if like else OPSET)
+    output_names, axes = _outputs_and_axes(outputs, like)
     # The exporter numbers unnamed tensors, but refuses a number as a name.
     aliases = {name: f'tensor_{name}' for name in (*names, *output_names) if name.isdigit()}
     # The tracing exporter is the one that names nodes after modules.
@@ -106,6 +101,17 @@ def export_module(
         raise ConversionError(f'torch.onnx.export failed: {describe(error)}') from error
     if aliases:
         _restore_names(file, aliases)
+
+
+def _outputs_and_axes(outputs: int, like: onnx.ModelProto | None) -> tuple[list[str], dict[str, dict[int, str]]]:
+    """Return the output names and dynamic axes of an earlier export that has as many outputs, or else the defaults."""
+    if not like or len(like.graph.output) != outputs:
+        return ['output'] if outputs == 1 else [f'output_{index}' for index in range(outputs)], {}
+    axes = {}
+    for value in (*like.graph.input, *like.graph.output):
+        dims = enumerate(value.type.tensor_type.shape.dim)
+        axes[value.name] = {axis: dim.dim_param for axis, dim in dims if dim.dim_param}
+    return [value.name for value in like.graph.output], axes
 
 
 def _restore_names(file: Path, aliases: Mapping[str, str]) -> None:

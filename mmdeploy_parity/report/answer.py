@@ -45,7 +45,7 @@ class Block:
 def short_answer(report: Report, page: Path) -> list[Block]:
     """Return the blocks to print. The last one has the verdict of the exit code."""
     stages, listed = _stages_to_show(report), set[tuple[str, str]]()
-    blocks = []
+    blocks: list[Block] = []
     for stage in stages:
         causes = [cause for cause in stage.causes if (cause.id, cause.status) not in listed]
         if blocks and _is_superseded(stage, report) and not causes:
@@ -95,8 +95,7 @@ def _loose_ends(stage: StageResult) -> Rows:
     """Where no cause accounts for a gap, what is known of it is all that the user has to go on."""
     if not (stage.unexplained or stage.error):
         return []
-    of_figures = wording.summary_notes(stage)
-    notes = [note for note in stage.notes if note not in of_figures]
+    notes = wording.other_notes(stage)
     return [('Departs in', step) for step in wording.blame(stage)] + [('Note', note) for note in notes[-_MOST_NOTES:]]
 
 
@@ -113,7 +112,6 @@ def _repair_block(repair: RepairResult) -> Block:
 
 
 def _closing_rows(report: Report, shown: Sequence[StageResult], page: Path) -> Rows:
-    final = report.repair or (report.stages[-1] if report.stages else None)
     rows = [('Next', advice) for advice in _next_steps(report)]
     if report.final_verdict == 'pass':
         rows += _what_to_ship(report)
@@ -123,10 +121,16 @@ def _closing_rows(report: Report, shown: Sequence[StageResult], page: Path) -> R
     rows += [(item.title, _near(page.parent / str(item.path))) for item in files]
     if report.pending:
         rows.append(('Not run', f'the stages after {", ".join(report.pending)}'))
-    if final and final.not_checked:
-        subjects = [_END_OF_SUBJECT.split(sentence)[0].rstrip('.') for sentence in final.not_checked]
-        rows.append(('Not checked', f'{". ".join(dict.fromkeys(subjects))}.'))
-    return [*rows, ('Report', _near(page))]
+    return [*rows, *_not_checked(report), ('Report', _near(page))]
+
+
+def _not_checked(report: Report) -> Rows:
+    """Name, without the reasons, what the last verdict says nothing about."""
+    final = report.repair or (report.stages[-1] if report.stages else None)
+    if not (final and final.not_checked):
+        return []
+    subjects = [_END_OF_SUBJECT.split(sentence)[0].rstrip('.') for sentence in final.not_checked]
+    return [('Not checked', f'{". ".join(dict.fromkeys(subjects))}.')]
 
 
 def _next_steps(report: Report) -> list[str]:
@@ -149,8 +153,11 @@ def _what_to_ship(report: Report) -> Rows:
         return []
     scripts = [_near(Path(str(item.path))) for item in _attachments(report) if item.is_script]
     rows = [('Ship', ', called as in '.join([_near(Path(files[0])), *scripts[:1]]))]
-    if repair is None:
-        return rows
+    return [*rows, *_about_the_repaired_model(repair)] if repair else rows
+
+
+def _about_the_repaired_model(repair: RepairResult) -> Rows:
+    rows = []
     if any(build.chosen and not build.same_outputs for build in repair.builds):
         rows.append(('Outputs', 'They have changed. The report has the code that reads them.'))
     sources = [repair.convert_script or repair.rknn_settings, repair.deploy_cfg, repair.model_cfg]

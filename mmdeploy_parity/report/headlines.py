@@ -60,14 +60,19 @@ def repair_headline(repair: RepairResult) -> str:
 def run_headline(report: Report) -> str:
     """Say what the exit code means, in a sentence without figures."""
     repair, verdict = report.repair, report.final_verdict
-    if repair and repair.stages and verdict == 'pass' and not repair.changes_model:
-        return _PROGRAM_MUST_CHANGE
-    rechecked = [stage for stage in (repair.stages if repair else []) if stage.verdict == verdict]
-    if repair and rechecked:
-        return _statement(repair_title(repair), rechecked[-1])
     stages = [stage for stage in report.stages if stage.verdict == verdict]
-    if repair and repair.stages:  # The repaired model passes, so it is what lies around it that does not.
-        stages = [stage for stage in stages if stage.runtime in _AROUND_THE_MODEL]
+    if not (repair and repair.stages):
+        return _headline_of(stages, verdict)
+    if verdict == 'pass' and not repair.changes_model:
+        return _PROGRAM_MUST_CHANGE
+    if rechecked := [stage for stage in repair.stages if stage.verdict == verdict]:
+        return _statement(repair_title(repair), rechecked[-1])
+    # The repaired model passes, so it is what lies around it that does not.
+    return _headline_of([stage for stage in stages if stage.runtime in _AROUND_THE_MODEL], verdict)
+
+
+def _headline_of(stages: list[StageResult], verdict: str) -> str:
+    """Speak of the last stage if all pass, and otherwise of the first that has the run's verdict."""
     if not stages:
         return 'This run cannot tell whether the conversion is right'
     stage = stages[-1] if verdict == 'pass' else stages[0]

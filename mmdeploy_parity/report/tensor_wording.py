@@ -55,6 +55,8 @@ def describe_tolerance(tolerance: Tolerance, summary: TensorSummary) -> str:
 
 def summary_notes(stage: StageResult) -> list[str]:
     task = cast(TensorSummary, stage.summary).suggested_task
-    if task is None or stage.type != 'TensorParity' or stage.precision == 'fp32' or task_flag(task) in stage.reason:
+    if task is None or stage.type != 'TensorParity' or stage.precision == 'fp32':
+        return []
+    if task_flag(task) in stage.reason if stage.asks_for_task is None else stage.asks_for_task:
         return []
     return [f'The outputs look like those of {task}. To judge its results and not the tensors, add {task_flag(task)}.']

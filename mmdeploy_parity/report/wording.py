@@ -152,3 +152,9 @@ def repair_files(repair: RepairResult) -> list[tuple[str, str]]:
     ]
     configs += [(f'Build: {build.name}', build.folder) for build in repair.builds if not build.chosen]
     return [('Model', file) for file in repair.model_files] + [(label, file) for label, file in configs if file]
+
+
+def other_notes(stage: StageResult) -> list[str]:
+    """Return the notes that do not follow from the figures. An older run does not say which those are."""
+    of_figures = summary_notes(stage) if stage.summary_notes is None else stage.summary_notes
+    return [note for note in stage.notes if note not in of_figures]

@@ -50,6 +50,8 @@ class StageResult(Result):
         fed_by_program: Whether the model got the arrays that the user's program feeds.
         rebuilt: Whether a rebuild from the ONNX file was judged in place of the saved ``.rknn`` file.
         not_checked: What the verdict says nothing about, in short sentences.
+        summary_notes: Those of ``notes`` that follow from the figures, and that ``judge`` therefore writes anew.
+        asks_for_task: Whether the reason tells the user to name a task. Older runs have neither of these two fields.
         metrics: The codebase's own, for any task but detection.
         scope: A narrow scope of the comparison, in a sentence that ends the reason.
         left_out: The samples that took no part in the verdict because the model was calibrated or repaired on them.
@@ -82,6 +84,8 @@ class StageResult(Result):
     rebuilt: bool = False
     fed_by_program: bool = False
     notes: list[str] = []
+    summary_notes: Optional[list[str]] = None
+    asks_for_task: Optional[bool] = None
     model_files: list[str] = []
     tolerance: Optional[Tolerance] = None
     score_threshold: Optional[float] = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from mmengine import Config
@@ -33,13 +34,19 @@ def dataloader_dataset(model_cfg: Config) -> Dataset:
         ) from error
     if not image_ids:
         raise InputError("The test dataloader's dataset is empty.")
+    return Dataset(name_images(image_ids), _annotations(model_cfg, dataset, image_ids), dataset)
+
+
+def _annotations(model_cfg: Config, dataset: Any, image_ids: dict[Path, Any]) -> Annotations | None:
+    """Return the ground truth that the config's ``CocoMetric`` scores against, if its file exists."""
     metric = _coco_metric(model_cfg)
-    file = metric and (metric.get('ann_file') or getattr(dataset, 'ann_file', None))
-    if not metric or not str(file).endswith('.json') or not absolute(str(file)).is_file() or metric.get('format_only'):
-        return Dataset(name_images(image_ids), built=dataset)
+    if not metric or metric.get('format_only'):
+        return None
+    file = str(metric.get('ann_file') or getattr(dataset, 'ann_file', None))
+    if not (file.endswith('.json') and absolute(file).is_file()):
+        return None
     options = {key: metric[key] for key in _METRIC_OPTIONS if key in metric}
-    classes = list(dataset.metainfo.get('classes') or ())
-    return Dataset(name_images(image_ids), Annotations(absolute(str(file)), image_ids, classes, options), dataset)
+    return Annotations(absolute(file), image_ids, list(dataset.metainfo.get('classes') or ()), options)
 
 
 def _coco_metric(model_cfg: Config) -> Mapping[str, Any] | None:

@@ -54,6 +54,23 @@ def read_results(
     rows = defaultdict(list)
     for number, entry in enumerate(_entries(file)):
         rows[_key(entry.get('image_id'))].append(_numbers(entry, number, file))
+    tables, foreign = _by_sample(rows, samples, image_ids, file)
+    label_of = _labeller(categories)
+    arrays = {sample.name: np.array(tables[sample.name]) for sample in samples if sample.name in tables}
+    used = {int(category) for table in arrays.values() for category in table[:, 5]}
+    # Ids that are off by one are a fault to prove, and no reason to refuse the file.
+    if not any(-1 <= label_of(category) <= max(categories) + 1 for category in used):
+        known = ', '.join(map(str, list(categories.values())[:5]))
+        raise InputError(
+            f"No category_id in {file} is that of a class: the first is {min(used)}. The model's begin {known}."
+        )
+    return Results(file, {name: _detections(table, label_of) for name, table in arrays.items()}, foreign, label_of)
+
+
+def _by_sample(
+    rows: Mapping[str, list], samples: Sequence[ImageSample], image_ids: Mapping[str, Any] | None, file: Path
+) -> tuple[dict[str, list], list[str]]:
+    """Turn the rows of each image id into those of each sample. Also return the ids that belong to no sample."""
     names = _by_file_name(samples) if image_ids is None else {_key(key): name for name, key in image_ids.items()}
     tables: dict[str, list] = defaultdict(list)
     ids: dict[str, list[str]] = defaultdict(list)
@@ -74,16 +91,7 @@ def read_results(
         raise InputError(f'No image_id in {file} is that of a test image: the first is {foreign[0]}. {rule}: {example}')
     if image_ids is None:
         _refuse_counted_ids(rows, foreign, [sample.name for sample in samples if sample.name not in tables], file)
-    label_of = _labeller(categories)
-    arrays = {sample.name: np.array(tables[sample.name]) for sample in samples if sample.name in tables}
-    used = {int(category) for table in arrays.values() for category in table[:, 5]}
-    # Ids that are off by one are a fault to prove, and no reason to refuse the file.
-    if not any(-1 <= label_of(category) <= max(categories) + 1 for category in used):
-        known = ', '.join(map(str, list(categories.values())[:5]))
-        raise InputError(
-            f"No category_id in {file} is that of a class: the first is {min(used)}. The model's begin {known}."
-        )
-    return Results(file, {name: _detections(table, label_of) for name, table in arrays.items()}, foreign, label_of)
+    return tables, foreign
 
 
 def _entries(file: Path) -> list[dict]:

@@ -62,11 +62,20 @@ def probe_sizes(evidence: Evidence, groups: Sequence[Sequence[Axis]], *, agrees:
     not_checked = ['Other input sizes, which the file takes: the samples do not vary along every dynamic axis.']
     if not agrees or evidence.converted.model.precision != 'fp32':
         return Probing(not_checked=not_checked)
-    comparator, errors = evidence.comparator, []
-    reference, converted, made = comparator.new_predictions(), comparator.new_predictions(), []
+    resized = []
     for other in _other_shapes(shapes[0], unvaried):
         label = ', '.join('x'.join(map(str, shape)) for shape in other)
-        sample = TensorSample(f'{samples[0].name} at {label}', partial(_extended, samples[0], samples[-1], other))
+        resized.append(
+            TensorSample(f'{samples[0].name} at {label}', partial(_extended, samples[0], samples[-1], other))
+        )
+    return _probe_on(evidence, resized) or Probing(not_checked=not_checked)
+
+
+def _probe_on(evidence: Evidence, samples: Sequence[TensorSample]) -> Probing | None:
+    """Compare both models on resized samples. Return None if the module takes none of them."""
+    comparator, errors = evidence.comparator, []
+    reference, converted, made = comparator.new_predictions(), comparator.new_predictions(), []
+    for sample in samples:
         try:
             reference[sample.name] = evidence.task.reference().run(sample)
         except Exception as error:  # At a size that the model itself refuses, there is nothing to compare.
@@ -79,12 +88,13 @@ def probe_sizes(evidence: Evidence, groups: Sequence[Sequence[Axis]], *, agrees:
             converted[sample.name] = comparator.nothing()
             errors.append((sample, describe(error)))
     if not made:
-        return Probing(not_checked=not_checked)
+        return None
+    names = [sample.name for sample in made]
     judged = [(sample, comparator.judge_experiment([sample.name], reference, converted)) for sample in made]
     failed = [*errors, *((sample, judgement.reason) for sample, judgement in judged if judgement.fails)]
-    whole = comparator.judge_experiment([sample.name for sample in made], reference, converted)
+    whole = comparator.judge_experiment(names, reference, converted)
     if not failed:
-        reason = f'They agree on {"; ".join(sample.name for sample in made)}.'
+        reason = f'They agree on {"; ".join(names)}.'
         return Probing([Probe(name=_NAME, verdict='pass', reason=reason, summary=whole.summary)])
     reason = f'The samples agree, but {failed[0][0].name} does not. {failed[0][1]}'
     failing = list(dict.fromkeys(sample for sample, _ in failed))
@@ -142,15 +152,12 @@ class SizeExperiment:
     def run(self, groups: Sequence[Sequence[Axis]], agreeing: Sequence[TensorSample]) -> SizeFault | None:
         """Return None if the exports cannot be made. The file may have been traced at an agreeing sample's size."""
         shapes = [array.shape for array in self._sample.inputs()]
-        known = ([array.shape for array in sample.inputs()] for sample in agreeing[:_SAMPLES_EXAMINED])
-        others = list(
-            dict.fromkeys(tuple(other) for other in (*known, *_other_shapes(shapes, groups)) if other != shapes)
-        )
+        others = _control_shapes(shapes, groups, agreeing)
         own = self._export(shapes)
         if own is None:
             return None
         right, found = self._judge(own), None
-        for other in others[: _CONTROLS + len(groups)]:
+        for other in others:
             control = self._export(other)
             if control is None:
                 continue
@@ -203,6 +210,13 @@ class SizeExperiment:
         tracer = Tracer(self._module, graph, forward, self._feed(graph))
         tracer.add_sample(forward, self._feed(graph))
         return {layer.module for layer in tracer.departures()}
+
+
+def _control_shapes(shapes: Shapes, groups: Sequence[Sequence[Axis]], agreeing: Sequence[TensorSample]) -> list[tuple]:
+    """Return a few other shapes to export at, with those of the agreeing samples first."""
+    known = ([array.shape for array in sample.inputs()] for sample in agreeing[:_SAMPLES_EXAMINED])
+    others = dict.fromkeys(tuple(other) for other in (*known, *_other_shapes(shapes, groups)) if other != shapes)
+    return list(others)[: _CONTROLS + len(groups)]
 
 
 def _same(first: Arrays | None, second: Arrays | None) -> bool:

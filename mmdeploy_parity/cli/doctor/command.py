@@ -35,19 +35,32 @@ def run(options: argparse.Namespace) -> int:
     toolkit = other or here
     findings = diagnose(here) + (diagnose_toolkit(toolkit, required=other is not None) or _try_toolkit(toolkit))
 
+    _print_versions(here, other)
+    return 1 if _print_findings(findings) else 0
+
+
+def _print_versions(here: Environment, other: Environment | None) -> None:
+    """Print each package's version. ``other`` is the toolkit's environment, if it has its own."""
+    from mmdeploy_parity.cli.doctor.traps import NEEDS
+
     print(f'{"python":<15}{here.versions["python"]}  {here.python}')
     for need in NEEDS:
         result = here.imports[need.module]
         version = result.version or here.versions.get(need.package, '')
         print(f'{need.package:<15}{"-" if result.absent else version}{"  does not import" * here.fails(need.module)}')
-    print(f'{"rknn-toolkit2":<15}{toolkit.versions.get("rknn-toolkit2", "-")}{f"  {other.python}" if other else ""}')
+    version = (other or here).versions.get('rknn-toolkit2', '-')
+    print(f'{"rknn-toolkit2":<15}{version}{f"  {other.python}" if other else ""}')
+
+
+def _print_findings(findings: list[Problem]) -> int:
+    """Print the problems and then the notes, and return the number of problems."""
     for finding in sorted(findings, key=lambda finding: finding.severity != 'problem'):
         print(f'\n{finding.severity.capitalize()}: {finding.text}')
         if finding.mend:
             print(f'    {finding.mend}')
     problems = sum(finding.severity == 'problem' for finding in findings)
     print(f'\n{problems or "No"} problem{"s" * (problems != 1)} found.')
-    return 1 if problems else 0
+    return problems
 
 
 def _try_toolkit(env: Environment) -> list[Problem]:

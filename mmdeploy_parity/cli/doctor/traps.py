@@ -84,7 +84,6 @@ def _broken(env: Environment) -> Iterator[Problem]:
 
     for package, text in too_old(env.versions).items():
         yield Problem('problem', text, env.pip(f'install --no-deps "{package}>={OLDEST[package]}"'))
-    mmcv = next(need for need in NEEDS if need.package == 'mmcv')
     if env.fails('cv2', 'libGL'):
         mend = env.pip('install --force-reinstall --no-deps "opencv-python-headless<4.12"')
         yield Problem('problem', 'OpenCV needs libGL, which this system lacks.', mend, ('libGL',))
@@ -94,6 +93,11 @@ def _broken(env: Environment) -> Iterator[Problem]:
     if anything_fails('pkg_resources'):
         text = 'pkg_resources is missing: mmdeploy imports it, and new releases of setuptools leave it out.'
         yield Problem('problem', text, env.pip('install "setuptools<80"'), ('pkg_resources',))
+    yield from _broken_openmmlab(env)
+
+
+def _broken_openmmlab(env: Environment) -> Iterator[Problem]:
+    mmcv = next(need for need in NEEDS if need.package == 'mmcv')
     if env.fails('mmcv.ops', 'mmcv._ext') or env.fails('mmcv.ops', 'undefined symbol'):
         text = "mmcv has no operators that fit this torch. Compile them, or take conda-forge's mmcv."
         mend = f'{env.pip("uninstall -y mmcv mmcv-lite")} && {env.pip(mmcv.install)}'

@@ -163,28 +163,17 @@ def _is_mended(first: Report, latest: Report) -> bool:
 
 
 def _outcome(conversion: Conversion, first: Report, latest: Report) -> RepairResult:
-    is_undecided = latest.verdict == 'inconclusive' and not latest.crashed
-    result = RepairResult(verdict=latest.verdict, reason=UNDECIDED if is_undecided else _why_untried(first))
-    warned = _warnings(latest.stages)
-    result.remaining = (
-        [] if _is_mended(first, latest) else [*dict.fromkeys(found_causes(latest.stages, 'suspected') + warned)]
-    )
-    result.not_checked = latest.stages[-1].not_checked if latest.stages else []
-    tried = [] if latest is first else conversion.causes
+    """Sum up the repair. ``latest`` is the last recheck, or ``first`` itself if nothing was converted again."""
+    result = RepairResult(verdict=latest.verdict, reason=_why_untried(first))
+    if not _is_mended(first, latest):
+        result.remaining = list(dict.fromkeys(found_causes(latest.stages, 'suspected') + _warnings(latest.stages)))
+    if latest.stages:
+        result.not_checked = latest.stages[-1].not_checked
+    tried = []
     if latest is not first:
-        failed = [stage for stage in latest.stages if stage.verdict != 'pass']
-        unconfirmed = [cause for cause in tried if not _confirms(first, latest, cause)]
-        result.remaining = list(dict.fromkeys([*unconfirmed, *result.remaining]))
-        result.applied = [cause for cause in tried if cause not in (*result.remaining, *warned)]
-        result.effects = _effects(first, latest, result.applied)
-        result.stages = latest.stages
-        result.reason = latest.error or (failed or latest.stages)[-1].reason
-        result.model_files = list(dict.fromkeys(file for stage in latest.stages[::-1] for file in stage.model_files))
-        conversion.describe(result)
-        result.changes_model = bool(result.changes or result.builds) or not _all_in_program(first, tried)
-        if result.verdict == 'pass' and _has_gap_beyond(first, latest):
-            result.verdict = 'inconclusive'
-            result.reason = 'The repaired model passes in the simulator, but this board departs from the simulator.'
+        tried = conversion.causes
+        _sort_causes(result, tried, first, latest)
+        _add_recheck(result, conversion, first, latest)
     for cause in result.remaining:
         result.reasons[cause] = conversion.reasons.get(cause, UNCONFIRMED if cause in tried else 'It was not repaired.')
     losses = [stage.loss for stage in latest.stages if stage.has_gap and stage.loss is not None]
@@ -193,7 +182,31 @@ def _outcome(conversion: Conversion, first: Report, latest: Report) -> RepairRes
     return result
 
 
+def _sort_causes(result: RepairResult, tried: Sequence[str], first: Report, latest: Report) -> None:
+    """Count a cause whose repair was tried as applied only if the recheck confirms it, and otherwise as remaining."""
+    unconfirmed = [cause for cause in tried if not _confirms(first, latest, cause)]
+    result.remaining = list(dict.fromkeys([*unconfirmed, *result.remaining]))
+    still_there = {*result.remaining, *_warnings(latest.stages)}
+    result.applied = [cause for cause in tried if cause not in still_there]
+    result.effects = _effects(first, latest, result.applied)
+
+
+def _add_recheck(result: RepairResult, conversion: Conversion, first: Report, latest: Report) -> None:
+    """Add the repaired model's stages, its files and the reason for its verdict."""
+    failed = [stage for stage in latest.stages if stage.verdict != 'pass']
+    result.stages = latest.stages
+    result.reason = latest.error or (failed or latest.stages)[-1].reason
+    result.model_files = list(dict.fromkeys(file for stage in latest.stages[::-1] for file in stage.model_files))
+    conversion.describe(result)
+    result.changes_model = bool(result.changes or result.builds) or not _all_in_program(first, conversion.causes)
+    if result.verdict == 'pass' and _has_gap_beyond(first, latest):
+        result.verdict = 'inconclusive'
+        result.reason = 'The repaired model passes in the simulator, but this board departs from the simulator.'
+
+
 def _why_untried(first: Report) -> str:
+    if first.verdict == 'inconclusive' and not first.crashed:
+        return UNDECIDED
     if found_causes(first.stages):
         return NOTHING_TRIED
     return NO_CURE if first.crashed else NOTHING_PROVEN

@@ -75,11 +75,14 @@ class ModuleConversion(Conversion):
         if self._fresh_export is None:
             self._of_export = self.causes = [cause.id for cause in causes]
             return True
+        return any(cause.family == 'operator' for cause in causes) and self._raise_opset()
+
+    def _raise_opset(self) -> bool:
+        """Take on the next higher opset, and return whether there is one."""
         higher = [opset for opset in _OPSETS if opset > (self._raised_opset or self._first_opset)]
-        if not (higher and any(cause.family == 'operator' for cause in causes)):
-            return False
-        self._raised_opset = higher[0]
-        return True
+        if higher:
+            self._raised_opset = higher[0]
+        return bool(higher)
 
     def _give_reasons(self, latest: Report) -> None:
         for cause in map(find_cause, found_causes(latest.stages)):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
 import numpy as np
+import onnx
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -89,15 +90,22 @@ def _pair_tensors(
                 tensor, module, _ = pairs.pop(writer)
                 pairs[call.port()] = tensor, module, call.module
             continue
-        made_here = {name for node in nodes for name in node.output}
-        read = {name for node in nodes for name in node_inputs(node) if name in graph.data} - made_here
         known = {index: pairs[writer][0] for index, writer in call.inputs.items() if writer in pairs}
-        new_arguments = [index for index in call.inputs if known.get(index) not in read]
-        new_tensors = read - set(known.values())
-        if len(new_arguments) == len(new_tensors) == 1:
-            pairs[call.port(new_arguments[0])] = new_tensors.pop(), None, None
+        if argument := _only_new_argument(call, nodes, known, graph):
+            pairs[call.port(argument[0])] = argument[1], None, None
         pairs[call.port()] = nodes[-1].output[0], call.module, None
     return pairs
+
+
+def _only_new_argument(
+    call: Call, nodes: Sequence[onnx.NodeProto], known: Mapping[int, str], graph: GraphIndex
+) -> tuple[int, str] | None:
+    """Pair a call's argument with a tensor that its nodes read, if just one of each is not among the ``known``."""
+    made_here = {name for node in nodes for name in node.output}
+    read = {name for node in nodes for name in node_inputs(node) if name in graph.data} - made_here
+    arguments = [index for index in call.inputs if known.get(index) not in read]
+    tensors = read - set(known.values())
+    return (arguments[0], tensors.pop()) if len(arguments) == len(tensors) == 1 else None
 
 
 def _numbered(scope: str, repeat: int) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -49,6 +49,14 @@ def missing_modules(
     before = departing([]) if candidates else None
     if not before:
         return []
+    missing = _fewest_to_skip(candidates, before, departing)
+    return [path for path in candidates if path in missing]
+
+
+def _fewest_to_skip(
+    candidates: list[str], before: set[str], departing: Callable[[Collection[str]], set[str] | None]
+) -> list[str]:
+    """Skip modules for as long as fewer layers depart than ``before``, and then take back those that gain nothing."""
     # Several modules in a row, such as a decoder's, bring a gain only together.
     trials = [[path] for path in reversed(candidates)]
     trials += [candidates[start:] for start in reversed(range(len(candidates) - 1))]
@@ -60,7 +68,7 @@ def missing_modules(
     for path in list(missing) if missing[1:] else []:
         if departing([other for other in missing if other != path]) == before:
             missing.remove(path)
-    return [path for path in candidates if path in missing]
+    return missing
 
 
 def _unpaired(

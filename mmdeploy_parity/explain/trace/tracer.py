@@ -43,37 +43,44 @@ class Tracer:
         self._errors = np.full((len(self.layers), 2), np.nan)
 
     def add_sample(self, forward: Forward, inputs: Sequence[np.ndarray]) -> None:
-        # What the graph computes from its own results, and what PyTorch computes.
         theirs = dict(zip(self.graph.inputs, inputs))
         ours = dict(theirs)
 
-        def compare(index: int, expected: np.ndarray) -> None:
-            stretch = self.layers[index].stretch
-            accumulated, own = _try(stretch.run, theirs), _try(stretch.run, ours)
-            stretch.release()
-            errors = [
-                _error(expected, accumulated, any_order=stretch.target in self.graph.reordered),
-                _error(expected, own, any_order=stretch.selects),
-            ]
-            if stretch.selects and self.layers[index].port and self.graph.reordered & set(stretch.sources):
-                errors[1] = math.nan  # It would join rows in PyTorch's order with rows in its own.
-            self._errors[index] = np.fmax(self._errors[index], errors)
-            if self._last_reader.get(stretch.target, -1) > index and stretch.target not in ours:
-                ours[stretch.target] = expected.copy()  # The next module may work in place.
-                if isinstance(accumulated, np.ndarray):
-                    theirs[stretch.target] = accumulated
-            for name in stretch.sources:
-                if self._last_reader[name] == index:
-                    ours.pop(name, None), theirs.pop(name, None)
-
         def visit(port: ModuleTensor, tensor: torch.Tensor) -> None:
             if port in self._by_port:
-                compare(self._by_port[port], tensor.detach().cpu().numpy())
+                self._compare(self._by_port[port], tensor.detach().cpu().numpy(), ours, theirs)
 
         with watching(self._model, visit):
             outputs = forward(inputs)
         for index, output in zip(range(len(self._by_port), len(self.layers)), outputs):
-            compare(index, output)
+            self._compare(index, output, ours, theirs)
+
+    def _compare(
+        self, index: int, expected: np.ndarray, ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray]
+    ) -> None:
+        """Measure one layer, and keep only the tensors that later layers read.
+
+        Args:
+            ours: The tensors as PyTorch computes them, which give the layer's own error.
+            theirs: The tensors as the graph computes them from its own results, which give the accumulated error.
+        """
+        stretch = self.layers[index].stretch
+        accumulated, own = _try(stretch.run, theirs), _try(stretch.run, ours)
+        stretch.release()
+        errors = [
+            _error(expected, accumulated, any_order=stretch.target in self.graph.reordered),
+            _error(expected, own, any_order=stretch.selects),
+        ]
+        if stretch.selects and self.layers[index].port and self.graph.reordered & set(stretch.sources):
+            errors[1] = math.nan  # It would join rows in PyTorch's order with rows in its own.
+        self._errors[index] = np.fmax(self._errors[index], errors)
+        if self._last_reader.get(stretch.target, -1) > index and stretch.target not in ours:
+            ours[stretch.target] = expected.copy()  # The next module may work in place.
+            if isinstance(accumulated, np.ndarray):
+                theirs[stretch.target] = accumulated
+        for name in stretch.sources:
+            if self._last_reader[name] == index:
+                ours.pop(name, None), theirs.pop(name, None)
 
     def departures(self) -> list[Layer]:
         """Return the layers that are wrong even on correct inputs, in order."""

@@ -78,18 +78,23 @@ def mend_pipeline(pipeline: dict[str, Any], deployment: Deployment) -> list[str]
     if params.get('min_bbox_size') and 'rpn' in params:
         params['min_bbox_size'] = 0
         changes.append("The RPN's min_bbox_size no longer applies to the final boxes.")
-    pad = steps[position - 1]
+    return changes + _mend_pad_colour(steps, position)
+
+
+def _mend_pad_colour(steps: list[dict[str, Any]], position: int) -> list[str]:
+    """Write the colour of a Pad before the Normalize at ``position`` in a form that the SDK obeys."""
+    pad, normalise = steps[position - 1], steps[position]
     value = pad.get('pad_val') if pad['type'] == 'Pad' else None
     if not isinstance(value, dict) or 'img' not in value:
-        return changes
+        return []
     colour = np.broadcast_to(value['img'], 3)
     if np.ptp(colour):
         # The SDK pads with one number. With the colour subtracted first, that number is 0 in every channel.
         pad['pad_val'] = 0
         normalise['mean'] = np.subtract(normalise['mean'], colour[::-1] if normalise['to_rgb'] else colour).tolist()
         steps.insert(position - 1, dict(type='Normalize', mean=colour.tolist(), std=[1, 1, 1], to_rgb=False))
-        changes.append("Pad's colour is subtracted before it and added back after it, so all its channels count.")
-    elif np.ndim(value['img']) == 0:
+        return ["Pad's colour is subtracted before it and added back after it, so all its channels count."]
+    if np.ndim(value['img']) == 0:
         pad['pad_val'] = value['img']
-        changes.append("Pad's colour is a plain number, since the SDK crashes on dict(img=number).")
-    return changes
+        return ["Pad's colour is a plain number, since the SDK crashes on dict(img=number)."]
+    return []

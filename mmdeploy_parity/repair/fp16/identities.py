@@ -5,6 +5,8 @@ Each function takes one node. If the node ends such a formula, it edits the grap
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx
 
 from mmdeploy_parity.graph.edit import EditableGraph, attribute, label
@@ -33,23 +35,36 @@ def centre_moment(graph: EditableGraph, node: onnx.NodeProto, extents: Extents) 
         return None
     shape = extents[mean.input[0]].shape
     axes = graph.reduced_axes(mean, len(shape))
-    averaged = {}
-    for name in means:
-        other = graph.producer(name, *_MEANS)
-        if other is None or graph.reduced_axes(other, len(shape)) != axes:
-            return None
-        averaged[other.input[0]] = other
-    if axes is None or set(averaged) != set(values) or any(extents[name].shape != shape for name in values):
+    averaged = _averaged(graph, means, axes, len(shape))
+    if axes is None or averaged is None or set(averaged) != set(values):
         return None
-    centred = {}
-    for name, other in averaged.items():
-        kept = other.output[0] if attribute(other, 'keepdims', 1) else graph.add_reduction('ReduceMean', name, axes)
-        twins = (old.output[0] for old in graph.nodes if old.op_type == 'Sub' and old.input == [name, kept])
-        twin, rough = next(twins, None), graph.add('Sub', name, kept)
-        # The mean's rounding error is all that a flat image leaves, so it goes too, also from a variance beside this.
-        centred[name] = graph.add('Sub', rough, graph.add_reduction('ReduceMean', rough, axes), output=twin)
+    if any(extents[name].shape != shape for name in values):
+        return None
+    centred = {name: _less_its_mean(graph, name, other, axes) for name, other in averaged.items()}
     graph.add_like(mean, [graph.add('Mul', *(centred[name] for name in values)), *mean.input[1:]], node.output)
     return f'{label(node)}: the means are subtracted before the product, not after it, where the terms cancel.'
+
+
+def _averaged(
+    graph: EditableGraph, means: Iterable[str], axes: list[int] | None, rank: int
+) -> dict[str, onnx.NodeProto] | None:
+    """Return the nodes that compute ``means``, by the tensor that each reads. None unless all average over ``axes``."""
+    averaged = {}
+    for name in means:
+        node = graph.producer(name, *_MEANS)
+        if node is None or graph.reduced_axes(node, rank) != axes:
+            return None
+        averaged[node.input[0]] = node
+    return averaged
+
+
+def _less_its_mean(graph: EditableGraph, name: str, mean: onnx.NodeProto, axes: list[int]) -> str:
+    """Add the nodes that subtract a tensor's mean from it, and return their result."""
+    kept = mean.output[0] if attribute(mean, 'keepdims', 1) else graph.add_reduction('ReduceMean', name, axes)
+    twins = (old.output[0] for old in graph.nodes if old.op_type == 'Sub' and old.input == [name, kept])
+    twin, rough = next(twins, None), graph.add('Sub', name, kept)
+    # The mean's rounding error is all that a flat image leaves, so it goes too, also from a variance beside this.
+    return graph.add('Sub', rough, graph.add_reduction('ReduceMean', rough, axes), output=twin)
 
 
 def shift_exponentials(graph: EditableGraph, node: onnx.NodeProto, extents: Extents) -> str | None:

@@ -58,6 +58,7 @@ class _Ratio:
         return node.op_type == 'ReduceL2' or (len(operands) == 1 and self._is_norm(operands[0]))
 
     def _operands(self, node: onnx.NodeProto, degree: float) -> dict[str, float] | None:
+        """Return the degree that each input needs for the node's output to have ``degree``, if there is one."""
         graph, kind = self._graph, node.op_type
         variables = graph.variables(node)
         if power := _power(graph, node):
@@ -65,12 +66,17 @@ class _Ratio:
         if kind == 'Mul':
             return dict.fromkeys(variables, degree / max(len(variables), 1))
         if kind in _SUMS:
-            constants = [name for name in node.input if name and name not in variables]
-            scalable = all((graph.scalar(name) or 0) > 0 for name in constants) and not node.attribute
-            return dict.fromkeys(variables, degree) if scalable and (degree > 0 or not constants) else None
+            return dict.fromkeys(variables, degree) if self._scales_with_its_terms(node, degree) else None
         if kind in _RESHAPING or (kind in (*_MIXING, 'Div') and variables == node.input[:1] and len(node.input) < 3):
             return {node.input[0]: degree}
         return None
+
+    def _scales_with_its_terms(self, node: onnx.NodeProto, degree: float) -> bool:
+        """Whether each constant of a sum or a bound is a positive number, which can be scaled like a guard."""
+        variables = self._graph.variables(node)
+        constants = [name for name in node.input if name and name not in variables]
+        are_guards = all((self._graph.scalar(name) or 0) > 0 for name in constants)
+        return are_guards and not node.attribute and (degree > 0 or not constants)
 
     def guards(self) -> list[tuple[float, float]]:
         """Return each guard's value and degree."""
@@ -120,27 +126,28 @@ class _Ratio:
             scale = graph.add('Max', scale, other)
         shrink = graph.add('Div', floor, scale)
         twins: dict[_Term, str] = {(name, 1): graph.add('Div', name, scale) for name in self.sources}
-        rank = len(self._extents[self.sources[0]].shape)
-        for (name, degree), (node, operands) in self.inner.items():
+        for term, (node, operands) in self.inner.items():
             inputs = [twins[old, operands[old]] if old in operands else old for old in node.input]
-            if node.op_type not in _SUMS or len(graph.variables(node)) == len(list(filter(None, node.input))):
-                twins[name, degree] = graph.add_like(node, inputs)
-                continue
-            first = inputs[list(node.input).index(next(iter(operands)))]
-            factor = shrink if degree == 1 else graph.add('Mul', shrink, shrink)
-            if len(self._extents[name].shape) != rank:
-                factor = graph.add('Reshape', factor, graph.add('Shape', first))
-            for position, old in enumerate(node.input):
-                if value := graph.scalar(old):
-                    guard = graph.add('Mul', factor, max(value / floor**degree, SMALLEST_NORMAL))
-                    inputs[position] = graph.add('Max', guard, SMALLEST)
-            if node.op_type == 'Clip':  # Its bounds must be scalars.
-                for kind, bound in zip(('Max', 'Min'), inputs[1:]):
-                    first = graph.add(kind, first, bound) if bound else first
-                twins[name, degree] = first
-            else:
-                twins[name, degree] = graph.add_like(node, inputs)
+            has_guard = node.op_type in _SUMS and len(graph.variables(node)) != len(list(filter(None, node.input)))
+            twins[term] = self._guarded_twin(term, inputs, shrink, floor) if has_guard else graph.add_like(node, inputs)
         return twins
+
+    def _guarded_twin(self, term: _Term, inputs: list[str], shrink: str, floor: float) -> str:
+        """Add the twin of a node that has a guard, which is scaled too. ``shrink`` is ``floor`` over the scale."""
+        graph, (name, degree), (node, operands) = self._graph, term, self.inner[term]
+        first = inputs[list(node.input).index(next(iter(operands)))]
+        factor = shrink if degree == 1 else graph.add('Mul', shrink, shrink)
+        if len(self._extents[name].shape) != len(self._extents[self.sources[0]].shape):
+            factor = graph.add('Reshape', factor, graph.add('Shape', first))
+        for position, old in enumerate(node.input):
+            if value := graph.scalar(old):
+                guard = graph.add('Mul', factor, max(value / floor**degree, SMALLEST_NORMAL))
+                inputs[position] = graph.add('Max', guard, SMALLEST)
+        if node.op_type != 'Clip':
+            return graph.add_like(node, inputs)
+        for kind, bound in zip(('Max', 'Min'), inputs[1:]):  # The bounds of a Clip must be scalars.
+            first = graph.add(kind, first, bound) if bound else first
+        return first
 
 
 def _power(graph: EditableGraph, node: onnx.NodeProto) -> float | None:

@@ -80,10 +80,7 @@ class _Rescaler:
     def _lift(self, node: onnx.NodeProto) -> int:
         """Return the shift that keeps a faint product, or a guard, from rounding to zero."""
         name, peak = node.output[0], self._extents[node.output[0]].peak
-        sources = [source for source in self._graph.variables(node) if source in self._extents]
-        cancels = node.op_type in ('Add', 'Sub') and any(self._peak(source) > 4 * peak for source in sources)
-        # A difference that is faint here, as of a flat image and its mean, is not on other samples.
-        if peak < math.sqrt(FAINT) and (cancels or not self._never_lift.isdisjoint(sources)):
+        if self._is_faint_by_chance(node):
             self._never_lift.add(name)
         if name in self._never_lift or not peak:
             return 0
@@ -98,37 +95,47 @@ class _Rescaler:
             return math.floor(math.log2(_LIFTED_PEAK / peak))
         return 0
 
+    def _is_faint_by_chance(self, node: onnx.NodeProto) -> bool:
+        """Whether the node gives, or passes on, a difference that is faint only on these samples, as a flat image's."""
+        peak = self._extents[node.output[0]].peak
+        sources = [source for source in self._graph.variables(node) if source in self._extents]
+        cancels = node.op_type in ('Add', 'Sub') and any(self._peak(source) > 4 * peak for source in sources)
+        return peak < math.sqrt(FAINT) and (cancels or not self._never_lift.isdisjoint(sources))
+
     def visit(self, node: onnx.NodeProto) -> None:
-        graph, name = self._graph, node.output[0]
-        if self._read_shifted(node):
-            return
-        plan = None
-        if name in self._extents and node.domain in ('', 'ai.onnx') and graph.variables(node):
-            floats = [output for output in node.output if output in self._extents]
-            peak = max(self._extents[output].peak for output in floats)
-            lift = self._lift(node)
-            held = max(peak, working_peak(node, self._extents))
-            target = min(lift, self._room(held))
-            if target or any(map(self._shift, node.input)):
-                plan = self._plan(node, target)
-        if plan is None:
+        """Let a node work on shifted tensors if it can, and otherwise give it the true values."""
+        if not (self._read_shifted(node) or self._write_shifted(node)):
             for source in node_inputs(node):
                 self.at(source, 0)
-            return
+
+    def _write_shifted(self, node: onnx.NodeProto) -> bool:
+        """Replace a node by one whose output is shifted, if it needs that and has a way to."""
+        graph = self._graph
+        if not (node.output[0] in self._extents and node.domain in ('', 'ai.onnx') and graph.variables(node)):
+            return False
+        peak = max(self._extents[output].peak for output in node.output if output in self._extents)
+        lift, held = self._lift(node), max(peak, working_peak(node, self._extents))
+        target, reads_shifted = min(lift, self._room(held)), any(map(self._shift, node.input))
+        plan = self._plan(node, target) if target or reads_shifted else None
+        if plan is None:
+            return False
         shifts, result = plan
         wanted = min(lift, self._room(peak))
         if wanted - _SLACK <= result < wanted < 0:
             wanted = result
-        outputs = list(node.output)
-        for position, output in enumerate(node.output):
-            if output in self._extents:
-                self._written[output], self._wanted[output] = result, wanted
-                outputs[position] = self._versions[output, result] = (
-                    graph.fresh(f'{output}_scaled') if result else output
-                )
-        if target and not any(map(self._shift, node.input)):
+        outputs = [self._record_output(output, result, wanted) for output in node.output]
+        if not reads_shifted:
             self.changes.append(f'{label(node)}: values up to {held:.3g} are computed times 2^{result}.')
         graph.add_like(node, [self.at(source, shifts.get(i, 0)) for i, source in enumerate(node.input)], outputs)
+        return True
+
+    def _record_output(self, name: str, written: int, wanted: int) -> str:
+        """Note the shifts of a float output, and return the name under which its node writes it."""
+        if name not in self._extents:
+            return name
+        self._written[name], self._wanted[name] = written, wanted
+        self._versions[name, written] = self._graph.fresh(f'{name}_scaled') if written else name
+        return self._versions[name, written]
 
     def _plan(self, node: onnx.NodeProto, target: int) -> tuple[dict[int, int], int] | None:
         """Return the shifts of the inputs, by position, that give the output a shift near ``target``, and that."""
@@ -145,7 +152,11 @@ class _Rescaler:
         if kind == 'BatchNormalization':
             shift = self._shift(node.input[0])
             return {0: shift, 1: target - shift, 2: target, 3: shift}, target
-        power = graph.scalar(node.input[1]) if kind == 'Pow' else {'Sqrt': 0.5, 'Reciprocal': -1.0}.get(kind)
+        return self._plan_power(node, target)
+
+    def _plan_power(self, node: onnx.NodeProto, target: int) -> tuple[dict[int, int], int] | None:
+        kind = node.op_type
+        power = self._graph.scalar(node.input[1]) if kind == 'Pow' else {'Sqrt': 0.5, 'Reciprocal': -1.0}.get(kind)
         if power and (2 * power).is_integer():
             shift = self._shift(node.input[0])
             if power > 1 and (target > 0 or shift * power > target):
@@ -157,22 +168,23 @@ class _Rescaler:
 
     def _plan_product(self, node: onnx.NodeProto, target: int) -> tuple[dict[int, int], int]:
         names, signs = node.input[:2], (1, -1 if node.op_type == 'Div' else 1)
-        shifts = [self._shift(name) for name in names]
+        shifts = list(map(self._shift, names))
         peaks = [self._peak(name) or 1.0 for name in names]
-        constants = [self._graph.constant(name) is not None for name in names]
 
         def missing() -> int:
             return target - shifts[0] - signs[1] * shifts[1]
 
-        for side in (0, 1):
-            if constants[side]:  # It takes all that it can hold, which costs no node.
+        free = []  # The factors that vary. A divisor keeps its shift.
+        for side, name in enumerate(names):
+            if self._graph.constant(name) is not None:  # It takes all that it can hold, which costs no node.
                 least = min(0, math.ceil(math.log2(FAINT / peaks[side])))
                 shifts[side] = min(max(signs[side] * missing(), least), max(0, self._room(peaks[side])))
+            elif signs[side] > 0:
+                free.append(side)
         # What is too large must shrink before the node. What is too small can grow after it, unless it is faint.
         while missing() < 0 or (missing() > 0 and target > 0):
             step = 1 if missing() > 0 else -1
-            sides = [side for side in (0, 1) if not constants[side] and signs[side] > 0] or [0]
-            side = min(sides, key=lambda side: step * peaks[side] * 2.0 ** shifts[side])
+            side = min(free, key=lambda side: step * peaks[side] * 2.0 ** shifts[side], default=0)
             shifts[side] += step
         if names[0] == names[1]:
             shifts = [min(shifts)] * 2

@@ -24,20 +24,23 @@ class _Sum:
         self._centred: dict[str, tuple[str, np.ndarray]] = {}
 
     def _linear_node(self, name: str) -> onnx.NodeProto | None:
-        graph = self._graph
-        node = graph.producer(name, *_RESHAPING, *_REDUCTIONS, *_ARITHMETIC)
-        variables = graph.variables(node) if node else []
-        if node is None or not variables or name not in self._extents:
-            return None
+        """Return the node that computes a tensor, if a constant offset of its inputs gives one of its output."""
+        node = self._graph.producer(name, *_RESHAPING, *_REDUCTIONS, *_ARITHMETIC)
+        return node if node is not None and name in self._extents and self._is_linear(node, name) else None
+
+    def _is_linear(self, node: onnx.NodeProto, name: str) -> bool:
+        graph, variables = self._graph, self._graph.variables(node)
+        if not variables:
+            return False
         if node.op_type in _REDUCTIONS:
             axes = graph.reduced_axes(node, len(self._extents[variables[0]].shape))
             # The common part of a sum depends on its length, which must therefore be fixed.
-            return node if axes and (not graph.dynamic_axes or (graph.dynamic_axes == {0} and 0 not in axes)) else None
+            return bool(axes and (not graph.dynamic_axes or (graph.dynamic_axes == {0} and 0 not in axes)))
         if node.op_type in _RESHAPING:
-            return node if not graph.dynamic_axes or math.prod(self._extents[name].shape[1:]) == 1 else None
+            return not graph.dynamic_axes or math.prod(self._extents[name].shape[1:]) == 1
         if node.op_type == 'Mul':
-            return node if len(variables) == 1 else None
-        return node if node.op_type != 'Div' or variables == node.input[:1] else None
+            return len(variables) == 1
+        return node.op_type != 'Div' or variables == node.input[:1]
 
     def reduces(self, name: str) -> bool:
         """Tell whether a tensor is a linear function of a sum along some axis."""
@@ -74,6 +77,10 @@ class _Sum:
             spread = offset * np.ones([size if axis in axes else 1 for axis, size in enumerate(shape)])
             offset = _REDUCTIONS[node.op_type](spread, axis=axes, keepdims=bool(attribute(node, 'keepdims', 1)))
             return graph.add_like(node, [source, *node.input[1:]]), offset
+        return self._centre_arithmetic(node)
+
+    def _centre_arithmetic(self, node: onnx.NodeProto) -> tuple[str, np.ndarray]:
+        graph = self._graph
         constants = [graph.constant(source) for source in node.input]
         operands = [
             self.centre(source) if value is None else (source, value.astype(float))

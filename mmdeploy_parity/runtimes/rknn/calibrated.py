@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,7 @@ def calibrating_samples(
     rows = model.build.calibration if model.build.quantises else []
     if not rows:
         return set()
-    # The toolkit preprocesses an image file in its own way, so the tensors of such a sample need not match.
-    images = (file for row in rows for file in row if not is_array_file(file))
-    pictures = {content_digest(ImageSample(file, file.name).read()) for file in images}
+    pictures = _picture_digests(rows)
     probes = [_probe(model.seen_in_calibration(row)) for row in rows]
     found = set()
     for sample in samples:
@@ -49,6 +48,12 @@ def calibrating_samples(
         if any(_same_content(model.seen_in_calibration(row), seen) for row in alike):
             found.add(sample.name)
     return found
+
+
+def _picture_digests(rows: Sequence[Sequence[Path]]) -> set[str]:
+    """Identify calibration's image files by content. The toolkit preprocesses them itself, so tensors may differ."""
+    images = (file for row in rows for file in row if not is_array_file(file))
+    return {content_digest(ImageSample(file, file.name).read()) for file in images}
 
 
 def _probe(arrays: Arrays) -> Arrays:

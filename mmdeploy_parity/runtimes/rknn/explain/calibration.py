@@ -129,23 +129,28 @@ def _range_change(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Sp
     return BuildChange(causes.CalibrationRangeMismatch(), where, evidence, method, calibration=rescale)
 
 
+def _colour_sign(case: BuildCase, slot: int, stored: Spread, wanted: Spread) -> str:
+    """Say what shows that one input's calibration data has its channels reversed. It is empty if nothing does."""
+    build, name = case.model.build, case.model.calibration_ports[slot].name
+    are_images = not any(is_array_file(row[slot]) for row in build.calibration)
+    if are_images and case.takes_bgr is not None:
+        read_as_bgr = build.reads_calibration_as_bgr(slot)
+        if read_as_bgr == case.takes_bgr:
+            return ''
+        read, taken = ('BGR', 'RGB') if read_as_bgr else ('RGB', 'BGR')
+        return f'The calibration images are read as {read}, and {name} takes {taken}.'
+    # Each side relative to its own size, since its range may be at fault too.
+    ours, theirs = _tint(stored), _tint(wanted)
+    if np.abs(ours[:, ::-1] - theirs).sum() < 0.7 * np.abs(ours - theirs).sum() - 0.01:
+        means = [', '.join(f'{mean:.3g}' for mean in side.channels[0]) for side in (stored, wanted)]
+        return f'The channel means of {name} are {means[0]} in calibration, and {means[1]} in the test.'
+    return ''
+
+
 def _colour_change(case: BuildCase, stored: Sequence[Spread], wanted: Sequence[Spread]) -> BuildChange | None:
-    build, ports, signs = case.model.build, case.model.calibration_ports, {}
-    for slot, port in enumerate(ports):
-        if not port.is_colour:
-            continue
-        are_images = not any(is_array_file(row[slot]) for row in build.calibration)
-        if are_images and case.takes_bgr is not None:
-            read_as_bgr = build.reads_calibration_as_bgr(slot)
-            if read_as_bgr != case.takes_bgr:
-                read, taken = ('BGR', 'RGB') if read_as_bgr else ('RGB', 'BGR')
-                signs[slot] = f'The calibration images are read as {read}, and {port.name} takes {taken}.'
-            continue
-        # Each side relative to its own size, since its range may be at fault too.
-        ours, theirs = (_tint(spread) for spread in (stored[slot], wanted[slot]))
-        if np.abs(ours[:, ::-1] - theirs).sum() < 0.7 * np.abs(ours - theirs).sum() - 0.01:
-            means = [', '.join(f'{mean:.3g}' for mean in side[slot].channels[0]) for side in (stored, wanted)]
-            signs[slot] = f'The channel means of {port.name} are {means[0]} in calibration, and {means[1]} in the test.'
+    ports = case.model.calibration_ports
+    colours = [slot for slot, port in enumerate(ports) if port.is_colour]
+    signs = {slot: sign for slot in colours if (sign := _colour_sign(case, slot, stored[slot], wanted[slot]))}
     if not signs:
         return None
 

@@ -161,6 +161,13 @@ class BuildExperiments:
         if (build.fp16_tensors or not build.quantises or ON_CONTROL_CHIP in changes) and self.refuses_fp16:
             chip, build.config['target_platform'] = build.config['target_platform'], CONTROL_PLATFORM
             self.note(f'{chip} cannot run fp16, so the experiments that need it were built for {CONTROL_PLATFORM}.')
+        self._recalibrate(build, model, changes, held_out)
+        return build
+
+    def _recalibrate(
+        self, build: RknnBuild, model: RknnModel, changes: Sequence[BuildChange], held_out: Sequence[int] | None
+    ) -> None:
+        """Give a build the calibration data with the changes' edits, and the test samples that they add."""
         edits = [change for change in changes if change.calibration]
         if edits and build.quantises:
             build.calibration = self._store((model, *edits), (_edited(row, edits) for row in model.calibration()))
@@ -168,7 +175,6 @@ class BuildExperiments:
             ports, others = self.model.calibration_ports, enumerate(self.case.inputs)
             added = ([*map(_for_calibration, ports, inputs)] for index, inputs in others if index not in held_out)
             build.calibration = [*build.calibration, *self._store(tuple(held_out), added)]
-        return build
 
     @property
     def refuses_fp16(self) -> bool:

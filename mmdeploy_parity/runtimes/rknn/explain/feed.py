@@ -27,20 +27,47 @@ def feed_changes(
         slack: The relative error up to which what the graph sees counts as the sample itself.
     """
     reading = FeedReading(ports, inputs, fed)
-    raws, rights, fits = reading.raws, reading.rights, reading.fits
-    changes = []
+    changes = [*_dtype_change(ports, reading), *_layout_change(ports, reading.fits), *_value_changes(ports, reading)]
+    return changes + _order_change(ports, reading.fits) + _remainder(ports, inputs, fed, reading, slack)
 
-    def add(cause: Cause, slots: Sequence[int], evidence: str, method: str, edit: Callable) -> None:
-        def on_slots(raw: Arrays) -> list[np.ndarray]:
-            return [edit(slot, array) if slot in slots else array for slot, array in enumerate(raw)]
 
-        if slots:
-            changes.append(
-                BuildChange(cause, ', '.join(ports[slot].name for slot in slots), evidence, method, on_slots)
-            )
+def _on_inputs(
+    cause: Cause, ports: Sequence[Port], slots: Sequence[int], evidence: str, method: str, edit: Callable
+) -> list[BuildChange]:
+    """Return the change that applies ``edit(slot, array)`` to some inputs, or none if there is no such input."""
 
+    def feed(raw: Arrays) -> list[np.ndarray]:
+        return [edit(slot, array) if slot in slots else array for slot, array in enumerate(raw)]
+
+    return [BuildChange(cause, ', '.join(ports[slot].name for slot in slots), evidence, method, feed)] if slots else []
+
+
+def _dtype_change(ports: Sequence[Port], reading: FeedReading) -> list[BuildChange]:
+    evidence = ' '.join(
+        f'{ports[slot].name} is fed as {dtype}, and its bytes are right as {reading.raws[slot][0].dtype}.'
+        for slot, dtype in reading.mistyped.items()
+    )
+    slots, method = list(reading.mistyped), 'Fed the same bytes as the other type.'
+    return _on_inputs(causes.InputDtype(), ports, slots, evidence, method, lambda _, raw: with_other_sign(raw))
+
+
+def _layout_change(ports: Sequence[Port], fits: dict[int, Fit]) -> list[BuildChange]:
     def lay_out(slot: int, raw: np.ndarray) -> np.ndarray:
         return relaid(ports[slot], raw, fits[slot].layout, ports[fits[slot].source].shape)
+
+    laid = [slot for slot, fit in fits.items() if fit.layout]
+    evidence = ' '.join(_layout_evidence(ports[slot], fits[slot]) for slot in laid)
+    found = _on_inputs(causes.InputLayout(), ports, laid, evidence, 'Fed the same values in the right layout.', lay_out)
+    if all(_is_in_graph_order(ports[slot], fits[slot]) for slot in laid):
+        advice = "Pass the same array with data_format='nchw', which hands it to the graph as it is."
+        return [replace(change, advice=advice) for change in found]
+    return found
+
+
+def _value_changes(ports: Sequence[Port], reading: FeedReading) -> list[BuildChange]:
+    """Return the changes for inputs that are fed in the wrong range, and then for those in the wrong channel order."""
+    raws, rights, fits = reading.raws, reading.rights, reading.fits
+    scaled = {slot: fit for slot, fit in fits.items() if is_rescaled(fit, rights[fit.source])}
 
     def rescale(slot: int, raw: np.ndarray) -> np.ndarray:
         shaped = raw.reshape(ports[fits[slot].source].shape)
@@ -49,28 +76,15 @@ def feed_changes(
     def flip(slot: int, raw: np.ndarray) -> np.ndarray:
         return (raw if slot in scaled else rescale(slot, raw))[:, ::-1]
 
-    evidence = ' '.join(
-        f'{ports[slot].name} is fed as {dtype}, and its bytes are right as {raws[slot][0].dtype}.'
-        for slot, dtype in reading.mistyped.items()
-    )
-    method = 'Fed the same bytes as the other type.'
-    add(causes.InputDtype(), list(reading.mistyped), evidence, method, lambda _, raw: with_other_sign(raw))
-    laid = [slot for slot, fit in fits.items() if fit.layout]
-    evidence = ' '.join(_layout_evidence(ports[slot], fits[slot]) for slot in laid)
-    add(causes.InputLayout(), laid, evidence, 'Fed the same values in the right layout.', lay_out)
-    if laid and all(_is_in_graph_order(ports[slot], fits[slot]) for slot in laid):
-        advice = "Pass the same array with data_format='nchw', which hands it to the graph as it is."
-        changes[-1] = replace(changes[-1], advice=advice)
-    scaled = {slot: fit for slot, fit in fits.items() if is_rescaled(fit, rights[fit.source])}
+    changes = []
     for cause, twice in ((causes.InputNormalizedTwice(), True), (causes.InputNotNormalized(), False)):
         slots = [slot for slot, fit in scaled.items() if _shrinks(fit) == twice]
         evidence = ' '.join(_ranges(ports[slot], raws[slot], rights[fits[slot].source]) for slot in slots)
-        add(cause, slots, evidence, 'Fed the same arrays, scaled to the right range.', rescale)
+        changes += _on_inputs(cause, ports, slots, evidence, 'Fed the same arrays, scaled to the right range.', rescale)
     flipped = [slot for slot, fit in fits.items() if fit.flipped]
     evidence = 'The first fed channel holds the values of the last one that the ONNX model takes.'
-    add(causes.InputChannelOrder(), flipped, evidence, 'Fed the same arrays with their channels reversed.', flip)
-    changes += _order_change(ports, fits)
-    return changes + _remainder(ports, inputs, fed, reading, slack)
+    method = 'Fed the same arrays with their channels reversed.'
+    return changes + _on_inputs(causes.InputChannelOrder(), ports, flipped, evidence, method, flip)
 
 
 def edited_feed(ports: Sequence[Port], changes: Sequence[BuildChange], fed: Arrays) -> list[np.ndarray]:

@@ -44,27 +44,34 @@ class FloatSearch:
 
     def run(self) -> list[BuildChange]:
         """Return a change for each cause that may be at work. The caller finds out which are needed."""
-        experiments = self._experiments
-        for cause in (Fp16Overflow, Fp16Underflow, Fp16Cancellation):
-            sites = [site for site in self._scanned if site.cause is cause and not site.inside]
-            if sites and not self._passes() and (cause is Fp16Overflow or self._emulation_fails()):
-                self._chosen[cause] = sites
-        for _ in range(_TRACES):
-            found: list[Site] = []
-            if not self._passes():
-                with experiments.attempt('The layer trace'):
-                    found = self._traced_sites(trace_layers(experiments, [*self._base, *self._changes()]))
-            if not found:
-                break
-            for site in found:
-                self._chosen.setdefault(site.cause, []).append(site)
-        order = list(experiments.graph.nodes)
+        self._choose_scanned_sites()
+        self._choose_traced_sites()
+        order = list(self._experiments.graph.nodes)
         for sites in self._chosen.values():
             sites.sort(key=lambda site: order.index(site.key))
         if self._passes():
             for chosen in reversed(list(self._chosen)):
                 self._drop_harmless(chosen)
         return self._changes()
+
+    def _choose_scanned_sites(self) -> None:
+        """Move the nodes whose values fp16 cannot hold to the host, cause by cause, while the run still fails."""
+        for cause in (Fp16Overflow, Fp16Underflow, Fp16Cancellation):
+            sites = [site for site in self._scanned if site.cause is cause and not site.inside]
+            if sites and not self._passes() and (cause is Fp16Overflow or self._emulation_fails()):
+                self._chosen[cause] = sites
+
+    def _choose_traced_sites(self) -> None:
+        """Move the nodes that a trace shows to be wrong. One fault can hide the next, so it may take several."""
+        for _ in range(_TRACES):
+            found: list[Site] = []
+            if not self._passes():
+                with self._experiments.attempt('The layer trace'):
+                    found = self._traced_sites(trace_layers(self._experiments, [*self._base, *self._changes()]))
+            if not found:
+                return
+            for site in found:
+                self._chosen.setdefault(site.cause, []).append(site)
 
     def signs(self) -> list[BuildChange]:
         """Return what the scan alone speaks for, before any build."""
@@ -114,14 +121,18 @@ class FloatSearch:
             ).passes
         return True
 
-    def _traced_sites(self, trace: Trace) -> list[Site]:
+    def _departing_nodes(self, trace: Trace) -> list[str]:
+        """Return the nodes that are wrong on correct inputs. If tracing hides the fault, bisect the graph for it."""
         experiments, hosted = self._experiments, host_nodes(self._changes())
         keys = [experiments.graph.producer[name] for name in trace.simulated if trace.own(name) > OWN_ERROR_LIMIT]
         outputs = [name for name in experiments.graph.outputs if name in trace.simulated]
         if not keys and not hosted and all(trace.accumulated(name) <= OWN_ERROR_LIMIT for name in outputs):
             keys = list(filter(None, [bisect_graph(experiments, self._base, trace.expected, 4 * OWN_ERROR_LIMIT)]))
+        return list(dict.fromkeys(keys))
+
+    def _traced_sites(self, trace: Trace) -> list[Site]:
         found: list[Site] = []
-        for key in dict.fromkeys(keys):
+        for key in self._departing_nodes(trace):
             known = [site for site in self._scanned if key in site.nodes and site.cause is not Fp16Cancellation]
             # A faulty operator can lie near tiny values by chance, but it is not their first victim.
             known = [site for site in known if site.key == key or not self._is_plain(key, trace)]

@@ -103,19 +103,25 @@ class _Scan:
         is_square = node.op_type == 'Pow' and np.min(self._values[node.input[1]]) >= 1
         faint = [name for name in (key, *node.input) if 0 < self._peak.get(name, 0) < 4 * _TINY]
         faint = [name for name in faint if name == key or self._values[name].size > 1 or node.op_type == 'Mul']
-        if faint or (self._is_tiny(singular) and not is_square):
-            # A subtraction that leaves tiny values is a fault of its own.
-            nodes = self._upstream(key, lambda name: self._is_tiny(name) and not self._cancels(name))
-            nodes |= self._downstream(key)
-            ordered = [other for other in self._graph.nodes if other in nodes]
-            guards = [(one, name) for one in ordered for name in self._graph.nodes[one].input if self._is_guard(name)]
-            first, name = guards[0] if guards else (ordered[0], faint[0] if faint else singular)
-            subject, least = 'A guard' if guards else name, self._least[name]
-            evidence = f'{subject} is as small as {least:.3g}, which is {np.float16(least):.3g} in fp16.'
-            yield Site(Fp16Underflow, first, frozenset(nodes), evidence)
+        if faint:
+            yield self._underflow_site(key, faint[0])
+        elif self._is_tiny(singular) and not is_square:
+            yield self._underflow_site(key, singular)
         elif node.op_type in _SQUARING and np.square(self._values[node.input[0]]).mean(-1).min() < _TINY:
             evidence = f'The squares inside {node.op_type} fall below {_TINY:g}.'
             yield Site(Fp16Underflow, key, frozenset([key]), evidence, inside=True)
+
+    def _underflow_site(self, key: str, tiny: str) -> Site:
+        """Return the nodes around a tiny tensor. If they have a guard, that is named in the tensor's place."""
+        # A subtraction that leaves tiny values is a fault of its own.
+        nodes = self._upstream(key, lambda name: self._is_tiny(name) and not self._cancels(name))
+        nodes |= self._downstream(key)
+        ordered = [other for other in self._graph.nodes if other in nodes]
+        guards = [(one, name) for one in ordered for name in self._graph.nodes[one].input if self._is_guard(name)]
+        first, name = guards[0] if guards else (ordered[0], tiny)
+        subject, least = 'A guard' if guards else name, self._least[name]
+        evidence = f'{subject} is as small as {least:.3g}, which is {np.float16(least):.3g} in fp16.'
+        return Site(Fp16Underflow, first, frozenset(nodes), evidence)
 
     def _is_guard(self, name: str) -> bool:
         return name in self._graph.constants and 0 < self._peak.get(name, 0) < _TINY

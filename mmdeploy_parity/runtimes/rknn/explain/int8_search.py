@@ -8,7 +8,7 @@ from mmdeploy_parity.explain.causes.general import CalibrationChannelOrder
 from mmdeploy_parity.runtimes.rknn.explain.calibration import VERY_FEW_SAMPLES, calibration_changes
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
-from mmdeploy_parity.runtimes.rknn.explain.proof import matters
+from mmdeploy_parity.runtimes.rknn.explain.proof import matters, without
 from mmdeploy_parity.runtimes.rknn.explain.quantisation import shared_scale_change
 from mmdeploy_parity.runtimes.rknn.explain.sensitive import ranked_changes, traced_changes
 from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
@@ -53,14 +53,10 @@ def search_int8(
         return enough[:1], enough[1:]
     if passes(specific):
         return specific, []
-    chosen = specific
-    for change in specific:
-        others = [other for other in chosen if other is not change]
-        if not experiments.judge([*base, *chosen]).gap < _HELPS * experiments.judge([*base, *others]).gap:
-            chosen = others
+    chosen = _those_that_help(experiments, base, specific)
     if passes([*chosen, *more_data]):
         return [*chosen, *more_data], []
-    if experiments.judge([*base, *chosen, *more_data]).gap < _HELPS * experiments.judge([*base, *chosen]).gap:
+    if _helps(experiments, [*base, *chosen, *more_data], [*base, *chosen]):
         chosen = [*chosen, *more_data]
     # A sensitive layer can drown what the other changes gain. Only the sign of wrong colours is often mere chance.
     likely = [change for change in suspects if change in chosen or (change.cause and change.cause.sign == 'strong')]
@@ -69,6 +65,23 @@ def search_int8(
         if layers := _sensitive_layers(experiments, base, likely, chosen):
             return [*likely, layers], []
     return chosen, []
+
+
+def _helps(experiments: BuildExperiments, more: Sequence[BuildChange], fewer: Sequence[BuildChange]) -> bool:
+    """Whether the build with more changes has a clearly smaller gap."""
+    return experiments.judge(more).gap < _HELPS * experiments.judge(fewer).gap
+
+
+def _those_that_help(
+    experiments: BuildExperiments, base: Sequence[BuildChange], changes: list[BuildChange]
+) -> list[BuildChange]:
+    """Drop, one at a time, each change without which the gap is much the same."""
+    chosen = changes
+    for change in changes:
+        others = without(chosen, change)
+        if not _helps(experiments, [*base, *chosen], [*base, *others]):
+            chosen = others
+    return chosen
 
 
 def _sensitive_layers(

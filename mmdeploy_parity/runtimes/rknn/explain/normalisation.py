@@ -49,16 +49,13 @@ def are_impossible_pixels(arrays: Iterable[np.ndarray]) -> bool:
 
 
 def normalisation_fault(model: RknnModel, inputs: Sequence[Arrays], fed: Sequence[Arrays]) -> NormalisationFault | None:
-    """Find it where pixels are fed. The caller has then done nothing to them, so the settings are to blame."""
+    """Find a wrong mean or std in the settings. Only where plain pixels are fed is the caller not to blame."""
     reading = FeedReading(model.ports, inputs, fed)
     wanted = {slot: port for slot in range(len(model.ports)) if (port := _wanted_port(model, reading, slot))}
     if not wanted:
         return None
     ports = [wanted.get(slot, port) for slot, port in enumerate(model.ports)]
-    config = dict(
-        mean_values=[_per_channel(port, port.mean) for port in ports] if any(p.mean.any() for p in ports) else None,
-        std_values=[_per_channel(port, port.std) for port in ports] if any((p.std != 1).any() for p in ports) else None,
-    )
+    config = _mean_and_std(ports)
     evidence = ' '.join(
         f'The settings give {port.name} {_describe(model.ports[slot])}, and the model needs {_describe(port)}.'
         for slot, port in wanted.items()
@@ -73,6 +70,14 @@ def normalisation_fault(model: RknnModel, inputs: Sequence[Arrays], fed: Sequenc
         advice=_advice(model.build.config, config),
     )
     return NormalisationFault(change, RknnModel(model.build.with_config(**config)).at(inputs[0]))
+
+
+def _mean_and_std(ports: Sequence[Port]) -> dict:
+    """Return the toolkit's settings for these ports. None stands for a setting that would change nothing."""
+    return dict(
+        mean_values=[_per_channel(port, port.mean) for port in ports] if any(p.mean.any() for p in ports) else None,
+        std_values=[_per_channel(port, port.std) for port in ports] if any((p.std != 1).any() for p in ports) else None,
+    )
 
 
 def recalibrated(corrected: RknnModel, shipped: RknnModel, inputs: Sequence[Arrays], scratch: Path) -> RknnBuild:

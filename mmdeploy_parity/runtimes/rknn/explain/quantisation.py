@@ -53,15 +53,21 @@ def unlike_tensors(graph: FixedGraph, samples: Sequence[Arrays]) -> dict[str, tu
         for name, array in graph.values(sample).items():
             if graph.varies(name) and graph.is_float(name) and array.shape == peaks[name].shape:
                 peaks[name] = np.maximum(np.abs(peaks[name]), np.abs(array))
-    return {name: (small, large) for name, small, large in reversed(list(_unlike(graph, peaks)))}
+    found = [*_unlike_joins(graph, peaks), *_unlike_outputs(graph, peaks)]
+    return {name: (small, large) for name, small, large in reversed(found)}
 
 
-def _unlike(graph: FixedGraph, values: Values) -> Iterator[tuple[str, float, float]]:
+def _unlike_joins(graph: FixedGraph, values: Values) -> Iterator[tuple[str, float, float]]:
+    """Yield each Concat of tensors of unlike range, with the smallest and the largest of their peaks."""
     for key, node in graph.nodes.items():
         if node.op_type == 'Concat' and graph.is_float(key):
             sizes = [size for name in node.input if (size := float(np.abs(values[name]).max(initial=0)))]
             if sizes and max(sizes) >= _UNLIKE * min(sizes):
                 yield key, min(sizes), max(sizes)
+
+
+def _unlike_outputs(graph: FixedGraph, values: Values) -> Iterator[tuple[str, float, float]]:
+    """Likewise yield the tensor behind each output whose slices along some axis are of unlike range."""
     for name in graph.outputs:
         while name in graph.producer and (node := graph.nodes[graph.producer[name]]).op_type in _MOVING[1:]:
             name = node.input[0]

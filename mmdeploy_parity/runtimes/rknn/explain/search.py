@@ -84,17 +84,29 @@ class _BuildSearch:
         if result.unexplained and proven and remainder is not NOT_RUN:
             result.notes.append(f'With these causes undone, a gap remains: {describe_gap(remainder.summary)}.')
         outputs = experiments.outputs(accepted) if accepted else None
-        has_operator = any(find_cause(finding.id).family == 'operator' for finding in result.findings)
-        if has_operator and self._floats and (archive := self._floats.reproducer()):
-            result.attachments.append(Attachment(title='Reproducer', path=self._search.keep(archive)))
+        self._attach_reproducer()
         self._search.save()
         progress.plan(_TRACE)
-        if not (experiments.judge(call).passes or experiments.model.is_prequantised):
-            with experiments.attempt('The layer trace'):
-                faulty = {change.tensor for change in proven}
-                result.layers = [] if has_operator else emulated_layer_errors(experiments, call, faulty)
-                result.layers = result.layers or layer_errors(experiments, trace_layers(experiments, call), faulty)
+        self._add_layer_errors(call, proven)
         return outputs
+
+    @property
+    def _has_faulty_operator(self) -> bool:
+        return any(find_cause(finding.id).family == 'operator' for finding in self.result.findings)
+
+    def _attach_reproducer(self) -> None:
+        if self._has_faulty_operator and self._floats and (archive := self._floats.reproducer()):
+            self.result.attachments.append(Attachment(title='Reproducer', path=self._search.keep(archive)))
+
+    def _add_layer_errors(self, call: list[BuildChange], proven: list[BuildChange]) -> None:
+        """Measure each layer's error once the call is right. The emulation is quicker, but has no faulty operator."""
+        experiments, result = self._experiments, self.result
+        if experiments.judge(call).passes or experiments.model.is_prequantised:
+            return
+        with experiments.attempt('The layer trace'):
+            faulty = {change.tensor for change in proven}
+            result.layers = [] if self._has_faulty_operator else emulated_layer_errors(experiments, call, faulty)
+            result.layers = result.layers or layer_errors(experiments, trace_layers(experiments, call), faulty)
 
     def find_faulty_operators(self) -> None:
         base = [IN_FP16] if self._experiments.model.build.quantises else []

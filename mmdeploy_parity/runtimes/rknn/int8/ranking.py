@@ -59,6 +59,27 @@ def rank(
     progress: Progress,
 ) -> Ranking:
     """Measure each tensor's error with each of the ranges that are offered for it, and keep the best."""
+    of_tensors, of_weights = _measure(emulation, samples, task, offers, progress)
+    least = sum(float(errors.sum(1).min()) for errors in of_tensors.values()) + sum(of_weights.values())
+    best = {name: _best(offers[name], errors.sum(1).numpy(), least) for name, errors in of_tensors.items()}
+    ranking = Ranking(
+        ranges={name: offers[name][index] for name, index in best.items()},
+        channels={name: of_tensors[name][index].numpy() for name, index in best.items()},
+        weights=of_weights,
+    )
+    if not 0 < ranking.total < np.inf:
+        raise EmulationError('its gradients are 0 or not finite')
+    return ranking
+
+
+def _measure(
+    emulation: Emulation,
+    samples: Sequence[Arrays],
+    task: str,
+    offers: Mapping[str, Sequence[Range]],
+    progress: Progress,
+) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """Return what rounding costs the heads: for each tensor by offered range and channel, and for each weight."""
     weights = {key: value.detach().requires_grad_() for key, value in emulation.weights.items()}
     of_tensors: dict[str, Tensor] = {}
     of_weights = dict.fromkeys(weights, 0.0)
@@ -75,17 +96,7 @@ def rank(
         for key, gradient in zip(weights, gradients[len(names) :]):
             change = gradient * (emulation.int8_weights[key] - emulation.weights[key])
             of_weights[key] += float(change.reshape(len(change), -1).sum(1).square().sum()) / passes
-    of_tensors = {name: _shared_out(errors) for name, errors in of_tensors.items()}
-    least = sum(float(errors.sum(1).min()) for errors in of_tensors.values()) + sum(of_weights.values())
-    best = {name: _best(offers[name], errors.sum(1).numpy(), least) for name, errors in of_tensors.items()}
-    ranking = Ranking(
-        ranges={name: offers[name][index] for name, index in best.items()},
-        channels={name: of_tensors[name][index].numpy() for name, index in best.items()},
-        weights=of_weights,
-    )
-    if not 0 < ranking.total < np.inf:
-        raise EmulationError('its gradients are 0 or not finite')
-    return ranking
+    return {name: _shared_out(errors) for name, errors in of_tensors.items()}, of_weights
 
 
 def _best(ranges: Sequence[Range], errors: np.ndarray, total: float) -> int:

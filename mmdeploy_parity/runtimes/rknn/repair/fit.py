@@ -19,7 +19,7 @@ from mmdeploy_parity.runtimes.rknn.repair.edits import BuildEditor, EditedBuild,
 from mmdeploy_parity.runtimes.rknn.repair.int8.choice import Choice
 from mmdeploy_parity.runtimes.rknn.repair.int8.search import search_int8
 from mmdeploy_parity.runtimes.rknn.repair.int8.trials import BuildTrials, Exam
-from mmdeploy_parity.runtimes.rknn.repair.mend import mend
+from mmdeploy_parity.runtimes.rknn.repair.mend import Mended, mend
 from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.samples.names import Sample, seeded_subset
@@ -59,7 +59,7 @@ def fit_repair(
     python: Path | None,
     progress: Progress,
 ) -> Fit | None:
-    """Return None for a stage that judged no simulated build beside its ONNX model.
+    """Repair a stage's build. Return None if the stage judged no simulated build beside its ONNX model.
 
     Args:
         doomed: A folder that is about to be emptied. The result has no file in it.
@@ -88,6 +88,11 @@ def fit_repair(
         choice = search_int8(edited, trials, may_cut=may_cut)
     if choice is None or not choice.chosen.candidate.edited.changes:
         return direct
+    return _fit_of(choice, mended, fitted)
+
+
+def _fit_of(choice: Choice, mended: Mended, fitted: set[str]) -> Fit:
+    """Return the build that the int8 search has chosen, with the causes that it and the direct repairs are rid of."""
     chosen = choice.chosen
     repaired = [*mended.repaired, *repaired_by('search', mended.open)]
     if not chosen.candidate.edited.build.quantises:  # What is wrong with its calibration is gone too.

@@ -28,7 +28,14 @@ def graph_for(build: RknnBuild) -> onnx.ModelProto:
     if sizes:
         inputs = _resized(inputs, sizes)
         _free_varying_axes(inputs, listed)
-    given = {value.name for value in inputs}
+    return _cut(model, inputs, outputs)
+
+
+def _cut(
+    model: onnx.ModelProto, inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]
+) -> onnx.ModelProto:
+    """Return the part of a model that computes ``outputs`` from ``inputs``."""
+    graph, given = model.graph, {value.name for value in inputs}
     nodes = needed_nodes(graph.node, [value.name for value in outputs], given)
     used = {name for node in nodes for name in node_inputs(node)}
     for value in graph_inputs(model):

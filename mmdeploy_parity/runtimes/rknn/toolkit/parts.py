@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -23,6 +24,19 @@ _WHOLE_MODEL_KEYS = ('mean_values', 'std_values', 'quant_img_RGB2BGR', 'dynamic_
 def part_config(build: RknnBuild) -> dict:
     """Return the arguments of ``config`` that apply to any part of a model."""
     return {key: value for key, value in build.config.items() if key not in _WHOLE_MODEL_KEYS}
+
+
+def _save_calibration(
+    graph: FixedGraph, inputs: Sequence[str], samples: Iterable[Sequence[np.ndarray]], folder: Path
+) -> list[list[Path]]:
+    """Save the values that a part's inputs have on each of the whole graph's samples, and return the files."""
+    rows = []
+    for number, sample in enumerate(samples):
+        values = dict(zip(graph.inputs, sample)) if set(inputs) <= set(graph.inputs) else graph.values(sample)
+        rows.append([folder / f'{number}_{position}.npy' for position in range(len(inputs))])
+        for file, name in zip(rows[-1], inputs):
+            np.save(file, values[name])
+    return rows
 
 
 class SimulatedPart:
@@ -52,12 +66,7 @@ class SimulatedPart:
         folder = worker.folder / 'part'
         folder.mkdir(exist_ok=True)
         onnx.save(graph.assemble(nodes, self.inputs, list(exposed), like=exposed), folder / 'part.onnx')
-        rows = []
-        for number, sample in enumerate(calibration if like.quantises else ()):
-            values = dict(zip(graph.inputs, sample)) if set(self.inputs) <= set(graph.inputs) else graph.values(sample)
-            rows.append([folder / f'{number}_{position}.npy' for position in range(len(self.inputs))])
-            for file, name in zip(rows[-1], self.inputs):
-                np.save(file, values[name])
+        rows = _save_calibration(graph, self.inputs, calibration, folder) if like.quantises else []
         changes = dict(onnx_file=folder / 'part.onnx', config=part_config(like), load_onnx={}, calibration=rows)
         unbatched = {key: value for key, value in like.build.items() if key != 'rknn_batch_size'}
         self._simulator = Simulator(worker, like.model_copy(update=dict(changes, build=unbatched)))

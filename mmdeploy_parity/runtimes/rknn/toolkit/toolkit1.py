@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmdeploy_parity.errors import InputError
@@ -44,22 +44,29 @@ def refuse_toolkit1(calls: Mapping[str, Mapping[str, Any]], ranks: Mapping[str, 
     """
     given = [f'{call}.{key}' for call, arguments in calls.items() for key in arguments]
     problems = [f'{key}: {_KEYS[key]}' for key in given if key in _KEYS]
-    platform, dtype = calls['config'].get('target_platform'), str(calls['config'].get('quantized_dtype'))
+    problems += [*_config_problems(calls['config']), *_size_problems(calls['load_onnx'], ranks)]
+    if problems:
+        listed = ' '.join(f'({number}) {problem}' for number, problem in enumerate(dict.fromkeys(problems), 1))
+        raise InputError(f'The RKNN settings were written for toolkit 1, and this is toolkit2. {listed}')
+
+
+def _config_problems(config: Mapping[str, Any]) -> Iterator[str]:
+    platform, dtype = config.get('target_platform'), str(config.get('quantized_dtype'))
     for chip in platform if isinstance(platform, list) else [platform]:
         if str(chip).lower() in TOOLKIT1_PLATFORMS:
-            problems.append(
+            yield (
                 f'config.target_platform={chip!r}: toolkit2 has no equivalent and cannot build for this chip. '
                 f'Its chips are {", ".join(PLATFORMS)}.'
             )
     if isinstance(platform, list):
-        problems.append('config.target_platform: toolkit2 takes one name, not a list.')
+        yield 'config.target_platform: toolkit2 takes one name, not a list.'
     if dtype in _DTYPES:
-        problems.append(f'config.quantized_dtype={dtype!r}: {_DTYPES[dtype]}')
-    sizes, names = calls['load_onnx'].get('input_size_list'), calls['load_onnx'].get('inputs')
+        yield f'config.quantized_dtype={dtype!r}: {_DTYPES[dtype]}'
+
+
+def _size_problems(load_onnx: Mapping[str, Any], ranks: Mapping[str, int]) -> Iterator[str]:
+    sizes, names = load_onnx.get('input_size_list'), load_onnx.get('inputs')
     if isinstance(sizes, list):
         for name, size in zip(names if isinstance(names, list) else ranks, sizes):
             if isinstance(size, list) and len(size) + 1 == ranks.get(str(name)):
-                problems.append(f'load_onnx.input_size_list: toolkit2 wants the batch axis, {[1, *size]} for {size}.')
-    if problems:
-        listed = ' '.join(f'({number}) {problem}' for number, problem in enumerate(dict.fromkeys(problems), 1))
-        raise InputError(f'The RKNN settings were written for toolkit 1, and this is toolkit2. {listed}')
+                yield f'load_onnx.input_size_list: toolkit2 wants the batch axis, {[1, *size]} for {size}.'

@@ -76,6 +76,11 @@ class ChannelGroups:
             return np.concatenate(list(map(self._raw, parts)))
         if kind == 'Slice' and any(node.input[3:4]) and len(reads) == 1:
             return self._sliced(node)
+        return self._channel_by_channel(node, reads, channels)
+
+    def _channel_by_channel(self, node: onnx.NodeProto, reads: list[str], channels: int) -> np.ndarray | None:
+        """Likewise for a node that computes each channel from the same channel of its inputs."""
+        graph, kind = self._graph, node.op_type
         if kind == 'Mul':
             reads = [name for name in reads if name in self._numbers]
         if any(graph.shape(name)[1] != channels for name in reads):

@@ -47,16 +47,22 @@ def offer_ranges(
         shares = _SHARES if may_cut else _SHARES[:1]
         if name in of_gates:
             offers[name] = [(max(low, _GATE_RANGE[0]), min(high, _GATE_RANGE[1]))]
-        elif name in gated:
-            floors = {max(low, -NEGATIVE_SHARE * high), max(low, min(-NEGATIVE_SHARE * high, _GATE_RANGE[0]))}
-            offers[name] = [(floor, share * high) for floor in sorted(floors) for share in shares]
-        elif layers.is_only_activated(name):
-            offers[name] = [(max(low, layers.activations[name].floor), share * high) for share in shares]
         else:
-            offers[name] = [_narrowed(low, high, share) for share in shares]
+            offers[name] = _cut_ranges(layers, name, (low, high), shares, is_gated=name in gated)
     for name in given.keys() & offers.keys():
         offers[name] = [*offers[name], given[name]]
     return offers
+
+
+def _cut_ranges(layers: Layers, name: str, default: Range, shares: Sequence[float], *, is_gated: bool) -> list[Range]:
+    """Return a range for each share of the default. An activation that follows lets the negative end go sooner."""
+    low, high = default
+    if is_gated:
+        floors = {max(low, -NEGATIVE_SHARE * high), max(low, min(-NEGATIVE_SHARE * high, _GATE_RANGE[0]))}
+        return [(floor, share * high) for floor in sorted(floors) for share in shares]
+    if layers.is_only_activated(name):
+        return [(max(low, layers.activations[name].floor), share * high) for share in shares]
+    return [_narrowed(low, high, share) for share in shares]
 
 
 def _narrowed(low: float, high: float, share: float) -> Range:

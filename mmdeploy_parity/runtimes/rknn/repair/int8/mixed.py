@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from mmdeploy_parity.runtimes.rknn.int8.analysis import Analysis
 
@@ -28,8 +28,7 @@ def growing_sets(analysis: Analysis, start: Collection[str] = ()) -> Iterator[se
     for budget in _BUDGETS:
         while True:
             errors = [(nodes - chosen, error) for nodes, error in errors if not nodes <= chosen]
-            gains = [(sum(error for other, error in errors if other <= nodes), nodes) for nodes, _ in errors]
-            best = max(gains, key=lambda gain: gain[0] / cost(gain[1]), default=(0, set()))[1]
+            best = _best_for_its_cost(errors, cost)
             # To fill a budget with the next best would spend it before a costly stem fits.
             if not best or cost(chosen | best) > budget:
                 break
@@ -38,6 +37,12 @@ def growing_sets(analysis: Analysis, start: Collection[str] = ()) -> Iterator[se
         if left <= _PROGRESS * last and last:
             last = left
             yield set(chosen)
+
+
+def _best_for_its_cost(errors: list[tuple[set[str], float]], cost: Callable[[set[str]], float]) -> set[str]:
+    """Return the set of nodes that removes the most error for its cost. Each error comes with the nodes it needs."""
+    gains = [(sum(error for other, error in errors if other <= nodes), nodes) for nodes, _ in errors]
+    return max(gains, key=lambda gain: gain[0] / cost(gain[1]), default=(0, set()))[1]
 
 
 def _costs(analysis: Analysis) -> dict[str, float]:
