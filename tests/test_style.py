@@ -7,6 +7,51 @@ from tests.test_portability import SOURCES
 # What a handler calls to leave a trace. The worker and the doctor's probe print theirs.
 LOGGERS = {'log_error', 'explain_error', 'print_exc'}
 
+MOST_BRANCHES = 14
+# This list may only shrink: split a function rather than add it here.
+TOO_MANY_BRANCHES = {
+    'api.py:check_module',
+    'check/checker.py:measure',
+    'drivers/repair/configs.py:_fit_build',
+    'drivers/simulate.py:simulate',
+    'drivers/tensor_samples.py:__init__',
+    'explain/detector.py:run',
+    'programs/explain/blind_feed.py:likely_feeds',
+    'programs/from_configs/pipeline.py:read_feed',
+    'programs/handout/script.py:contract',
+    'programs/sdk/faults.py:sdk_faults',
+    'programs/sdk/faults.py:explain_sdk',
+    'runtimes/rknn/toolkit/settings.py:read_build',
+    'stages/shipped.py:_read_results',
+    'tasks/codebases/dangers.py:known_dangers',
+    'tasks/codebases/metric.py:own_metrics',
+    'tasks/detection/accuracy.py:measure',
+    'tasks/detection/causes.py:explain_detector',
+    'tasks/detection/fingerprint.py:code_digest',
+}
+
+
+def count_branches(node):
+    """Count every kind of branch. Ruff's C901 sees no comprehension, `and`, `or` or conditional expression."""
+    if isinstance(node, ast.BoolOp):
+        own = len(node.values) - 1
+    elif isinstance(node, ast.comprehension):
+        own = 1 + len(node.ifs)
+    else:
+        own = isinstance(node, (ast.If, ast.For, ast.While, ast.IfExp, ast.ExceptHandler, ast.Assert))
+    return own + sum(map(count_branches, ast.iter_child_nodes(node)))
+
+
+def test_no_function_has_too_many_branches():
+    found = {
+        f'{name.removeprefix("mmdeploy_parity/")}:{node.name}'
+        for name, tree in SOURCES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef) and count_branches(node) > MOST_BRANCHES
+    }
+    assert not found - TOO_MANY_BRANCHES, 'Split these functions into named steps.'
+    assert not TOO_MANY_BRANCHES - found, 'These are within the limit now. Take them off the list.'
+
 
 def is_broad(kinds):
     return kinds is None or any(getattr(name, 'id', '') in ('Exception', 'BaseException') for name in ast.walk(kinds))
