@@ -3,7 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 # What `tensors` needs besides the toolkit. From 4.12, OpenCV would bring NumPy 2, which the toolkit refuses.
-TENSORS = ['onnx', 'onnxruntime', 'opencv-python<4.12']
+TENSORS = ['onnx', 'onnxruntime', 'opencv-python<4.12', 'pycocotools']
 
 setup(
     name='mmdeploy_parity',

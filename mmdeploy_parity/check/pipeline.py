@@ -25,6 +25,7 @@ from mmdeploy_parity.store.folder import WORST_SAMPLES, save_thumbnail
 NO_SAMPLE_LEFT = 'The repair was fitted to the only sample, so agreement proves nothing. Give more samples.'
 SEARCH_UNFINISHED = 'The search for causes has not finished.'
 
+_ONNX_REFERENCE = 'the ONNX model'
 _UNPROBED = Limit(verdict='inconclusive', reason='The run was stopped before its probes. Run the check again.')
 
 
@@ -187,7 +188,8 @@ class _StageCheck(Generic[P]):
         if not self._task.has_labels:
             return
         evidence, model, stage = self.evidence, self._model, self._stage
-        predictions: dict[str, Mapping[str, P]] = {'PyTorch': self._checker.predictions(PYTORCH, self._comparator)}
+        first = 'ONNX' if stage.reference == _ONNX_REFERENCE else 'PyTorch'
+        predictions: dict[str, Mapping[str, P]] = {first: self._checker.predictions(PYTORCH, self._comparator)}
         if self._task.imitated():
             predictions[ACCEPTING] = evidence.reference
         if evidence.source and evidence.source.model.is_onnx_export:
@@ -315,7 +317,7 @@ def _without_doubt(comparator: Comparator[P]) -> Comparator[P]:
 def _reference_name(task: Task, model: ConvertedModel | None) -> str:
     while model:
         if task.is_reference(model):
-            return 'the ONNX model'
+            return _ONNX_REFERENCE
         model = model.source
     return 'PyTorch' if task.has_own_pipeline or task.module_paths else 'the reference'
 

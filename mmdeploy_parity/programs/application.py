@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,16 +12,48 @@ from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.files import file_digest
-from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.programs.explain.application import ObservedCall
 from mmdeploy_parity.programs.explain.case import ProgramCase
 from mmdeploy_parity.programs.explain.faults import PREPROCESSING
 from mmdeploy_parity.programs.model import UsersProgram
-from mmdeploy_parity.programs.process import EarlyCall, Entry, ProgramProcess
+from mmdeploy_parity.programs.process import Entry, ProgramAnswer, ProgramProcess, SessionCall
+from mmdeploy_parity.programs.program import CorrectPrograms
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
 
 RUNTIME = 'application'
+
+
+class Application:
+    """The function in its process. It is called once for each image, since a first call can differ from later ones."""
+
+    def __init__(self, process: ProgramProcess):
+        self.process = process
+        self._outcomes: dict[str, ProgramAnswer | RunnerError] = {}
+
+    def answer(self, sample: ImageSample) -> ProgramAnswer:
+        outcome = self._outcome(sample)
+        if isinstance(outcome, RunnerError):
+            raise outcome
+        return outcome
+
+    def first_call(self, sample: ImageSample) -> SessionCall | None:
+        """Return its first call of ONNX Runtime on an image, if one was seen."""
+        outcome = self._outcome(sample)
+        return None if isinstance(outcome, RunnerError) else next(iter(outcome.calls), None)
+
+    def detections(self, samples: Iterable[ImageSample]) -> dict[str, Detections]:
+        """Return its results by name, for the samples on which it gives any."""
+        outcomes = {sample.name: self._outcome(sample) for sample in samples}
+        return {name: one.detections for name, one in outcomes.items() if isinstance(one, ProgramAnswer)}
+
+    def _outcome(self, sample: ImageSample) -> ProgramAnswer | RunnerError:
+        if sample.name not in self._outcomes:
+            try:
+                self._outcomes[sample.name] = self.process.call(sample.path)
+            except RunnerError as error:
+                self._outcomes[sample.name] = error
+        return self._outcomes[sample.name]
 
 
 class ApplicationModel(UsersProgram):
@@ -33,19 +64,22 @@ class ApplicationModel(UsersProgram):
     """
 
     def __init__(
-        self, process: ProgramProcess, first: ImageSample, shipped: ConvertedModel, deployment: Deployment, module: Any
+        self,
+        application: Application,
+        first: ImageSample,
+        shipped: ConvertedModel,
+        programs: Callable[[], CorrectPrograms],
     ):
-        self._process = process
-        self._ask = EarlyCall(lambda sample: process.call(sample.path), first)
-        calls = self._ask.answer.calls if self._ask.answer else []
-        self._call = calls[0] if calls else None
+        self._application = application
+        self._process = application.process
+        self._call = application.first_call(first)
         self._loaded = model_with_file(shipped, self._call.model) if self._call and self._call.model else None
-        super().__init__(RUNTIME, self._loaded or shipped, deployment, module)
+        super().__init__(RUNTIME, self._loaded or shipped, programs)
 
     def open(self, task: Task) -> Runner:
         def run(sample: ImageSample) -> Detections:
             try:
-                return self._ask(sample).detections
+                return self._application.answer(sample).detections
             except RunnerError:
                 self.failed.add(sample.name)
                 raise

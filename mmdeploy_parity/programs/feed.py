@@ -1,4 +1,4 @@
-"""From an image to a detector's input, in the ways that programs do it."""
+"""From an image to a model's input, in the ways that programs do it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from PIL import Image
 Size = tuple[int, int]
 Colour = tuple[float, ...]
 Canvas = Union[Size, Literal['square', 'next multiple'], None]
-Fit = Literal['none', 'stretch', 'edges', 'inside', 'shrink inside']
+Fit = Literal['none', 'stretch', 'edges', 'inside', 'shrink inside', 'cover']
 Rounding = Literal['nearest', 'half to even', 'down', 'float32']
 
 ROUNDINGS = ('nearest', 'half to even', 'down')
@@ -31,13 +31,17 @@ INTERPOLATIONS = (*OPENCV_INTERPOLATIONS, AREA_OR_BILINEAR, *_PILLOW_INTERPOLATI
 
 
 class Placement(NamedTuple):
-    """Where an image lies in the model's input. Each pair is x, then y."""
+    """Where an image lies in the model's input. Each pair is x, then y. After a crop, the offset is negative."""
 
     image: Size
     resized: Size
     canvas: Size
     tensor: Size
     offset: Size
+
+    @property
+    def factor(self) -> np.ndarray:
+        return np.divide(self.resized, self.image)
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,10 @@ class Feed:
     Attributes:
         fit: How the image is brought to ``size``. With ``edges``, as in mmdet, the longer edge of ``size`` limits the
             image's longer edge, whichever way that lies. With ``inside``, the width limits the width, and
-            ``shrink inside`` also leaves a smaller image as it is.
+            ``shrink inside`` also leaves a smaller image as it is. With ``cover``, no edge is shorter than its size.
         rounding: Of the resized image's edges.
         refit: How a second, bilinear resize brings the image into a canvas of a fixed size, as mmyolo's letterbox does.
+        crop: What is cut from the centre of the resized image. Such a feed has no canvas.
         canvas: What the image is padded to with ``colour``.
         divisor: The canvas is then padded to a multiple of this, with ``pad_value``.
         colour: In BGR pixels. With None, ``pad_value`` fills the canvas too.
@@ -65,6 +70,7 @@ class Feed:
     interpolation: str = 'bilinear'
     resizes_floats: bool = False
     refit: Fit = 'none'
+    crop: Size | None = None
     canvas: Canvas = None
     divisor: int = 1
     colour: Colour | None = None
@@ -80,8 +86,13 @@ class Feed:
         return any(self.mean) or any(value != 1 for value in self.std)
 
     def place(self, image: np.ndarray) -> Placement:
-        original = image.shape[1], image.shape[0]
+        return self.place_size((image.shape[1], image.shape[0]))
+
+    def place_size(self, original: Size) -> Placement:
         resized = _fitted(original, self.fit, self.size, self.rounding)
+        if self.crop:
+            left, top = (-round((edge - kept) / 2) for edge, kept in zip(resized, self.crop))
+            return Placement(original, resized, self.crop, self.crop, (left, top))
         if isinstance(self.canvas, tuple):
             resized = _fitted(resized, self.refit, self.canvas, 'half to even')
         canvas = self._canvas(*resized)
@@ -108,8 +119,9 @@ class Feed:
         if self.colour is not None:
             width, height = place.tensor if self.pad_value is None else place.canvas
             padded[:height, :width] = self.normalise(self.colour)
-        (left, top), (width, height) = place.offset, place.resized
-        padded[top : top + height, left : left + width] = self.normalise(self.resize(image, place.resized))
+        (left, top), (width, height) = place.offset, place.tensor
+        visible = self.resize(image, place.resized)[max(-top, 0) : height - top, max(-left, 0) : width - left]
+        padded[max(top, 0) :, max(left, 0) :][: len(visible), : visible.shape[1]] = self.normalise(visible)
         if self.reshapes:
             return padded.reshape(1, 3, *padded.shape[:2])
         return np.ascontiguousarray(padded.transpose(2, 0, 1)[None])
@@ -145,6 +157,9 @@ class Feed:
 def _fitted(image: Size, fit: Fit, size: Size, rounding: Rounding) -> Size:
     if fit in ('none', 'stretch'):
         return size if fit == 'stretch' else image
+    if fit == 'cover':  # In whole numbers, since a ratio can bring the shorter edge out a pixel too short.
+        wanted, given = max(zip(size, image), key=lambda pair: pair[0] / pair[1])
+        return image[0] * wanted // given, image[1] * wanted // given
     if fit == 'edges':
         ratio = min(max(size) / max(image), min(size) / min(image))
     else:

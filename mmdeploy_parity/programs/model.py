@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, ModelResults
 from mmdeploy_parity.errors import UnwritableError
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.status import carried_over
-from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.models.onnx import OnnxEngine
-from mmdeploy_parity.models.preprocessing import reference_steps
 from mmdeploy_parity.programs.explain.application import (
     ApplicationSearch,
     ObservedCall,
@@ -24,9 +20,7 @@ from mmdeploy_parity.programs.explain.application import (
 from mmdeploy_parity.programs.explain.case import ProgramCase
 from mmdeploy_parity.programs.explain.faults import PREPROCESSING, ProgramFault, with_faults
 from mmdeploy_parity.programs.explain.readings import LABEL_FAULTS
-from mmdeploy_parity.programs.from_configs.detector import last_clip, read_program
-from mmdeploy_parity.programs.from_configs.pipeline import read_feed
-from mmdeploy_parity.programs.program import Program
+from mmdeploy_parity.programs.program import CorrectPrograms, Program, read_otherwise
 from mmdeploy_parity.programs.reading import clipped
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
@@ -35,16 +29,18 @@ from mmdeploy_parity.samples.images import ImageSample
 class ProgramModel(ConvertedModel):
     """A program around a converted model, which is its source.
 
+    Args:
+        programs: Returns the programs that have no fault, or raises `UnwritableError`.
+
     Attributes:
         failed: The names of the samples for which it gave no result.
     """
 
     processes_images = True
 
-    def __init__(self, runtime: str, source: ConvertedModel, deployment: Deployment, module: Any):
+    def __init__(self, runtime: str, source: ConvertedModel, programs: Callable[[], CorrectPrograms]):
         super().__init__(runtime, source.precision, [], source)
-        self.deployment = deployment
-        self.module = module
+        self._programs = programs
         self.failed: set[str] = set()
         # The steps of mmdeploy's wrapper that it is known to do without.
         self._bypassed = {'host post-processing'}
@@ -74,26 +70,19 @@ class ProgramModel(ConvertedModel):
         accept = () if self.failed else search.accept
         return ProgramCase(samples, target, engine, evidence.comparator, search.progress, {}, accept, is_users)
 
-    def right_program(self, case: ProgramCase, evidence: Evidence) -> Program:
-        """Return the NumPy program, once it is seen to do what mmdeploy's wrapper does. Raises `UnwritableError`."""
-        program = read_program(self.deployment, self.module)
+    def correct_programs(self, case: ProgramCase, evidence: Evidence) -> CorrectPrograms:
+        """Return the NumPy programs, once they are seen to give the task's own results. Raises `UnwritableError`."""
+        programs = self._programs()
         for sample in case.samples[:2]:
-            ours, theirs = case.run(program, sample), evidence.task.predict(sample, case.engine)
+            ours, theirs = case.run(programs.deployed, sample), evidence.task.predict(sample, case.engine)
             if case.differences(*(clipped(found, case.image(sample)) for found in (ours, theirs))):
-                raise UnwritableError('whatever else this pipeline does')
-        return program
+                raise UnwritableError('one of the steps around this model')
+        return programs
 
-    def with_clipping(self, rights: Sequence[Program]) -> list[Program]:
-        """Add the programs that clip as PyTorch does. Where that makes no difference, the export's clip is no cause."""
-        clips = [last_clip(self.deployment, self.module, accepted) for accepted in ((), ['boxes_not_clipped'])]
-        clipping = [_with_clip(right, clip) for clip in clips if clip for right in rights]
-        programs = {(one.feed, one.reading): one for one in (*clipping, *rights)}
-        return list(programs.values())
-
-    def settle(
+    def apply_accepted(
         self, case: ProgramCase, diagnosis: ProgramDiagnosis, evidence: Evidence, source: ModelResults, search: Search
     ) -> None:
-        """Let the verdict rest on the imitation without the accepted faults, which is known to be exact with them."""
+        """Remove the accepted faults from the imitated program, and judge its results instead."""
         explanation = search.explanation
         if self.failed:
             explanation.unexplained = True
@@ -105,9 +94,8 @@ class ProgramModel(ConvertedModel):
         accepted = [finding for finding in explanation.findings if finding.status == 'accepted']
         remaining = [fault for fault in diagnosis.faults if fault.id not in {finding.id for finding in accepted}]
         right = diagnosis.right
-        clip = last_clip(self.deployment, self.module, search.accept)
-        if evidence.task.imitated() and clip != last_clip(self.deployment, self.module):
-            right = _with_clip(right, clip)
+        if evidence.task.imitated() and (clip := self._programs().accepted_clip):
+            right = read_otherwise(right, clip)
         if accepted or right != diagnosis.right:
             explanation.accepted_converted = case.predictions(with_faults(right, remaining), case.samples)
 
@@ -130,39 +118,34 @@ class UsersProgram(ProgramModel):
         search.progress.plan("your program's faults")
         watch = self.watcher(case)
         try:
-            deployed = self.right_program(case, evidence)
+            programs = self.correct_programs(case, evidence)
         except UnwritableError as error:
             explanation.notes.append(
-                f"Your program's faults cannot be imitated, since NumPy code is lacking for {error}."
+                f'Your program was not searched for faults: there is no NumPy code here for {error}.'
             )
             task = evidence.task
             steps = place_without_imitation(case, source.predictions, watch, task.feed, task.decode)
             explanation.ladder = steps or explanation.ladder
             return
-        rights = self._rights(deployed, case)
+        rights = _feasible(programs, case)
         diagnosis = ApplicationSearch(case, rights, watch, self.labelings, explanation).run(source.predictions)
         for finding in explanation.findings:
             self.locate(finding)
         if diagnosis is None:
             return
-        if diagnosis.right.feed != deployed.feed:
+        if diagnosis.right.feed != programs.deployed.feed:
             self._bypassed.add(PREPROCESSING)
-        self.settle(case, diagnosis, evidence, source, search)
-
-    def _rights(self, deployed: Program, case: ProgramCase) -> list[Program]:
-        """Where mmdeploy departs from PyTorch, a program that sides with PyTorch has made no fault."""
-        rights = [deployed]
-        with suppress(UnwritableError):
-            own = replace(deployed, feed=read_feed(reference_steps(self.deployment), self.deployment))
-            if own.feed != deployed.feed and all(case.run(own, sample).finite for sample in case.samples[:2]):
-                rights.append(own)
-        return self.with_clipping(rights)
+        self.apply_accepted(case, diagnosis, evidence, source, search)
 
 
-def _with_clip(program: Program, clip: str | None) -> Program:
-    if clip == 'canvas' and program.feed.colour is None:
-        clip = 'image'
-    return replace(program, reading=replace(program.reading, clip=clip))
+def _feasible(programs: CorrectPrograms, case: ProgramCase) -> list[Program]:
+    """Return the correct programs whose input the model takes."""
+    rights = [programs.deployed]
+    if programs.other_feed:
+        other = replace(programs.deployed, feed=programs.other_feed)
+        if all(case.run(other, sample).finite for sample in case.samples[:2]):
+            rights.append(other)
+    return programs.with_each_reading(rights)
 
 
 def _differs(case: ProgramCase, source: ModelResults, sample: ImageSample) -> bool:

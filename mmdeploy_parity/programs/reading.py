@@ -12,31 +12,27 @@ from mmdeploy_parity.programs.feed import Placement
 from mmdeploy_parity.programs.heads import suppress
 
 
-def _own(place: Placement) -> np.ndarray:
-    return np.divide(place.resized, place.image)
-
-
 def _padded(place: Placement) -> np.ndarray:
     return np.divide(place.tensor, place.image)
 
 
 def _ratio(place: Placement) -> float:
     """The ratio before the edges were rounded. The edge that set it is the one that needed no rounding."""
-    return _padded(place).min() if np.equal(place.resized, place.tensor).any() else _own(place)[np.argmax(place.image)]
+    return _padded(place).min() if np.equal(place.resized, place.tensor).any() else place.factor[np.argmax(place.image)]
 
 
 # What boxes are divided by, in x and y.
 FACTORS: dict[str, Callable[[Placement], np.ndarray | float]] = {
-    'resized': _own,
+    'resized': lambda place: place.factor,
     'padded': _padded,
     'one': lambda place: 1.0,
     'ratio': _ratio,
-    'of x': lambda place: _own(place)[0],
-    'of y': lambda place: _own(place)[1],
+    'of x': lambda place: place.factor[0],
+    'of y': lambda place: place.factor[1],
     'larger padded': lambda place: _padded(place).max(),
-    'swapped': lambda place: _own(place)[::-1],
+    'swapped': lambda place: place.factor[::-1],
     'swapped edges': lambda place: np.divide(place.resized, place.image[::-1]),
-    'inverse': lambda place: 1 / _own(place),
+    'inverse': lambda place: 1 / place.factor,
 }
 # What is subtracted before that, in the input's pixels.
 OFFSETS: dict[str, Callable[[Placement], np.ndarray]] = {
@@ -44,7 +40,7 @@ OFFSETS: dict[str, Callable[[Placement], np.ndarray]] = {
     'none': lambda place: np.zeros(2),
     'half': lambda place: np.subtract(place.tensor, place.resized) // 2,
     'exact half': lambda place: np.subtract(place.tensor, place.resized) / 2,
-    'unscaled': lambda place: np.multiply(place.offset, _own(place)),
+    'unscaled': lambda place: np.multiply(place.offset, place.factor),
 }
 # Each takes the first two columns and the last two.
 FORMATS: dict[str, Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]] = {
@@ -57,7 +53,7 @@ FORMATS: dict[str, Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarr
 }
 # The far corner of what boxes are clipped to, in the image's pixels.
 CLIPS: dict[str, Callable[[Placement], np.ndarray]] = {
-    'canvas': lambda place: np.subtract(place.canvas, place.offset) / _own(place),
+    'canvas': lambda place: np.subtract(place.canvas, place.offset) / place.factor,
     'image': lambda place: np.array(place.image),
     'last pixel': lambda place: np.subtract(place.image, 1),
     'zero': lambda place: np.full(2, np.inf),
@@ -109,16 +105,22 @@ class Reading:
 
     def unit(self, place: Placement) -> float:
         """Return how many of the image's pixels a step of 1 in its boxes stands for, if that is more than one."""
-        pixels = np.max(FACTORS[self.factor](place) / _own(place))
+        pixels = np.max(FACTORS[self.factor](place) / place.factor)
         if self.relative:
             pixels *= max(place.image)
         return max(float(pixels), 1.0)
 
+    def select(self, candidates: Detections) -> np.ndarray:
+        """Return the indices of the candidates that the threshold and NMS leave."""
+        indices = np.flatnonzero(candidates.scores >= self.min_score)
+        if self.nms_iou is None:
+            return indices
+        found = candidates.take(indices)
+        groups = np.zeros(len(found)) if self.class_agnostic else found.labels
+        return indices[suppress(found.boxes, found.scores, groups, self.nms_iou, self.max_count)]
+
     def read(self, candidates: Detections, place: Placement) -> Detections:
-        found = candidates.take(np.flatnonzero(candidates.scores >= self.min_score))
-        if self.nms_iou is not None:
-            groups = np.zeros(len(found)) if self.class_agnostic else found.labels
-            found = found.take(suppress(found.boxes, found.scores, groups, self.nms_iou, self.max_count))
+        found = candidates.take(self.select(candidates))
         labels = self.relabel(found.labels) if self.relabel else found.labels
         found = replace(found, boxes=self.restore(found.boxes, place), labels=labels)
         if self.min_edge is None and not self.clips_inward:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Runner, Task
+from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.models.deployment import Deployment
+from mmdeploy_parity.files import require_file
 from mmdeploy_parity.programs.explain.faults import ProgramFault
 from mmdeploy_parity.programs.explain.readings import LABEL_FAULTS
 from mmdeploy_parity.programs.model import UsersProgram
+from mmdeploy_parity.programs.program import CorrectPrograms
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.report import Limit
-from mmdeploy_parity.samples.results import Results
+from mmdeploy_parity.samples.datasets import Annotations
+from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.samples.result_ids import read_tied_results
 
 RUNTIME = 'results'
 
@@ -23,47 +27,85 @@ RUNTIME = 'results'
 _LEAST_COVERED = 0.25
 
 
-class Coverage(NamedTuple):
-    """What a file is held against, to tell how much it leaves out.
-
-    Attributes:
-        absent: The names of the test images for which it has no entry.
-        reference: The reference's detections, as far as earlier stages have made them.
-        threshold: The score at which the verdict would start, were it not for the file's cut-off.
-    """
-
-    absent: Sequence[str]
-    reference: Mapping[str, Detections]
-    threshold: float
-
-
-class ResultsModel(UsersProgram):
-    """A results file.
+class ResultsFile:
+    """A results file, tied to a run's images and to its model's classes. Raises `InputError` if it cannot be.
 
     Args:
-        gaps: What the file leaves out, in sentences.
+        sources: Where the images came from. A COCO file among them gives the ids.
+        classes: The model's class names, or else their number.
+
+    Attributes:
+        samples: Those for which the file has an entry.
+        absent: The names of the others.
     """
 
     def __init__(
         self,
-        results: Results,
-        gaps: list[str],
-        coverage: Coverage,
-        shipped: ConvertedModel,
-        deployment: Deployment,
-        module: Any,
+        run: Run,
+        file: Path,
+        samples: Sequence[ImageSample],
+        annotations: Annotations | None,
+        sources: Sequence[str | Path],
+        classes: Sequence[str] | int,
     ):
-        super().__init__(RUNTIME, shipped, deployment, module)
-        self._results = results
-        self._gaps = gaps
-        self._coverage = coverage
+        self._run = run
+        self.results = read_tied_results(require_file(file, 'results file'), samples, annotations, sources, classes)
+        self.name, foreign = self.results.file.name, self.results.foreign_ids
+        self.samples = [sample for sample in samples if sample.name in self.results.detections]
+        self.absent = [sample.name for sample in samples if sample.name not in self.results.detections]
+        run.depend_on('results', self.results.file)
+        if foreign:
+            run.notice(f'{self.name} has {plural(len(foreign), "image")} that this run has not, such as {foreign[0]}.')
+        if self.absent:
+            run.notice(f'{self.name} has no entry for {self.describe_absent()}. The verdict on it leaves them out.')
+
+    def describe_absent(self) -> str:
+        listed = ', '.join(self.absent[:3]) + (', ...' if self.absent[3:] else '')
+        return f'{len(self.absent)} of {len(self.absent) + len(self.samples)} images ({listed})'
+
+    def score_threshold(self, usual: float) -> float:
+        """Return the score at which the verdict starts, which is the file's cut-off if that is higher."""
+        lowest = self.results.cut_off
+        if lowest <= usual or lowest > 1:
+            return usual
+        self._run.notice(
+            f'{self.name} has no score below {lowest:g}. That is taken for its cut-off, and the verdict starts there.'
+        )
+        return lowest
+
+
+class ResultsModel(UsersProgram):
+    """The program behind a results file.
+
+    Args:
+        reference: The reference's detections, as far as earlier stages have made them.
+        usual_threshold: The score at which the verdict would start, were it not for the file's cut-off.
+    """
+
+    def __init__(
+        self,
+        file: ResultsFile,
+        reference: Mapping[str, Detections],
+        usual_threshold: float,
+        shipped: ConvertedModel,
+        programs: Callable[[], CorrectPrograms],
+    ):
+        super().__init__(RUNTIME, shipped, programs)
+        self._file = file
+        self._results = file.results
+        self._reference = reference
+        self._usual_threshold = usual_threshold
         self.labelings = [*LABEL_FAULTS, self._written_as_id(0), self._written_as_id(1)]
 
     def open(self, task: Task) -> Runner:
         return Runner(lambda sample: self._results.detections[sample.name])
 
     def not_checked(self) -> list[str]:
-        return [*self._gaps, f'That {self._results.file.name} comes from the model of this run: it does not say.']
+        origin = f'That {self._file.name} comes from the model of this run: it does not say.'
+        if not self._file.absent:
+            return [origin]
+        absent = self._file.describe_absent()
+        return [f'{absent}, for which the file has no entry: your program skipped them, or found nothing.', origin]
 
     def limits(self, evidence: Evidence) -> list[Limit]:
         """A program that finds nothing writes no entry, and one whose scores are too low writes few."""
@@ -71,9 +113,9 @@ class ResultsModel(UsersProgram):
         return [Limit(verdict='inconclusive', reason=reason) for reason in reasons if reason]
 
     def _doubt_absent_images(self, evidence: Evidence) -> str | None:
-        criteria, (absent, reference, _) = evidence.comparator.criteria, self._coverage
-        lacking = f'{self._results.file.name} has no entry for {plural(len(absent), "image")}'
-        advice = 'If your program skipped them, leave them out of --test-img.'
+        criteria, absent, reference = evidence.comparator.criteria, self._file.absent, self._reference
+        lacking = f'{self._file.name} has no entry for {plural(len(absent), "image")}'
+        advice = 'If your program skipped them, leave them out of the test images.'
         if any(name not in reference for name in absent):
             return f'{lacking}. {advice}'
         lowest = criteria.score_threshold + criteria.tolerance.max_score_delta
@@ -81,18 +123,18 @@ class ResultsModel(UsersProgram):
         objects = missed + _count((evidence.reference[name] for name in evidence.names), lowest)
         if missed <= criteria.allowed_loss * objects:
             return None
-        return f'{lacking}, in which PyTorch finds {missed} of its {objects} objects. {advice}'
+        return f'{lacking}, in which the reference finds {missed} of its {objects} objects. {advice}'
 
     def _doubt_cut_off(self, evidence: Evidence) -> str | None:
         cut_off = evidence.comparator.criteria.score_threshold
-        absent, reference, threshold = self._coverage
+        absent, reference, threshold = self._file.absent, self._reference, self._usual_threshold
         found = [evidence.reference[name] for name in evidence.names]
         found += [reference[name] for name in absent if name in reference]
         covered, objects = _count(found, cut_off), _count(found, threshold)
         if covered >= _LEAST_COVERED * objects:
             return None
         return (
-            f"{self._results.file.name} has no score below {cut_off:g}, which leaves {covered} of PyTorch's {objects} "
+            f'{self._file.name} has no score below {cut_off:g}, which leaves {covered} of the {objects} '
             'objects. Let your program write lower scores too, or raise score_threshold.'
         )
 

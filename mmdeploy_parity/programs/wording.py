@@ -23,6 +23,8 @@ def resizing(feed: Feed) -> str:
     width, height = feed.size
     if feed.fit == 'stretch':
         return f'stretch to {width}x{height}'
+    if feed.fit == 'cover':
+        return f'scale in proportion to cover {width}x{height}, with the longer edge rounded down'
     limit = f'to fit {width}x{height}'
     if feed.fit == 'edges' and width != height:
         limit = f'to a long edge of at most {max(feed.size)} and a short one of at most {min(feed.size)}'
@@ -46,6 +48,8 @@ def filtering(feed: Feed) -> str:
 
 
 def padding(feed: Feed) -> str:
+    if feed.crop:
+        return f'add no padding, and cut {feed.crop[0]}x{feed.crop[1]} from the centre'
     value = f'{feed.pad_value or 0:g} after normalising'
     colour = value if feed.colour is None else f'the BGR colour {numbers(feed.colour)} before normalising'
     steps = []

@@ -18,7 +18,7 @@ from mmdeploy_parity.programs.sdk import sdk_files
 from mmdeploy_parity.runtimes import onnxruntime
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.programs import sdk_model
-from mmdeploy_parity.stages.shipped import ShippedStage
+from mmdeploy_parity.stages.shipped import ShippedStage, programs_of
 
 NOT_CHECKED = "mmdeploy's SDK, which has its own pre- and post-processing."
 PAD_CRASH = "The SDK crashes on Pad's pad_val=dict(img=number). Write three numbers, or run with --fix."
@@ -57,7 +57,7 @@ class SdkStage(ShippedStage):
         worker = stack.enter_context(ProgramProcess(entry, 'the SDK', job.settings.app_seconds, watches=False))
         if task:
             return sdk_model(worker, task.codebase, folder, model)
-        return sdk.SdkModel(worker, folder, model, job.deployment, job.model.module)
+        return sdk.SdkModel(worker, folder, model, job.deployment, programs_of(job))
 
     def hosted_task(self, job: Job) -> Task | None:
         return job.codebase_task and job.codebase_task.hosted_by('sdk', job.sdk_pipeline)

@@ -106,21 +106,6 @@ def batched_nms_replaced(modules: Iterable[ModuleType], stand_in: Callable) -> I
         yield
 
 
-@contextmanager
-def keeping_coco_evaluations() -> Iterator[list[Any]]:
-    """Collect the evaluations that ``CocoMetric`` makes. It rounds their figures, and drops their matches."""
-    from mmdet.evaluation.metrics import coco_metric
-
-    stock, made = coco_metric.COCOeval, []
-
-    def keep(*arguments: Any) -> Any:
-        made.append(stock(*arguments))
-        return made[-1]
-
-    with replaced(coco_metric, 'COCOeval', keep):
-        yield made
-
-
 def disguise_head(model_cfg: Config) -> None:
     """Let RKNNModel serve a subclass: it picks its post-processing by the head's exact type name."""
     head = model_cfg.model.bbox_head

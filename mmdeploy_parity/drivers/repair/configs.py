@@ -13,6 +13,7 @@ from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.deploy import deploy, written_names
 from mmdeploy_parity.drivers.repair.handover import Handover, save_calibration
 from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
+from mmdeploy_parity.drivers.repair.programs import USERS_PROGRAMS, keep_programs_open
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.catalogue import find_cause
@@ -21,13 +22,11 @@ from mmdeploy_parity.explain.causes.detector import faithful_repair
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.models.onnx import OnnxEngine
-from mmdeploy_parity.programs import application, results
 from mmdeploy_parity.programs.sdk import model as sdk
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.repair.price import latency_ms
 from mmdeploy_parity.repair.recipe import CONFIG_NAMES, Recipe
-from mmdeploy_parity.results.base import worst_verdict
-from mmdeploy_parity.results.explanation import Attachment, Finding
+from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import Price, RepairResult, Report, StageResult
 from mmdeploy_parity.runtimes import recorded
 from mmdeploy_parity.runtimes.backend import DeployOptions
@@ -50,7 +49,6 @@ _CALIBRATION = 'calibration'
 _EDITED_GRAPH = 'edited.onnx'
 _QUANTISATION = 'backend_config.quantization_config'
 _HOST_NORMALISES = 'As in stock mmdeploy, the host applies mean and std for an fp16 model: see its infer.py.'
-_USERS_PROGRAMS = (application.RUNTIME, results.RUNTIME)
 
 
 class ConfigConversion(Conversion):
@@ -130,20 +128,7 @@ class ConfigConversion(Conversion):
             result.attachments.append(Attachment(title='Changes to pipeline.json', text='\n'.join(lines)))
         handed_out = (item for stage in result.stages for item in stage.attachments)
         result.attachments += [item for item in handed_out if item.title in (CONTRACT_TITLE, SCRIPT, 'Board bundle')]
-        self._keep_programs_open(result)
-
-    def _keep_programs_open(self, result: RepairResult) -> None:
-        """The user's program loads its own file, so a repair of the model neither reaches it nor clears it."""
-        stages = [stage for stage in self._job.run.report.stages if stage.runtime in _USERS_PROGRAMS]
-        if stages:
-            result.not_checked = [*result.not_checked, 'Your program with the repaired model.']
-        faulty = [stage for stage in stages if _has_own_fault(stage)]
-        for finding in (one for stage in faulty for one in stage.causes if _is_fault(one)):
-            self.reasons[finding.id] = f'It lies in your program. {finding.advice}'
-            result.remaining = list(dict.fromkeys([*result.remaining, finding.id]))
-        if faulty and result.verdict == 'pass':
-            result.verdict = worst_verdict(stage.verdict for stage in faulty)
-            result.reason = f'The repaired model passes, but your program has a fault of its own. {faulty[0].reason}'
+        keep_programs_open(self._job.run.report, result, self.reasons)
 
     def _save_configs(self, folder: FixedDir) -> Deployment:
         original = self._job.deployment
@@ -238,17 +223,7 @@ def _own_repairs(job: Job) -> Mapping[str, Repair | NoRepair]:
 
 
 def _of_the_model(report: Report) -> list[StageResult]:
-    return [stage for stage in report.stages if stage.runtime not in _USERS_PROGRAMS]
-
-
-def _is_fault(finding: Finding) -> bool:
-    return finding.in_program and finding.status != 'accepted'
-
-
-def _has_own_fault(stage: StageResult) -> bool:
-    if stage.verdict == 'fail':
-        return stage.unexplained or any(map(_is_fault, stage.causes))
-    return stage.verdict == 'inconclusive'
+    return [stage for stage in report.stages if stage.runtime not in USERS_PROGRAMS]
 
 
 def _price(job: Job, repaired: Job) -> Price:

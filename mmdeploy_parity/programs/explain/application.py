@@ -43,7 +43,7 @@ class ObservedCall(NamedTuple):
 
 @dataclass(frozen=True)
 class ProgramDiagnosis:
-    """A right program, and the faults that make it the application."""
+    """The correct program, and the faults that turn its results into the application's."""
 
     right: Program
     faults: Sequence[ProgramFault]

@@ -64,7 +64,7 @@ class ProgramCase:
 
     @cached_property
     def image(self) -> Callable[[ImageSample], np.ndarray]:
-        return lru_cache(maxsize=16)(ImageSample.read)
+        return lru_cache(maxsize=16)(lambda sample: sample.read())
 
     @cached_property
     def outputs(self) -> Callable[[Feed, ImageSample], Arrays]:

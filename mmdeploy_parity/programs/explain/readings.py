@@ -57,7 +57,7 @@ _CLIPS = [
     _fault('app_clip', 'It clips to the width and the height of the image.', clip='image'),
     _fault('app_clip', 'It clips to width - 1 and height - 1.', clip='last pixel'),
     _fault('app_clip', 'It sets negative coordinates to 0.', clip='zero'),
-    _fault('app_clip', 'It does not clip to the image, as PyTorch does.', clip=None),
+    _fault('app_clip', 'It does not clip to the image, which the reference does.', clip=None),
 ]
 _ROUNDINGS = [
     _fault('app_rounding', 'It cuts the fractions off.', whole=np.trunc),
@@ -135,4 +135,6 @@ def _selections(case: ProgramCase, program: Program) -> list[list[ProgramFault]]
         for agnostic, scope in ((False, 'within each class'), (True, 'across classes'))
         for iou in (program.reading.nms_iou or _NMS_IOUS[0], *_NMS_IOUS)
     ]
+    if program.reading.nms_iou is not None:
+        suppressions.append([_fault('app_nms', 'It runs no NMS.', nms_iou=1.0)])
     return [*cuts, *suppressions, *(cut + suppression for cut in cuts for suppression in suppressions)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +11,11 @@ import numpy as np
 
 from mmdeploy_parity.errors import UnwritableError
 from mmdeploy_parity.models.deployment import Deployment
-from mmdeploy_parity.models.preprocessing import deployed_steps
+from mmdeploy_parity.models.preprocessing import deployed_steps, reference_steps
 from mmdeploy_parity.programs import heads
 from mmdeploy_parity.programs.feed import Feed
 from mmdeploy_parity.programs.from_configs.pipeline import read_feed
-from mmdeploy_parity.programs.program import Program, RawHead
+from mmdeploy_parity.programs.program import CorrectPrograms, Program, RawHead
 from mmdeploy_parity.programs.reading import Reading
 from mmdeploy_parity.upstream.mmdet_fixes import has_mmyolo_head, host_head_type
 
@@ -32,6 +33,19 @@ def read_program(deployment: Deployment, model: Any) -> Program:
     if str(deployment.model_cfg.model.type).startswith(('SOLO', 'Panoptic')):
         raise UnwritableError('a model that predicts masks alone')
     return Program(feed, Reading())
+
+
+def correct_programs(deployment: Deployment, model: Any, accepted: Collection[str]) -> CorrectPrograms:
+    """Return mmdeploy's program, and PyTorch's ways where they are others. Raises `UnwritableError`."""
+    deployed, own_feed = read_program(deployment, model), None
+    with suppress(UnwritableError):
+        own_feed = read_feed(reference_steps(deployment), deployment)
+    usual, unclipped, imitated = (
+        last_clip(deployment, model, causes) for causes in ((), ['boxes_not_clipped'], accepted)
+    )
+    readings = [dict(clip=clip) for clip in (usual, unclipped) if clip]
+    other_feed = None if own_feed == deployed.feed else own_feed
+    return CorrectPrograms(deployed, other_feed, readings, None if imitated == usual else dict(clip=imitated))
 
 
 def last_clip(deployment: Deployment, model: Any, accepted: Collection[str] = ()) -> str | None:

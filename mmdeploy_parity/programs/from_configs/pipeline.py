@@ -1,4 +1,4 @@
-"""Read a detector's test pipeline as a feed."""
+"""Read a test pipeline as a feed."""
 
 from __future__ import annotations
 
@@ -12,32 +12,50 @@ from mmdeploy_parity.errors import UnwritableError
 from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.models.preprocessing import Steps, step_kind
 from mmdeploy_parity.programs.feed import AREA_OR_BILINEAR, INTERPOLATIONS, Colour, Feed, Fit, Size
+from mmdeploy_parity.programs.model_input import per_channel
 
 # mmyolo's differ from mmdet's only in training.
 _PREPROCESSORS = ('DetDataPreprocessor', 'PPYOLOEDetDataPreprocessor', 'YOLOv5DetDataPreprocessor')
+_FIRST_RESIZES = ('Resize', 'ResizeEdge', 'YOLOv5KeepRatioResize', 'RandomCenterCropPad')
 
 
 def read_feed(steps: Steps, deployment: Deployment) -> Feed:
-    """Return a test pipeline, with the model's data preprocessor, as a feed."""
+    """Return a detector's test pipeline, with the model's data preprocessor, as a feed."""
+    return _preprocessing(read_steps(steps), deployment.model_cfg.model.get('data_preprocessor') or {})
+
+
+def read_steps(steps: Steps) -> Feed:
+    """Return the feed that resizes, crops and pads as a test pipeline does, or raise `UnwritableError`."""
     feed = Feed()
     for step in steps:
         kind = step_kind(step)
-        is_padded = feed.colour is not None
-        if kind == 'LoadImageFromFile' and step.get('color_type', 'color') == 'color':
-            feed = replace(feed, resizes_floats=bool(step.get('to_float32')))
-        elif kind == 'Resize' and step.get('scale') and feed.fit == 'none' and not is_padded:
-            feed = _resizing(feed, step)
-        elif kind == 'YOLOv5KeepRatioResize' and feed.fit == 'none' and not is_padded:
-            feed = _keeping_ratio(feed, step)
-        elif kind == 'LetterResize' and not is_padded:
-            feed = _letterboxing(feed, step)
-        elif kind == 'Pad' and step.get('padding_mode', 'constant') == 'constant' and not is_padded:
-            feed = _padding(feed, step)
-        elif kind == 'RandomCenterCropPad' and feed.fit == 'none' and not is_padded:
-            feed = _centring(feed, step)
-        elif kind != 'PackDetInputs' and not (feed.fit != 'none' and _only_makes_floats(step)):
+        if kind.startswith('Pack') or (feed.fit != 'none' and _only_makes_floats(step)):
+            continue
+        is_finished = feed.colour is not None or feed.crop is not None
+        is_second_resize = kind in _FIRST_RESIZES and feed.fit != 'none'
+        if kind not in _READERS or is_finished or is_second_resize:
             raise UnwritableError(f"the pipeline's step {kind}")
-    return _preprocessing(feed, deployment.model_cfg.model.get('data_preprocessor') or {})
+        feed = _READERS[kind](feed, step)
+    return feed
+
+
+def _loading(feed: Feed, step: Mapping[str, Any]) -> Feed:
+    if step.get('color_type', 'color') != 'color':
+        raise UnwritableError(f'LoadImageFromFile with the color_type {step["color_type"]}')
+    return replace(feed, resizes_floats=bool(step.get('to_float32')))
+
+
+def _resizing_edge(feed: Feed, step: Mapping[str, Any]) -> Feed:
+    if step.get('edge', 'short') != 'short':
+        raise UnwritableError(f'ResizeEdge with the edge {step["edge"]}')
+    return replace(_resizing(feed, step), fit='cover', rounding='down')
+
+
+def _cropping(feed: Feed, step: Mapping[str, Any]) -> Feed:
+    crop = _pair(step['crop_size'])
+    if feed.fit not in ('cover', 'stretch') or np.greater(crop, feed.size).any():
+        raise UnwritableError('a CenterCrop that can be larger than the image')
+    return replace(feed, crop=crop)
 
 
 def _pair(value: Any) -> Size:
@@ -45,11 +63,9 @@ def _pair(value: Any) -> Size:
     return first, second
 
 
-def _colour(value: Any) -> Colour:
-    return tuple(np.broadcast_to(value, 3).astype(float).tolist())
-
-
 def _resizing(feed: Feed, step: Mapping[str, Any]) -> Feed:
+    if not step.get('scale'):
+        raise UnwritableError(f'{step_kind(step)} without a scale')
     library = 'pillow ' if step.get('backend') == 'pillow' else ''
     interpolation = library + step.get('interpolation', 'bilinear')
     if interpolation not in INTERPOLATIONS:
@@ -83,15 +99,17 @@ def _only_makes_floats(step: dict[str, Any]) -> bool:
     """A repair puts such a step before the padding, whose colour is then no whole number."""
     if step_kind(step) != 'Normalize' or step.get('to_rgb', True):
         return False
-    return (_colour(step['mean']), _colour(step['std'])) == ((0, 0, 0), (1, 1, 1))
+    return (per_channel(step['mean']), per_channel(step['std'])) == ((0, 0, 0), (1, 1, 1))
 
 
 def _pad_colour(step: Mapping[str, Any]) -> Colour:
     value = step.get('pad_val', 0)
-    return _colour(value.get('img', 0) if isinstance(value, Mapping) else value)
+    return per_channel(value.get('img', 0) if isinstance(value, Mapping) else value)
 
 
 def _padding(feed: Feed, step: Mapping[str, Any]) -> Feed:
+    if step.get('padding_mode', 'constant') != 'constant':
+        raise UnwritableError(f'Pad with the padding_mode {step["padding_mode"]}')
     feed = replace(feed, colour=_pad_colour(step))
     if step.get('size_divisor'):
         feed = replace(feed, divisor=step['size_divisor'], pad_value=None)
@@ -102,7 +120,7 @@ def _padding(feed: Feed, step: Mapping[str, Any]) -> Feed:
 
 def _centring(feed: Feed, step: Mapping[str, Any]) -> Feed:
     mode, number = step.get('test_pad_mode') or ('logical_or', 127)
-    mean = _colour(step['mean'])
+    mean = per_channel(step['mean'])
     feed = replace(feed, anchor='centre on centre', colour=mean[::-1] if step.get('to_rgb') else mean, pad_value=None)
     if mode == 'size_divisor':
         return replace(feed, divisor=number)
@@ -111,13 +129,25 @@ def _centring(feed: Feed, step: Mapping[str, Any]) -> Feed:
     return replace(feed, canvas='next multiple', divisor=number + 1)
 
 
+_READERS = dict(
+    LoadImageFromFile=_loading,
+    Resize=_resizing,
+    ResizeEdge=_resizing_edge,
+    YOLOv5KeepRatioResize=_keeping_ratio,
+    LetterResize=_letterboxing,
+    CenterCrop=_cropping,
+    Pad=_padding,
+    RandomCenterCropPad=_centring,
+)
+
+
 def _preprocessing(feed: Feed, preprocessor: Mapping[str, Any]) -> Feed:
     kind = str(preprocessor.get('type', 'DetDataPreprocessor')).rpartition('.')[2]
     if kind not in _PREPROCESSORS:
         raise UnwritableError(f'the data preprocessor {kind}')
     feed = replace(feed, rgb=bool(preprocessor.get('bgr_to_rgb') or preprocessor.get('rgb_to_bgr')))
     if preprocessor.get('mean') is not None:
-        feed = replace(feed, mean=_colour(preprocessor['mean']), std=_colour(preprocessor['std']))
+        feed = replace(feed, mean=per_channel(preprocessor['mean']), std=per_channel(preprocessor['std']))
     divisor = preprocessor.get('pad_size_divisor', 1)
     if feed.divisor % divisor == 0:
         return feed

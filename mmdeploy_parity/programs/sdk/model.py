@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from mmdeploy_parity.programs import process
 from mmdeploy_parity.programs.explain.case import ProgramCase
 from mmdeploy_parity.programs.explain.faults import POST_PROCESSING
 from mmdeploy_parity.programs.model import ProgramModel
+from mmdeploy_parity.programs.program import CorrectPrograms
 from mmdeploy_parity.programs.sdk import sdk_files
 from mmdeploy_parity.programs.sdk.faults import MaskCase, explain_sdk, sdk_faults
 from mmdeploy_parity.report.text import plural
@@ -42,9 +42,15 @@ class SdkModel(ProgramModel):
     """Each image is run several times. Where the results differ, the verdict gets the one that is furthest off."""
 
     def __init__(
-        self, worker: process.ProgramProcess, folder: Path, source: ConvertedModel, deployment: Deployment, module: Any
+        self,
+        worker: process.ProgramProcess,
+        folder: Path,
+        source: ConvertedModel,
+        deployment: Deployment,
+        programs: Callable[[], CorrectPrograms],
     ):
-        super().__init__(RUNTIME, source, deployment, module)
+        super().__init__(RUNTIME, source, programs)
+        self.deployment = deployment
         self._worker = worker
         self._folder = folder
         self._last_task = sdk_files.last_task(sdk_files.read_pipeline(folder))
@@ -89,7 +95,7 @@ class SdkModel(ProgramModel):
         search.progress.plan("the SDK's causes")
         sound = self._without_the_race(case, search) if self._has_masks else {}
         try:
-            right = self.right_program(case, evidence)
+            programs = self.correct_programs(case, evidence)
         except UnwritableError as error:
             explanation.notes.append(f'The SDK cannot be imitated, since NumPy code is lacking for {error}.')
             return
@@ -99,8 +105,8 @@ class SdkModel(ProgramModel):
             case.mask_threshold = self._last_task['params'].get('mask_thr_binary', 0.5)
         aimed = copy.copy(case)
         aimed.target = {**case.target, **sound}
-        faults = sdk_faults(right, self.deployment, pastes_masks=pastes_masks)
-        rights = self.with_clipping([right])
+        faults = sdk_faults(programs.deployed, self.deployment, pastes_masks=pastes_masks)
+        rights = programs.with_each_reading([programs.deployed])
         diagnosis = explain_sdk(aimed, rights, faults, source.predictions, explanation)
         if diagnosis is None:
             return
@@ -108,7 +114,7 @@ class SdkModel(ProgramModel):
             explanation.notes.append("Only the SDK's boxes were imitated, so its masks are unexplained.")
             explanation.unexplained = True
             return
-        self.settle(case, diagnosis, evidence, source, search)
+        self.apply_accepted(case, diagnosis, evidence, source, search)
         if explanation.accepted_converted and SdkMaskRace.id not in search.accept:
             raced = {name: case.target[name] for name in sound}
             explanation.accepted_converted = {**explanation.accepted_converted, **raced}

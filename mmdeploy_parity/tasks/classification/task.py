@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mmdeploy_parity.check.interfaces import Evidence
+from mmdeploy_parity.explain.causes.application import AppSoftmax
 from mmdeploy_parity.explain.causes.codebase import ExportedModel, Suspect, editing
-from mmdeploy_parity.explain.causes.programs import AppSoftmax
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.programs.explain.faults import POST_PROCESSING, PREPROCESSING
 from mmdeploy_parity.tasks.classification.causes import CLASSIFICATION_CAUSES, mend_head, sdk_crash_warning

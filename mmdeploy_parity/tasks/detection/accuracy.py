@@ -27,29 +27,24 @@ class Scorer:
         """Score outputs by sample name, under each model's name, from PyTorch to the converted model."""
         samples = [sample for sample in samples if sample.path in self._image_ids]
         sides = [[outputs[sample.name] for sample in samples] for outputs in runners.values()]
-        metrics: list[Metric] = []
-        # SOLO and its kin fill their boxes with zeros.
-        if any(found.boxes.any() for found in sides[0]) or not any(found.masks for found in sides[0]):
-            metrics.append('bbox')
-        if self.evaluator.has_masks and all(any(found.masks for found in side) for side in (sides[0], sides[-1])):
-            metrics.append('segm')
         results = []
-        for metric in metrics if samples else ():
-            found = [self._evaluate(name, side, samples, metric) for name, side in zip(runners, sides)]
-            first, last = found[0], found[-1]
+        for metric in self._metrics(sides[0], sides[-1]) if samples else ():
+            found = {name: self._evaluate(name, side, samples, metric) for name, side in zip(runners, sides)}
+            first, *_, last = found.values()
             if first and last:
+                models = [row.scores.model_copy(update={'model': name}) for name, row in found.items() if row]
+                drop, interval = first.scores.map - last.scores.map, drop_interval(first.matches, last.matches)
                 results.append(
-                    Accuracy(
-                        metric=metric,
-                        images=len(samples),
-                        models=[
-                            row.scores.model_copy(update={'model': name}) for name, row in zip(runners, found) if row
-                        ],
-                        drop=first.scores.map - last.scores.map,
-                        drop_interval=drop_interval(first.matches, last.matches),
-                    )
+                    Accuracy(metric=metric, images=len(samples), models=models, drop=drop, drop_interval=interval)
                 )
         return results
+
+    def _metrics(self, reference: Sequence[Detections], converted: Sequence[Detections]) -> list[Metric]:
+        has_masks = [any(found.masks for found in side) for side in (reference, converted)]
+        # SOLO and its kin fill their boxes with zeros.
+        has_boxes = any(found.boxes.any() for found in reference) or not has_masks[0]
+        metrics: list[Metric] = ['bbox'] if has_boxes else []
+        return [*metrics, 'segm'] if self.evaluator.has_masks and all(has_masks) else metrics
 
     def _evaluate(
         self, name: str, outputs: list[Detections], samples: Sequence[ImageSample], metric: Metric

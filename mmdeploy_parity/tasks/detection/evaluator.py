@@ -1,16 +1,15 @@
-"""mAP of stored detections, through mmdet's own ``CocoMetric``."""
+"""mAP of stored detections, by pycocotools with the settings of mmdet's ``CocoMetric``."""
 
 from __future__ import annotations
 
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from mmdet.evaluation.metrics import coco_metric
 from pycocotools import mask as mask_util
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 
 from mmdeploy_parity.compare.bootstrap import ClassMatches
 from mmdeploy_parity.detections import Detections, Mask
@@ -19,10 +18,10 @@ from mmdeploy_parity.files import read_text
 from mmdeploy_parity.results.accuracy import Metric, Scores
 from mmdeploy_parity.samples.categories import tie_labels
 from mmdeploy_parity.samples.datasets import Annotations
-from mmdeploy_parity.upstream.mmdet_fixes import keeping_coco_evaluations
 
 # COCO's headline figure takes this many detections of a class from each image.
 _MAX_DETECTIONS = 100
+_PROPOSAL_NUMS = (100, 300, 1000)
 
 
 class Evaluation(NamedTuple):
@@ -42,33 +41,35 @@ class Evaluator:
 
     def __init__(self, annotations: Annotations, class_names: Sequence[str]):
         try:
-            self._metric = _load_metric(annotations)
-            self._truth = self._metric._coco_api
+            self._truth = _load_truth(annotations)
             categories = {category['id']: str(category['name']) for category in self._truth.dataset['categories']}
             objects = list(self._truth.anns.values())
             for key in ('bbox', 'area', 'category_id'):
                 if not all(key in row for row in objects):
                     raise ValueError(f'an annotation has no "{key}"')
         except (AssertionError, KeyError, TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"mmdet's evaluator cannot use {annotations.file} ({describe(error)}).") from error
+            raise InputError(f'mAP cannot be computed from {annotations.file} ({describe(error)}).') from error
         self.has_masks = any(row.get('segmentation') for row in objects) and all(
             'segmentation' in row for row in objects
         )
         self._names = categories
         self._category_of, self.notice = tie_labels(categories, annotations.classes or class_names, annotations.file)
-        self._metric.cat_ids = list(dict.fromkeys(self._category_of.values()))
+        self._options = annotations.metric_options
 
     def evaluate(self, name: str, detections: Mapping[Any, Detections], metric: Metric) -> Evaluation | None:
         """Score detections that are keyed by image id. None if those images hold no objects of the model's classes."""
-        predictions = [self._prediction(image, found, metric) for image, found in detections.items()]
-        if not any(len(row['scores']) for row in predictions):
-            # The evaluator gives no figures for no detections. One that can match nothing gives the true 0.
+        rows = [row for image, found in detections.items() for row in self._rows(image, found, metric)]
+        if not rows:  # pycocotools gives no figures for no detections. One that can match nothing gives the true 0.
             nothing = Detections(np.zeros((1, 4)), np.zeros(1), np.array([next(iter(self._category_of))]))
-            predictions[0] = self._prediction(predictions[0]['img_id'], nothing, metric)
-        self._metric.metrics, self._metric.img_ids = [metric], list(detections)
-        with keeping_coco_evaluations() as made:
-            self._metric.compute_metrics([({}, row) for row in predictions])
-        evaluation = made.pop()
+            rows = self._rows(next(iter(detections)), nothing, metric)
+        evaluation = COCOeval(self._truth, self._truth.loadRes(rows), metric)
+        evaluation.params.imgIds, evaluation.params.catIds = list(detections), list(self._category_of.values())
+        evaluation.params.maxDets = list(self._options.get('proposal_nums', _PROPOSAL_NUMS))
+        if self._options.get('iou_thrs') is not None:
+            evaluation.params.iouThrs = np.atleast_1d(self._options['iou_thrs'])
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
         overall, at_50, at_75, *sizes = (None if value < 0 else float(value) for value in evaluation.stats[:6])
         if overall is None:
             return None
@@ -81,29 +82,34 @@ class Evaluator:
         scores = Scores(model=name, map=overall, map_50=at_50, map_75=at_75, by_size=by_size, by_class=by_class)
         return Evaluation(scores, _class_matches(evaluation))
 
-    def _prediction(self, image: Any, found: Detections, metric: Metric) -> dict[str, Any]:
+    def _rows(self, image: Any, found: Detections, metric: Metric) -> list[dict[str, Any]]:
+        """Return an image's detections as entries of a COCO results file."""
         finite = np.isfinite(found.scores) & np.isfinite(found.boxes).all(axis=1)
         found = found.take(np.flatnonzero(finite & np.isin(found.labels, list(self._category_of))))
-        labels = [self._metric.cat_ids.index(self._category_of[label]) for label in found.labels.tolist()]
-        prediction = dict(img_id=image, bboxes=found.boxes, scores=found.scores, labels=labels)
         if metric == 'segm':
             size = self._truth.imgs[image]['height'], self._truth.imgs[image]['width']
             masks = found.masks or [Mask(np.zeros(0, np.int64))] * len(found)
-            prediction['masks'] = [_run_lengths(mask, *size) for mask in masks]
-        return prediction
+            shapes = [dict(segmentation=_run_lengths(mask, *size)) for mask in masks]
+        else:
+            shapes = [dict(bbox=[x1, y1, x2 - x1, y2 - y1]) for x1, y1, x2, y2 in found.boxes.tolist()]
+        entries = zip(shapes, found.scores.tolist(), found.labels.tolist())
+        return [
+            dict(shape, image_id=image, score=score, category_id=self._category_of[label])
+            for shape, score, label in entries
+        ]
 
 
-def _load_metric(annotations: Annotations) -> Any:
-    content = json.loads(read_text(annotations.file))
-    # Labelling tools leave out keys that pycocotools reads, and save in encodings that it does not.
-    content.setdefault('info', {})
-    for row in content['annotations']:
+def _load_truth(annotations: Annotations) -> COCO:
+    truth = COCO()
+    truth.dataset = json.loads(read_text(annotations.file))
+    # Labelling tools leave out keys that pycocotools reads.
+    truth.dataset.setdefault('info', {})
+    for row in truth.dataset['annotations']:
         row.setdefault('iscrowd', 0)
-    with tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as folder:
-        copy = Path(folder, 'annotations.json')
-        copy.write_text(json.dumps(content), encoding='ascii')
-        del content
-        return coco_metric.CocoMetric(str(copy), **annotations.metric_options)
+    if annotations.metric_options.get('sort_categories'):
+        truth.dataset['categories'].sort(key=lambda category: category['id'])
+    truth.createIndex()
+    return truth
 
 
 def _run_lengths(mask: Mask, height: int, width: int) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""YOLO models from outside OpenMMLab: their output formats, and how each is recognised."""
