@@ -49,7 +49,8 @@ def run_product(folder: Path, method: str, result: Path) -> None:
         arguments = ['deploy', *case['deploy'], '--test-img', case['inputs'], '--work-dir', f'{report}_work']
     else:
         arguments = ['tensors', 'model.onnx', '--rknn', 'rknn.json', '--inputs', case['inputs'], '--task', case['task']]
-        arguments += ['--decode', f'{Path(__file__).with_name("decoders.py")}:{case["decode"]}'] * ('decode' in case)
+        if 'decode' in case:
+            arguments += ['--decode', f'{Path(__file__).with_name("decoders.py")}:{case["decode"]}']
     arguments += ['--report-dir', report, *['--fix'] * (method == 'fix')]
     code, seconds = run(result.with_suffix('.log'), folder, '-m', 'mmdeploy_parity', *arguments)
     figures = dict(exit_code=code, cpu_seconds=seconds)

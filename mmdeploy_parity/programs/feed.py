@@ -43,6 +43,11 @@ class Placement(NamedTuple):
     def factor(self) -> np.ndarray:
         return np.divide(self.resized, self.image)
 
+    @property
+    def input_area(self) -> np.ndarray:
+        """The corners of the model's input, in the image's pixels."""
+        return (np.array([(0, 0), self.tensor]) - self.offset).ravel() / np.tile(self.factor, 2)
+
 
 @dataclass(frozen=True)
 class Feed:
@@ -119,12 +124,17 @@ class Feed:
         if self.colour is not None:
             width, height = place.tensor if self.pad_value is None else place.canvas
             padded[:height, :width] = self.normalise(self.colour)
-        (left, top), (width, height) = place.offset, place.tensor
-        visible = self.resize(image, place.resized)[max(-top, 0) : height - top, max(-left, 0) : width - left]
-        padded[max(top, 0) :, max(left, 0) :][: len(visible), : visible.shape[1]] = self.normalise(visible)
+        _paste(self.normalise(self.resize(image, place.resized)), padded, place.offset)
         if self.reshapes:
             return padded.reshape(1, 3, *padded.shape[:2])
         return np.ascontiguousarray(padded.transpose(2, 0, 1)[None])
+
+    def pixels(self, image: np.ndarray) -> np.ndarray:
+        """Return an image in BGR at the input's size, before its colours are ordered and normalised."""
+        place = self.place(image)
+        canvas = np.full((*place.tensor[::-1], 3), self.colour or 0, np.uint8)
+        _paste(self.resize(image, place.resized), canvas, place.offset)
+        return canvas
 
     def _filtered(self, image: np.ndarray, size: Size) -> np.ndarray:
         library, _, method = self.interpolation.rpartition(' ')
@@ -152,6 +162,12 @@ class Feed:
             'bottom right': padded - edge,
         }
         return offsets[self.anchor]
+
+
+def _paste(image: np.ndarray, canvas: np.ndarray, offset: Size) -> None:
+    (left, top), (height, width) = offset, canvas.shape[:2]
+    visible = image[max(-top, 0) : height - top, max(-left, 0) : width - left]
+    canvas[max(top, 0) :, max(left, 0) :][: len(visible), : visible.shape[1]] = visible
 
 
 def _fitted(image: Size, fit: Fit, size: Size, rounding: Rounding) -> Size:

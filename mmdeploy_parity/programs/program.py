@@ -74,14 +74,9 @@ class Program:
             return replace(found, keypoints=keypoints_in_image(further[0][kept], settings, place.factor, offset))
         if 'prototypes' not in settings:
             return found
-        prototypes, area = (
-            outputs[settings['prototypes']][0],
-            np.r_[-offset, place.tensor - offset] / np.tile(place.factor, 2),
-        )
-        patches = (
-            mask_from_prototypes(prototypes, *pair, area, image_size) for pair in zip(further[0][kept], found.boxes)
-        )
-        return replace(found, masks=tuple(_as_mask(*patch, image_size[1]) for patch in patches))
+        prototypes, pairs = outputs[settings['prototypes']][0], zip(further[0][kept], found.boxes)
+        patches = (mask_from_prototypes(prototypes, row, box, place.input_area, image_size) for row, box in pairs)
+        return replace(found, masks=tuple(_as_mask(patch, image_size[1]) for patch in patches))
 
     def _decode(self, outputs: Arrays) -> tuple[Detections, list[np.ndarray]]:
         try:
@@ -123,7 +118,8 @@ def read_otherwise(program: Program, changes: Mapping[str, Any]) -> Program:
     return program.with_reading(**{**changes, 'clip': 'image'} if is_image else changes)
 
 
-def _as_mask(left: int, top: int, pixels: np.ndarray, image_height: int) -> Mask:
+def _as_mask(patch: tuple, image_height: int) -> Mask:
     """Return a part of an image's mask as the whole, without making the whole bitmap."""
+    left, top, pixels = patch
     columns, rows = np.nonzero(np.diff(np.pad(pixels, ((1, 1), (0, 0))), axis=0).T)
     return Mask((columns + left) * image_height + rows + top)

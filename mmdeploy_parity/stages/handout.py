@@ -1,101 +1,56 @@
-"""What a detector's last stage hands over: the contract, and an ``infer.py`` that has been run."""
+"""What a conversion's last stage hands over: the contract, and an ``infer.py`` that has been run."""
 
 from __future__ import annotations
 
-import tempfile
-from collections.abc import Mapping
-from pathlib import Path
-
-import numpy as np
+from dataclasses import replace
+from functools import partial
 
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence
-from mmdeploy_parity.compare.comparator import Criteria
-from mmdeploy_parity.compare.detections import summarise
-from mmdeploy_parity.compare.matching import compare_image
-from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import InputError, RunnerError, UnwritableError, log_error
-from mmdeploy_parity.files import write_text
-from mmdeploy_parity.models.onnx import OnnxEngine, load_graph, mmdeploy_operators, operator_library
-from mmdeploy_parity.models.preprocessing import deployed_steps
-from mmdeploy_parity.programs.from_configs.detector import last_clip, read_program
-from mmdeploy_parity.programs.handout.script import Interface, contract, script
-from mmdeploy_parity.programs.process import Entry, ProgramProcess, ProgramStoppedError
+from mmdeploy_parity.errors import UnwritableError
+from mmdeploy_parity.models.preprocessing import Steps, deployed_steps
+from mmdeploy_parity.programs.feed import Feed
+from mmdeploy_parity.programs.from_configs.codebases import PROGRAM_READERS
+from mmdeploy_parity.programs.from_configs.detector import last_clip, mask_threshold, read_program
+from mmdeploy_parity.programs.handout.contract import CONTRACT_TITLE, contract
+from mmdeploy_parity.programs.handout.detection_check import check_detections, onnx_predictions
+from mmdeploy_parity.programs.handout.interface import Interface
+from mmdeploy_parity.programs.handout.script import Script
+from mmdeploy_parity.programs.handout.writer import IMAGES_CHECKED, SCRIPT, Call, WithheldError, hand_over, withheld
 from mmdeploy_parity.programs.program import Program
-from mmdeploy_parity.programs.reading import clipped
+from mmdeploy_parity.programs.task_program import TaskProgram
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment
-from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
-from mmdeploy_parity.runtimes.rknn.simulated import HostedModel
-from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.runtimes.interface import interface_of, scripted_files
 from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.stages.job import Job
-from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.store.owner import OwnedFolder
+from mmdeploy_parity.tasks.codebases.steps import Normalisation
+from mmdeploy_parity.tasks.codebases.task import CodebaseTask
 from mmdeploy_parity.tasks.detection.task import DetectionTask
 
-SCRIPT = 'infer.py'
-CONTRACT_TITLE = 'Input and output contract'
-
-_IMAGES_CHECKED = 8
-_SECONDS = 600
+_WRAPPER = "mmdeploy's wrapper"
 
 
-class _WithheldError(Exception):
-    """Says why there is no script."""
-
-
-def hand_out(job: Job, evidence: Evidence[Detections]) -> list[Attachment]:
-    model, deployment = evidence.converted.model, job.deployment
+def hand_out(job: Job, evidence: Evidence) -> list[Attachment]:
+    model, task = evidence.converted.model, evidence.task
     try:
-        program = read_program(deployment, job.model.module)
+        program = _program(job)
     except UnwritableError as error:
         withdraw_script(job)
-        steps = [f'  {dict(step)}' for step in (*deployed_steps(deployment), _preprocessor(job))]
-        text = '\n'.join(['Input, as mmdeploy makes it:', *steps, f'Outputs: {", ".join(_output_names(job, model))}'])
-        withheld = f'Not written: there is no NumPy code here for {error}.'
-        return [Attachment(title=CONTRACT_TITLE, text=text), Attachment(title=SCRIPT, text=withheld)]
-    interface = _interface(job, model, program)
+        return [_pipeline_as_contract(job, model), withheld(error)]
+    interface = _interface(job, evidence, program)
     try:
-        handed = _Script(job, evidence, program, interface).hand_over(_folder_beside(job))
-    except _WithheldError as error:
+        if not job.has_lasting_model:
+            raise WithheldError('give --model the partition that ships, not the whole export.')
+        script = Script(program, interface, *scripted_files(model, program.feed), job.model.class_names)
+        if isinstance(task, DetectionTask):
+            handed = _hand_over_detector(job, task, evidence, script)
+        else:
+            handed = hand_over(script, partial(_check_results, script, evidence), job.run, _folder_beside(job))
+    except WithheldError as error:
         withdraw_script(job)
-        handed = Attachment(title=SCRIPT, text=f'Not written: {error}')
-    return [Attachment(title=CONTRACT_TITLE, text=contract(program, interface)), handed]
-
-
-def _preprocessor(job: Job) -> Mapping:
-    return job.deployment.model_cfg.model.get('data_preprocessor') or {}
-
-
-def _output_names(job: Job, model: ConvertedModel) -> list[str]:
-    return list(model.output_names() or job.deployment.ir_config.get('output_names') or ())
-
-
-def _interface(job: Job, model: ConvertedModel, program: Program) -> Interface:
-    deployment = job.deployment
-    port = model.built.ports[0] if isinstance(model, HostedModel) else None
-    operators = mmdeploy_operators(load_graph(model.files[0], weights=False)) if isinstance(model, OnnxModel) else []
-    clips_candidates = program.head is not None and program.head.clips
-    return Interface(
-        input=port.name if port else (deployment.ir_config.get('input_names') or ['input'])[0],
-        outputs=_output_names(job, model),
-        shape=(port.shape[3], port.shape[2]) if port else _fixed_shape(job, program),
-        is_rknn=port is not None,
-        chip_normalises=bool(port and port.normalises and program.feed.normalises),
-        clip='canvas' if clips_candidates else last_clip(deployment, job.model.module, job.settings.accept),
-        operators=operators,
-        operator_library=operator_library() if operators else None,
-    )
-
-
-def _fixed_shape(job: Job, program: Program) -> tuple[int, int] | None:
-    return program.feed.place(job.samples[0].read()).tensor if job.deployment.input_shape else None
-
-
-def _folder_beside(job: Job) -> OwnedFolder | None:
-    if job.work_dir is None:
-        return None
-    return OwnedFolder(job.work_dir.path, job.work_dir.private / 'script_written', job.run.files.inputs)
+        handed = withheld(error)
+    return [contract(program, interface), handed]
 
 
 def withdraw_script(job: Job) -> None:
@@ -105,105 +60,76 @@ def withdraw_script(job: Job) -> None:
         folder.clear()
 
 
-class _Script:
-    def __init__(self, job: Job, evidence: Evidence[Detections], program: Program, interface: Interface):
-        self._job = job
-        self._evidence = evidence
-        self._program = program
-        self._interface = interface
-        self._model = model = evidence.converted.model
-        if not isinstance(model, (OnnxModel, HostedModel)):
-            raise _WithheldError('there is code here only for ONNX Runtime and RKNN.')
-        if not job.has_lasting_model:
-            raise _WithheldError('give --model the partition that ships, not the whole export.')
-        self._onnx_file = model.built.build.onnx_file if isinstance(model, HostedModel) else model.files[0]
-        if isinstance(model, HostedModel):
-            self._require_plain_build(model)
+def _folder_beside(job: Job) -> OwnedFolder | None:
+    if job.work_dir is None:
+        return None
+    return OwnedFolder(job.work_dir.path, job.work_dir.private / 'script_written', job.run.files.inputs)
 
-    def hand_over(self, beside: OwnedFolder | None) -> Attachment:
-        """Check the script and write it, and return what the user should know about it."""
-        files = self._job.run.files
-        folder = beside if beside and self._can_hold(beside) else files
-        if not self._can_hold(folder):
-            raise _WithheldError(f'{folder.path / SCRIPT} is yours, or has been changed. Move it to get a new one.')
-        source = self._source(folder.path)
-        lines = [self._checked(source)]
-        if folder.path / SCRIPT not in folder.inputs:
-            folder.write_text(SCRIPT, source)
-        if beside and folder is not beside:
-            lines.append(f'The {SCRIPT} beside the model is yours, or is in use, and was left as it is.')
-        if self._interface.is_rknn:
-            lines.append("It ran with the ONNX model. Its call of the board's runtime has not been run.")
-        if 'masks' in self._interface.outputs:
-            lines.append('It gives boxes, and no masks.')
-        path = str(folder.path / SCRIPT)
-        return Attachment(title=SCRIPT, text='\n'.join([path, *lines]), path=path)
 
-    def _can_hold(self, folder: OwnedFolder) -> bool:
-        file = folder.path / SCRIPT
-        if file in folder.inputs:  # As --app. It can stay if it is what would be written.
-            return file.is_file() and file.read_bytes() == self._source(folder.path).encode('utf-8', 'replace')
+def _steps(job: Job) -> Steps:
+    task = job.codebase_task
+    return task.codebase.fit_steps(task.codebase.wrapper_steps()) if task else deployed_steps(job.deployment)
+
+
+def _program(job: Job) -> Program | TaskProgram:
+    model = job.model.module
+    if job.codebase_task is None:
+        return read_program(job.deployment, model)
+    own = Normalisation.of_preprocessor(model.data_preprocessor)
+    read = PROGRAM_READERS[job.codebase_task.kind]
+    return read(_steps(job), Feed(rgb=own.swaps, mean=own.mean, std=own.std), job.deployment.deploy_cfg.codebase_config, model)
+
+
+def _pipeline_as_contract(job: Job, model: ConvertedModel) -> Attachment:
+    preprocessor = job.deployment.model_cfg.model.get('data_preprocessor') or {}
+    outputs = model.output_names() or _configured_interface(job).outputs
+    lines = ['Input, as mmdeploy makes it:', *(f'  {dict(step)}' for step in (*_steps(job), preprocessor))]
+    return Attachment(title=CONTRACT_TITLE, text='\n'.join([*lines, f'Outputs: {", ".join(outputs)}']))
+
+
+def _configured_interface(job: Job) -> Interface:
+    config = job.deployment.ir_config
+    return Interface((config.get('input_names') or ['input'])[0], list(config.get('output_names') or ()), None)
+
+
+def _interface(job: Job, evidence: Evidence, program: Program | TaskProgram) -> Interface:
+    deployment, model = job.deployment, job.model.module
+    height, width = evidence.task.feed(evidence.samples[0])[0].shape[2:]
+    shape = (width, height) if deployment.input_shape else None
+    interface = interface_of(evidence.converted.model, program.feed, shape, _configured_interface(job))
+    if isinstance(program, TaskProgram):
+        return interface
+    clip = 'canvas' if program.head and program.head.clips else last_clip(deployment, model, job.settings.accept)
+    has_masks = 'masks' in interface.outputs
+    return replace(interface, clip=clip, mask_threshold=mask_threshold(deployment) if has_masks else None)
+
+
+def _hand_over_detector(job: Job, task: DetectionTask, evidence: Evidence, script: Script) -> Attachment:
+    """A script whose masks are not the wrapper's is still of use for its boxes."""
+    script = replace(script, score_threshold=evidence.comparator.criteria.score_threshold)
+    check = partial(check_detections, script, evidence, _WRAPPER)
+    try:
+        return hand_over(script, check, job.run, _folder_beside(job), partial(task.receipt, evidence))
+    except WithheldError:
+        if script.interface.mask_threshold is None:
+            raise
+    boxes_only = replace(script, interface=replace(script.interface, mask_threshold=None))
+    handed = _hand_over_detector(job, task, evidence, boxes_only)
+    handed.text += '\nIt gives boxes, and no masks.'
+    return handed
+
+
+def _check_results(script: Script, evidence: Evidence, call: Call) -> str:
+    task, samples = evidence.task, seeded_subset(evidence.samples, IMAGES_CHECKED)
+    assert isinstance(task, CodebaseTask)
+    found = {}
+    for sample in samples:
+        box = [task.codebase.boxes.get(sample.name)] if script.kind == 'keypoints' else []
         try:
-            folder.require_free([SCRIPT])
-        except InputError:
-            return False
-        return True
-
-    def _source(self, folder: Path) -> str:
-        models = [file.name if file.parent == folder else str(file) for file in (self._model.files[0], self._onnx_file)]
-        threshold = self._evidence.comparator.criteria.score_threshold
-        return script(self._program, self._interface, models, self._job.model.class_names, threshold)
-
-    def _require_plain_build(self, model: HostedModel) -> None:
-        port, feed = model.built.ports[0], self._program.feed
-        if (model.built.build.build.get('rknn_batch_size') or 1) > 1:
-            raise _WithheldError('there is no code here for a build with rknn_batch_size.')
-        is_own = np.allclose(port.mean.ravel(), feed.mean) and np.allclose(port.std.ravel(), feed.std)
-        if port.normalises and not is_own:
-            raise _WithheldError("the build's mean_values and std_values are not the model's. Remove them.")
-
-    def _checked(self, source: str) -> str:
-        task = self._evidence.task
-        receipt = task.receipt(self._evidence, source) if isinstance(task, DetectionTask) else Receipt(None)
-        with self._job.run.terminal.step(f'Checking {SCRIPT}'):
-            sentence = receipt.read() or self._check(source)
-        receipt.write(sentence)
-        return sentence
-
-    def _check(self, source: str) -> str:
-        """Run it as an application, in a process of its own, against mmdeploy's wrapper around the same file."""
-        evidence = self._evidence
-        threshold = evidence.comparator.criteria.score_threshold
-        busy = [one for one in evidence.samples if (evidence.reference[one.name].scores >= threshold).any()]
-        samples = seeded_subset(busy, _IMAGES_CHECKED)
-        criteria = Criteria(score_threshold=threshold, rules=evidence.comparator.criteria.rules)
-        with tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as scratch:
-            file = Path(scratch, SCRIPT)
-            write_text(file, source)
-            try:
-                with ProgramProcess(Entry(file, 'detect'), SCRIPT, _SECONDS, watches=False) as process:
-                    found = [process.call(sample.path, str(self._onnx_file)).detections for sample in samples]
-                expected = self._wrapped(samples)
-            except (RunnerError, ProgramStoppedError) as error:
-                log_error(error)
-                raise _WithheldError(f'it could not be checked. {error}') from error
-        pairs = zip(map(ImageSample.read, samples), expected, found)
-        gap = summarise(
-            (compare_image(clipped(a, image), clipped(b, image), criteria) for image, a, b in pairs), criteria
-        )
-        if gap.disagreeing or gap.non_finite_samples:
-            raise _WithheldError(
-                "it does not give the boxes of mmdeploy's wrapper, so it lacks a step of this pipeline."
-            )
-        if not gap.matched:
-            raise _WithheldError('it cannot be checked on images without detections.')
-        basis = f'{plural(gap.matched, "detection")} in {plural(len(samples), "image")}'
-        return f"Checked as an application: it agrees with mmdeploy's wrapper on {basis}."
-
-    def _wrapped(self, samples: list[ImageSample]) -> list[Detections]:
-        evidence = self._evidence
-        side = evidence.source if self._interface.is_rknn else evidence.converted
-        if side:
-            return [side.predictions[sample.name] for sample in samples]
-        engine = OnnxEngine(self._onnx_file, evidence.task.output_names)
-        return [evidence.task.predict(sample, engine) for sample in samples]
+            found[sample.name] = task.codebase.read_program(call(sample, box, []), sample)
+        except ValueError as error:
+            raise WithheldError(f'its result cannot be read, since {error}.') from error
+    comparator = task.comparator(ConvertedModel(SCRIPT, 'fp32', []), None)
+    if comparator.judge_experiment(list(found), onnx_predictions(script, evidence, samples), found).fails:
+        raise WithheldError(f'it does not give the results of {_WRAPPER}, so it lacks a step of this pipeline.')
+    return f'Checked as an application: it agrees with {_WRAPPER} on {plural(len(samples), comparator.sample_noun)}.'

@@ -136,7 +136,7 @@ class Plan:
         job, model, result = self.job, evidence.converted.model, result.model_copy(deep=True)
         if job.dumps_info and not job.settings.sdk:
             result.not_checked.append(sdk.NOT_CHECKED)
-        if [stage] == [other for other in self._built_in if isinstance(other, DetectionParity)][-1:]:
+        if job.support and [stage] == [other for other in self._built_in if other.task is job.support.task][-1:]:
             with job.run.guarding('The writing of infer.py', result.notes):
                 result.attachments += hand_out(job, evidence)
         if job.settings.bundle and stage is self._built_in[-1] and isinstance(model, HostedModel):

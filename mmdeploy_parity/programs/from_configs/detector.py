@@ -48,6 +48,11 @@ def correct_programs(deployment: Deployment, model: Any, accepted: Collection[st
     return CorrectPrograms(deployed, other_feed, readings, None if imitated == usual else dict(clip=imitated))
 
 
+def mask_threshold(deployment: Deployment) -> float:
+    test_cfg = deployment.model_cfg.model.get('test_cfg') or {}
+    return (test_cfg.get('rcnn') or test_cfg).get('mask_thr_binary', 0.5)
+
+
 def last_clip(deployment: Deployment, model: Any, accepted: Collection[str] = ()) -> str | None:
     """Return what PyTorch clips the boxes of NMS to, as a key of `CLIPS`, when it imitates the accepted causes."""
     if has_mmyolo_head(deployment.model_cfg):

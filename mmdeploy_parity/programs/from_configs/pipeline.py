@@ -65,7 +65,7 @@ def _pair(value: Any) -> Size:
 
 def _resizing(feed: Feed, step: Mapping[str, Any]) -> Feed:
     if not step.get('scale'):
-        raise UnwritableError(f'{step_kind(step)} without a scale')
+        raise UnwritableError('a resize without a scale')
     library = 'pillow ' if step.get('backend') == 'pillow' else ''
     interpolation = library + step.get('interpolation', 'bilinear')
     if interpolation not in INTERPOLATIONS:

@@ -1,4 +1,4 @@
-"""A detector's contract in words, and its pre- and post-processing as a standalone script."""
+"""A model's pre- and post-processing as a standalone script."""
 
 from __future__ import annotations
 
@@ -8,116 +8,115 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
-from mmdeploy_parity.programs import heads, wording
-from mmdeploy_parity.programs.feed import OPENCV_INTERPOLATIONS, Feed
+from mmdeploy_parity.programs import heads, instances, readers
+from mmdeploy_parity.programs.feed import OPENCV_INTERPOLATIONS
+from mmdeploy_parity.programs.handout.interface import Interface
 from mmdeploy_parity.programs.program import Program
+from mmdeploy_parity.programs.task_program import TaskProgram
+from mmdeploy_parity.programs.yolo import heads as yolo_heads
 
-_TEMPLATE = Path(__file__).with_name('infer.py.jinja')
+_FUNCTIONS = dict(detection='detect', classification='classify', segmentation='segment', keypoints='estimate_pose')
 
 
 @dataclass(frozen=True)
-class Interface:
-    """How a converted model is called.
+class Script:
+    """All that ``infer.py`` is made from.
 
     Attributes:
-        outputs: Their names.
-        is_rknn: Whether it takes NHWC through the board's runtime.
-        chip_normalises: Whether it applies mean and std itself.
-        clip: What a program has to clip the boxes to, to give PyTorch's: the canvas, the image or zero.
-        operators: Those of mmdeploy's own that the graph holds.
-        operator_library: The file in which ONNX Runtime finds them.
+        model_file: The file that ships. For ONNX Runtime it is ``onnx_file`` too.
+        score_threshold: The default of its command line.
     """
 
-    input: str
-    outputs: Sequence[str]
-    shape: tuple[int, int] | None
-    is_rknn: bool = False
-    chip_normalises: bool = False
-    clip: str | None = None
-    operators: Sequence[str] = ()
-    operator_library: str | None = None
+    program: Program | TaskProgram
+    interface: Interface
+    model_file: Path
+    onnx_file: Path
+    class_names: Sequence[str]
+    score_threshold: float = 0.0
 
-    def dtype(self, feed: Feed) -> str:
-        are_pixels = self.chip_normalises or not feed.normalises
-        return 'uint8' if self.is_rknn and are_pixels and not feed.resizes_floats else 'float32'
+    @property
+    def kind(self) -> str:
+        return self.program.kind if isinstance(self.program, TaskProgram) else 'detection'
 
+    @property
+    def function(self) -> str:
+        """The name of its function from an image to a result."""
+        return _FUNCTIONS[self.kind]
 
-def contract(program: Program, interface: Interface) -> str:
-    feed, head, reading = program.feed, program.head, program.reading
-    width, height = interface.shape or ('width', 'height')
-    layout = f'NHWC [1, {height}, {width}, 3]' if interface.is_rknn else f'NCHW [1, 3, {height}, {width}]'
-    normalising = wording.normalising(feed)
-    if interface.chip_normalises:
-        normalising = f'leave the pixels at 0 to 255: the model itself will {normalising}'
-    lines = [
-        f'Input: {interface.input}, {layout}, {interface.dtype(feed)}, {wording.colours(feed)}',
-        f'  Size: {wording.resizing(feed)}' + ('' if feed.fit == 'none' else f', by {wording.filtering(feed)}'),
-        *([] if feed.refit == 'none' else [f'  Then: {wording.refitting(feed)}']),
-        f'  Padding: {wording.padding(feed)}',
-        f'  Values: {normalising}',
-        f'Outputs: {", ".join(interface.outputs)}',
-    ]
-    if head:
-        scope = 'across classes' if reading.class_agnostic else 'within each class'
-        most = f', at most {reading.max_count} boxes' if reading.max_count else ''
-        lines.append(f'  In NCHW: {head.layout}')
-        lines.append(
-            f'  Selection: scores from {head.settings["score_thr"]:g}, NMS {scope} at IoU {reading.nms_iou:g}{most}'
+    def source(self, folder: Path) -> str:
+        """Return the text for a folder. Models within that folder are found from the script, so it can be moved."""
+        environment = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, '.'),
+            trim_blocks=True,
+            keep_trailing_newline=True,
+            undefined=jinja2.StrictUndefined,
         )
-    else:
-        lines.append("  dets holds x1, y1, x2, y2 in the input's pixels, and the score. Drop the rows that score 0")
-        lines.append('  Selection: NMS is done')
-    way_back = ['clip to the input without its padding to a multiple'] if interface.clip == 'canvas' else []
-    if way_back and feed.canvas is None:
-        way_back = ['clip to the resized image']
-    way_back += [] if feed.anchor == 'top left' else ['subtract the padding at the left and the top']
-    way_back += [] if feed.fit == 'none' else ['divide by resized size / image size, in x and in y']
-    way_back += dict(image=['clip to the image'], zero=['set negative coordinates to 0']).get(interface.clip or '', [])
-    lines.append(f'  Boxes: {", then ".join(way_back) or "in the pixels of the image as they are"}')
-    lines.append('  Labels: from 0')
-    if interface.operator_library:
-        lines.append(f'Operators: for {", ".join(interface.operators)}, register {interface.operator_library}')
-    return '\n'.join(lines)
+        # Whatever comes from the user goes in as a literal, and so stays text.
+        environment.filters['literal'] = lambda value: pprint.pformat(value, width=110, compact=True, sort_dicts=False)
+        program, interface, feed = self.program, self.interface, self.program.feed
+        own = _detection_values(program, interface) if isinstance(program, Program) else _values(program, interface)
+        return environment.get_template(f'{self.kind}.py.jinja').render(
+            **own,
+            kind=self.kind,
+            function=self.function,
+            feed=feed,
+            pillow=' ' in feed.interpolation,
+            interpolation=OPENCV_INTERPOLATIONS.get(feed.interpolation),
+            rknn=interface.is_rknn,
+            chip_normalises=interface.chip_normalises,
+            joins_heads=interface.joins_heads,
+            fed_type=interface.dtype(feed),
+            operator_library=interface.operator_library,
+            model=_from_folder(self.model_file, folder),
+            onnx_model=_from_folder(self.onnx_file, folder),
+            classes=list(map(str, self.class_names)),
+            score_threshold=self.score_threshold,
+        )
 
 
-def script(
-    program: Program, interface: Interface, models: Sequence[str], classes: Sequence[str], score_threshold: float
-) -> str:
-    """Return the source of ``infer.py``.
+def _from_folder(file: Path, folder: Path) -> str:
+    return file.relative_to(folder).as_posix() if file.is_relative_to(folder) else str(file)
 
-    Args:
-        models: The model's path from the script's folder and, for RKNN, that of its ONNX file.
-    """
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    # Whatever comes from the user goes in as a literal, and so stays text.
-    environment.filters['literal'] = lambda value: pprint.pformat(value, width=110, compact=True, sort_dicts=False)
-    feed, head = program.feed, program.head
-    return environment.from_string(_TEMPLATE.read_text(encoding='utf-8')).render(
-        feed=feed,
+
+def _values(program: TaskProgram, interface: Interface) -> dict[str, Any]:
+    values = dict(box=program.box, settings=program.settings, reader=program.read.__name__, needs_area=True)
+    return dict(values, outputs=interface.onnx_outputs, functions=_sources([program.read]))
+
+
+def _detection_values(program: Program, interface: Interface) -> dict[str, Any]:
+    head, settings = program.head, program.head.settings if program.head else {}
+    has_own_masks = interface.mask_threshold is not None
+    wanted: list[Callable] = [head.decode] if head else []
+    wanted += [heads.suppress] * (program.reading.nms_iou is not None)
+    wanted += [instances.keypoints_in_image] * ('keypoints' in settings)
+    wanted += [instances.mask_from_prototypes, instances.whole_masks] * ('prototypes' in settings)
+    wanted += [instances.mask_from_box, instances.mask_from_input, instances.whole_masks] * has_own_masks
+    masks = has_own_masks or 'prototypes' in settings
+    return dict(
         head=head,
+        settings=settings,
         reading=program.reading,
-        functions=_sources([head.decode, heads.suppress]) if head else [],
-        pillow=' ' in feed.interpolation,
-        interpolation=OPENCV_INTERPOLATIONS.get(feed.interpolation),
-        rknn=interface.is_rknn,
-        chip_normalises=interface.chip_normalises,
-        fed_type=interface.dtype(feed),
+        functions=_sources(wanted),
+        outputs=interface.onnx_outputs if head else ['dets', 'labels', 'masks'][: 2 + has_own_masks],
         clip=interface.clip,
-        operator_library=interface.operator_library,
-        model=models[0],
-        onnx_model=models[-1],
-        classes=list(map(str, classes)),
-        score_threshold=score_threshold,
+        masks=masks,
+        mask_threshold=interface.mask_threshold,
+        keypoints='keypoints' in settings,
+        needs_area=masks,
+        box=None,
     )
 
 
 def _sources(wanted: Sequence[Callable]) -> list[str]:
-    """Return the source of some functions of `heads`, and of those that they call."""
-    sources = {name: inspect.getsource(function) for name, function in inspect.getmembers(heads, inspect.isfunction)}
+    """Return the source of some standalone functions, and of those that they call."""
+    members = (item for module in (heads, yolo_heads, instances, readers) for item in vars(module).items())
+    sources = {name: inspect.getsource(member) for name, member in members if inspect.isfunction(member)}
     needed = [function.__name__ for function in wanted]
     for name in needed:
-        needed += [other for other in sources if other not in needed and re.search(rf'\b{other}\(', sources[name])]
-    return [sources[name] for name in vars(heads) if name in needed]
+        called = re.findall(r'(?<![\w.])(\w+)\(', sources[name])
+        needed += [other for other in sources if other in called and other not in needed]
+    return [source for name, source in sources.items() if name in needed]

@@ -51,7 +51,7 @@ _NEEDED = {None: 'classes', 'detect': 'classes', 'segment': 'prototypes', 'pose'
 
 
 def family_named(name: str) -> str:
-    """Return the convention of a built-in decoder's name. Masks, keypoints and split heads need no name of their own."""
+    """Return the convention of a built-in decoder's name. Masks, keypoints and split heads are found by themselves."""
     stem = re.sub(r'[-_](seg|pose|split)', '', name.strip().lower())
     if _ALIASES.get(stem, stem) not in CONVENTIONS:
         hint = suggest(stem, [*CONVENTIONS, *_ALIASES])

@@ -64,7 +64,8 @@ def decode_anchor_maps(outputs: list, head: dict) -> tuple:
         boxes = corners(centres, (values[:, 2:4] * 2) ** 2 * np.resize(sizes, (len(values), 2)))
         further = [rows(outputs[index], outputs[index].shape[1] // len(sizes)) for index in coefficients]
         levels.append((boxes, values[:, 5:] * values[:, 4:5], np.hstack([values[:, :0], *further])))
-    return best_classes(*map(np.concatenate, zip(*levels)), head)
+    boxes, scores, further = map(np.concatenate, zip(*levels))
+    return best_classes(boxes, scores, further, head)
 
 
 def decode_offset_maps(outputs: list, head: dict) -> tuple:
@@ -74,7 +75,8 @@ def decode_offset_maps(outputs: list, head: dict) -> tuple:
         values = rows(outputs[main], 5 + head['classes'])
         boxes = corners(cells(outputs[main], stride) + values[:, :2] * stride, np.exp(values[:, 2:4]) * stride)
         levels.append((boxes, values[:, 5:] * values[:, 4:5], values[:, :0]))
-    return best_classes(*map(np.concatenate, zip(*levels)), head)
+    boxes, scores, further = map(np.concatenate, zip(*levels))
+    return best_classes(boxes, scores, further, head)
 
 
 def decode_distance_maps(outputs: list, head: dict) -> tuple:

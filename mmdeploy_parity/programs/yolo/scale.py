@@ -52,7 +52,7 @@ class InputScale:
         variation = self._pixels.std(axis=(2, 3)).mean() / 255
         if self._stem is None or variation < 1e-3:
             return True
-        (features,) = OnnxEngine(self._stem)([np.float32(self._pixels / std)])
+        (features,) = OnnxEngine(self._stem)([(self._pixels / std).astype(np.float32)])
         return bool(_LEAST_GAIN <= np.median(features.std(axis=(2, 3))) / variation <= _MOST_GAIN)
 
 

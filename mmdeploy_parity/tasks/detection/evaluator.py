@@ -86,6 +86,7 @@ class Evaluator:
         """Return an image's detections as entries of a COCO results file."""
         finite = np.isfinite(found.scores) & np.isfinite(found.boxes).all(axis=1)
         found = found.take(np.flatnonzero(finite & np.isin(found.labels, list(self._category_of))))
+        shapes: list[dict[str, Any]]
         if metric == 'segm':
             size = self._truth.imgs[image]['height'], self._truth.imgs[image]['width']
             masks = found.masks or [Mask(np.zeros(0, np.int64))] * len(found)
