@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.every_shape import at_every_shape, shapes_of
+from mmdeploy_parity.drivers.handout import hand_out
 from mmdeploy_parity.drivers.module_samples import ModuleSamples, require_shapes
+from mmdeploy_parity.drivers.plain.model import PlainModel, RknnSettings, meaning_of, open_plain_model, require_labels
+from mmdeploy_parity.drivers.plain.options import PlainOptions
+from mmdeploy_parity.drivers.plain.programs import ProgramStages
+from mmdeploy_parity.drivers.plain.yolo import read_metadata
 from mmdeploy_parity.drivers.simulate import (
     Board,
     Feed,
+    LaterStage,
     Simulation,
     judge_model,
     load_build,
+    run_later_stages,
     simulate,
     with_raw_pixels_assumed,
 )
@@ -38,23 +45,49 @@ from mmdeploy_parity.tasks.module import ModuleTask
 OWN_EXPORT = 'run/model.onnx'
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModuleCheck:
-    """The arguments of `mmdeploy_parity.api.check_module` that say what to check."""
+    """The arguments of `mmdeploy_parity.api.check_module` that say what to check.
+
+    Attributes:
+        pictures: The image files, folders or COCO file that take the place of ``samples``. Those then serve the export.
+    """
 
     module: torch.nn.Module
     samples: ModuleSamples
+    pictures: Sequence[str | Path]
     onnx_file: Path | None
-    rknn: str | Path | Mapping[str, Any] | None
+    rknn: RknnSettings
     board: Board
     settings: ParitySettings
-    meaning: Meaning
+    options: PlainOptions
+    meaning: Meaning = field(default_factory=Meaning)
+    plain: PlainModel | None = None
 
     def check(self, run: Run) -> Simulation | None:
         """Check the user's export, or else a new one."""
-        later: list[Step] = ['onnx2rknn'] if self.rknn else ['to_backend'] if self.samples.has_fed else []
+        has_program = self.settings.app or self.settings.results or (self.samples.has_fed and not self.rknn)
+        later: list[Step] = ['onnx2rknn'] * bool(self.rknn) + ['to_backend'] * bool(has_program)  # type: ignore[assignment]
         run.expect(['torch2onnx', *later])
-        return self._check_file(run, self.onnx_file or self._export(run, run.files, OWN_EXPORT))
+        if not self.options.is_built_in:
+            self.meaning = Meaning(self.options.task, self.options.decode)
+        file = self.onnx_file or self._export(run, run.files, OWN_EXPORT)
+        return self._check_file(run, file, programs=self._describe(run, file))
+
+    def _describe(self, run: Run, file: Path) -> Sequence[LaterStage]:
+        """Settle the samples and what the outputs mean, and return the stages of the user's programs."""
+        if self.pictures:
+            self.plain = open_plain_model(run, file, self.rknn, self.options, self.settings, self.pictures)
+            self.samples.samples, self.meaning = self.plain.files.samples, self.plain.meaning
+            return ProgramStages(run, self.settings, self.plain, may_change_nms=self.options.nms_iou is None).stages
+        if self.settings.app or self.settings.results:
+            raise InputError('app and results need images. Give their paths, their folder or a COCO file as samples.')
+        if self.options.is_built_in:
+            metadata = read_metadata(load_graph(file, weights=False))
+            self.meaning = meaning_of(run, self.options, OnnxEngine(file), self.samples.samples, metadata)
+        self.meaning.score_threshold = self.settings.score_threshold
+        require_labels(self.settings, self.meaning)
+        return []
 
     def check_fresh_export(self, run: Run, folder: OwnedFolder, name: str, opset: int | None) -> Simulation | None:
         """Export again, in the form of the user's file, and check that. No board has recorded its outputs."""
@@ -62,38 +95,53 @@ class ModuleCheck:
         return replace(self, board=Board())._check_file(run, self._export(run, folder, name, opset), shipped)
 
     def _export(self, run: Run, folder: OwnedFolder, name: str, opset: int | None = None) -> Path:
-        first = self.samples.samples[0]
+        first = run.usable(self.samples.samples)[0]
         count = len(ModuleTask(self.module, self.meaning).reference_outputs(first))
         like = load_graph(self.onnx_file, weights=False) if self.onnx_file else None
         with run.terminal.step('Exporting the model'), folder.writing(name) as partial:
             export_module(self.module, first.inputs(), self.samples.input_names, count, partial, like, opset)
         return folder.path / name
 
-    def _check_file(self, run: Run, file: Path, shipped: tuple[OwnedFolder, str] | None = None) -> Simulation | None:
+    def _load_build(self, run: Run, file: Path) -> RknnModel | None:
+        if not self.rknn:
+            return None
+        built = load_build(run, file, self.rknn, self.options.model_input)
+        if self.plain is None:
+            return built
+        return RknnModel(built.build.model_copy(update={'model_input': self.plain.built.build.model_input}))
+
+    def _check_file(
+        self, run: Run, file: Path, shipped: tuple[OwnedFolder, str] | None = None, programs: Sequence[LaterStage] = ()
+    ) -> Simulation | None:
         run.depend_on('ONNX model', file, is_input=file == self.onnx_file)
-        built = load_build(run, file, self.rknn) if self.rknn else None
+        built = self._load_build(run, file)
         engine, names = OnnxEngine(file), self.samples.input_names
         inputs = [meta.name for meta in engine.inputs]
         task = ModuleTask(
             self.module, self.meaning, _positions(inputs, names), names=names, is_fresh=not self.onnx_file
         )
-        for sample in self.samples.samples:
+        for sample in run.usable(self.samples.samples):
             require_shapes(sample, task, engine)
         checker, exported = Checker(task, self.samples.samples, run, self.settings), OnnxModel([file])
-        judge_model(checker, exported, 'torch2onnx')
+        judge_model(checker, exported, 'torch2onnx', [] if built else [partial(hand_out, run, shipped and shipped[0])])
         if built is None:
             self._check_call(checker, exported, inputs)
+            run_later_stages(programs, checker, exported)
             return None
         is_part = (built.input_names, built.output_names) != (inputs, engine.output_names)
         if is_part or built.is_prequantised or built.build.config.get('dynamic_input'):
             checker, exported = self._checker_for_build(run, built, engine), OnnxModel([file], graph=built.onnx)
+        calling, built = self._calling(checker, built), with_raw_pixels_assumed(checker, built)
+        return simulate(checker, built, exported, calling, self.board, shipped, later=programs)
+
+    def _calling(self, checker: Checker, built: RknnModel) -> Calling:
+        """Return how the build is called, once its inputs are seen to fit."""
         fed = self._fed(checker, built)
         for sample in checker.samples:
             check_inputs(sample.name, checker.task.feed(sample), built.ports)
             if fed:
-                check_fed(sample.name, fed(sample), built, run)
-        calling = Calling(fed, host_may_normalise=fed is not None)
-        return simulate(checker, with_raw_pixels_assumed(checker, built), exported, calling, self.board, shipped)
+                check_fed(sample.name, fed(sample), built, checker.run)
+        return Calling(fed, host_may_normalise=fed is not None or bool(self.plain and self.plain.host_normalises))
 
     def _check_call(self, checker: Checker, exported: OnnxModel, inputs: Sequence[str]) -> None:
         """Check the export on what the user's program feeds to ONNX Runtime, if that is known."""

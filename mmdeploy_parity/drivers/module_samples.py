@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmdeploy_parity.drivers.plain.model import picture_shape
 from mmdeploy_parity.drivers.tensor_samples import require_pairs
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.models.engine import Arrays
@@ -91,3 +92,14 @@ def _as_arrays(sample: Any, names: Sequence[str], label: str) -> list[np.ndarray
     if len(arrays) != len(names):
         raise InputError(f'{label} has {len(arrays)} tensors, but the model takes {list(names)}.')
     return arrays
+
+
+def picture_sources(samples: Any) -> list[str | Path]:
+    """Return the paths among which images are sought, if the samples are given as such."""
+    paths = samples if isinstance(samples, (list, tuple)) else [samples]
+    return list(paths) if paths and all(isinstance(path, (str, Path)) for path in paths) else []
+
+
+def stand_in_for_pictures(onnx_file: Path | None, size: Sequence[int] | None) -> list[np.ndarray]:
+    """Return one sample that names the module's input and can trace it. An existing file needs no trace."""
+    return [np.random.default_rng(0).random(picture_shape([1] if onnx_file else size), np.float32)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,17 +15,19 @@ from mmdeploy_parity.check.conclude import without_outputs
 from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence
 from mmdeploy_parity.check.pipeline import check_model
 from mmdeploy_parity.check.run import Run
+from mmdeploy_parity.drivers.handout import hand_out
 from mmdeploy_parity.errors import InputError, ToolkitError
 from mmdeploy_parity.models.engine import Arrays
-from mmdeploy_parity.models.onnx import OnnxEngine, graph_inputs, load_graph
+from mmdeploy_parity.models.onnx import OnnxEngine, graph_inputs, load_graph, opset_of
 from mmdeploy_parity.programs.model_input import ModelInput
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.results.tensors import TensorSummary
 from mmdeploy_parity.runtimes.recorded import UNTIED, RecordedModel, Recording
 from mmdeploy_parity.runtimes.rknn.bundle import Bundle
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, are_pixels
+from mmdeploy_parity.runtimes.rknn.opset import name_opset
 from mmdeploy_parity.runtimes.rknn.simulated import Calling, SimulatedModel
-from mmdeploy_parity.runtimes.rknn.toolkit.client import RuleError, Worker
+from mmdeploy_parity.runtimes.rknn.toolkit.client import OpsetError, RuleError, Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator, check_config
@@ -35,6 +38,8 @@ from mmdeploy_parity.store.spool import Mapped
 STAGE_TYPE = 'TensorParity'
 
 Feed = Callable[[Any], Arrays]
+# Judges something that is built on a model, while that model can still be run.
+LaterStage = Callable[[Checker, ConvertedModel], object]
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,12 @@ class Board:
 
     bundle: Path | None = None
     recorded: Path | None = None
+
+    def require_suitable(self, built: RknnModel) -> None:
+        if built.build.batch_size > 1 and (self.bundle or self.recorded):
+            raise InputError('A bundle runs one sample at a time. Remove build.rknn_batch_size to check a board.')
+        if built.build.host_tail and self.recorded:
+            raise InputError('A board records the heads. Remove hybrid.host_tail, and judge those with no --task.')
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class Simulation:
         source: The ONNX model that it was compared with.
         evidence: None if the toolkit crashed.
         file_bytes: The size of its ``.rknn`` file.
-        blamed_rules: The rules of its optimiser that the toolkit, as it crashed, said to switch off.
+        crash: What the toolkit raised.
     """
 
     checker: Checker
@@ -63,12 +74,16 @@ class Simulation:
     result: StageResult
     evidence: Evidence | None = None
     file_bytes: int = 0
-    blamed_rules: Sequence[str] = ()
+    crash: ToolkitError | None = None
 
 
-def load_build(run: Run, onnx_file: Path, rknn: str | Path | Mapping[str, Any]) -> RknnModel:
-    """Read and check the model, its settings and its calibration data."""
-    model = RknnModel(read_build(rknn, onnx_file, run.files.inputs))
+def load_build(
+    run: Run, onnx_file: Path, rknn: str | Path | Mapping[str, Any], model_input: Mapping[str, Any] | None = None
+) -> RknnModel:
+    """Read and check the model, its settings and its calibration data. ``model_input`` overrides the settings'."""
+    build = read_build(rknn, onnx_file, run.files.inputs)
+    build.model_input = build.model_input.overridden(model_input or {})
+    model = RknnModel(build)
     for _ in model.calibration():
         pass
     run.depend_on('RKNN settings', None if isinstance(rknn, Mapping) else rknn)
@@ -103,13 +118,20 @@ def with_raw_pixels_assumed(checker: Checker, built: RknnModel) -> RknnModel:
 
 
 def judge_model(
-    checker: Checker, model: ConvertedModel, after: Step, finishing: Callable[[StageResult], None] | None = None
+    checker: Checker,
+    model: ConvertedModel,
+    after: Step,
+    finishing: Sequence[Callable[[StageResult, Evidence], None]] = (),
+    *,
+    notes: Sequence[str] = (),
+    score_threshold: float | None = None,
 ) -> tuple[StageResult, Evidence]:
-    """Run one stage. ``finishing`` may add to its result."""
-    comparator = checker.task.comparator(model, None)
-    result, evidence = check_model(checker, model, model.blank_result(STAGE_TYPE, after), comparator)
-    if finishing:
-        finishing(result)
+    """Run one stage. Each of ``finishing`` may add to its result."""
+    comparator, blank = checker.task.comparator(model, None, score_threshold), model.blank_result(STAGE_TYPE, after)
+    blank.notes, blank.max_map_drop = list(notes), checker.settings.max_map_drop
+    result, evidence = check_model(checker, model, blank, comparator)
+    for finish in finishing:
+        finish(result, evidence)
     checker.run.finish(result)
     return result, evidence
 
@@ -121,43 +143,47 @@ def simulate(
     calling: Calling,
     board: Board,
     shipped: tuple[OwnedFolder, str] | None = None,
+    *,
+    later: Sequence[LaterStage] = (),
 ) -> Simulation:
-    """Build, simulate and judge a model, and then what a board recorded.
+    """Build, simulate and judge a model, and then what a board recorded and the later stages.
 
     Args:
         shipped: The folder and the name of the ``.rknn`` file. By default it goes into the stored run.
     """
     run, settings = checker.run, checker.settings
     folder, name = shipped or (run.files, 'run/model.rknn')
-    feed = calling.fed or (lambda sample: calling.right_feed(built, checker.task.feed(sample)))
-    if built.build.batch_size > 1 and (board.bundle or board.recorded):
-        raise InputError('A bundle runs one sample at a time. Remove build.rknn_batch_size to check a board.')
-    if built.build.host_tail and board.recorded:
-        raise InputError('A board records the heads. Remove hybrid.host_tail, and judge those with no --task.')
-    bundle = Bundle(board.bundle, run.files.inputs) if board.bundle else None
-    recording = _read_recording(checker, built, feed, board.recorded) if board.recorded else None
-    run.expect(['onnx2rknn', 'to_backend'] if recording else ['onnx2rknn'])
+    board.require_suitable(built)
+    finishing = [partial(hand_out, run, shipped and folder)]
+    if board.bundle:
+        finishing.append(partial(_write, Bundle(board.bundle, run.files.inputs), checker))
+    if board.recorded:
+        later = [partial(_judge_recording, _read_recording(checker, built, calling, board.recorded), built), *later]
+    run.expect(['onnx2rknn', 'to_backend'] if later else ['onnx2rknn'])
     with Worker(settings.rknn_python) as worker:
         check_config(worker, built.build.config, quantises=built.build.quantises or built.is_prequantised)
         try:
             simulator = _build(run, worker, built, folder.writing(name))
             model = SimulatedModel(built, simulator, [folder.path / name], source, settings, calling)
-            finishing = partial(_write, bundle, checker, model) if bundle else None
             result, evidence = judge_model(checker, model, 'onnx2rknn', finishing)
         except ToolkitError as error:
-            rules = error.rules if isinstance(error, RuleError) else []
-            result = _crashed(built, run.explain_error(error))
-            result.notes += (
-                [f'--fix builds it again with disable_rules={rules}.'] if rules and not run.will_repair else []
-            )
+            result = _crashed(run, built, error)
             run.finish(result)
-            simulation, parent = Simulation(checker, built, source, calling, result, blamed_rules=rules), source
-        else:
-            size = model.files[0].stat().st_size
-            simulation, parent = Simulation(checker, built, source, calling, result, evidence, size), model
-        if recording:
-            judge_model(checker, RecordedModel(recording, built.precision, parent), 'to_backend')
-    return simulation
+            run_later_stages(later, checker, ConvertedModel(RUNTIME, built.precision, [], source))
+            return Simulation(checker, built, source, calling, result, crash=error)
+        run_later_stages(later, checker, copy(model))  # They run it on other inputs, and it keeps its outputs.
+    return Simulation(checker, built, source, calling, result, evidence, model.files[0].stat().st_size)
+
+
+def run_later_stages(stages: Sequence[LaterStage], checker: Checker, model: ConvertedModel) -> None:
+    checker.run.begin_stages('to_backend' for _ in stages)
+    for stage in stages:
+        stage(checker, model)
+
+
+def _judge_recording(recording: Recording, built: RknnModel, checker: Checker, model: ConvertedModel) -> None:
+    parent = model if model.files else model.source  # The toolkit may have built nothing.
+    judge_model(checker, RecordedModel(recording, built.precision, parent or model), 'to_backend')
 
 
 def _build(run: Run, worker: Worker, built: RknnModel, writing: AbstractContextManager[Path]) -> Simulator:
@@ -168,14 +194,17 @@ def _build(run: Run, worker: Worker, built: RknnModel, writing: AbstractContextM
     return simulator
 
 
-def _write(bundle: Bundle, checker: Checker, model: SimulatedModel, result: StageResult) -> None:
+def _write(bundle: Bundle, checker: Checker, result: StageResult, evidence: Evidence) -> None:
+    model = evidence.converted.model
+    assert isinstance(model, SimulatedModel)
     fed = Mapped(partial(model.feed, checker.task), checker.samples)
     names = [sample.name for sample in checker.samples]
     result.attachments.append(bundle.write(model.files[0], model.built, names, fed))
 
 
-def _read_recording(checker: Checker, built: RknnModel, feed: Feed, folder: Path) -> Recording:
+def _read_recording(checker: Checker, built: RknnModel, calling: Calling, folder: Path) -> Recording:
     engine = OnnxEngine(built.onnx)
+    feed = calling.fed or (lambda sample: calling.right_feed(built, checker.task.feed(sample)))
 
     def like(sample: Any) -> Arrays:
         return engine(checker.task.feed(sample))
@@ -186,6 +215,16 @@ def _read_recording(checker: Checker, built: RknnModel, feed: Feed, folder: Path
     return recording
 
 
-def _crashed(built: RknnModel, message: str) -> StageResult:
+def _crashed(run: Run, built: RknnModel, error: ToolkitError) -> StageResult:
     blank = ConvertedModel(RUNTIME, built.precision, []).blank_result(STAGE_TYPE, 'onnx2rknn')
-    return without_outputs(blank.model_copy(update=dict(summary=TensorSummary())), message, crashed=True)
+    blank.summary = TensorSummary()
+    result = without_outputs(blank, run.explain_error(error), crashed=True)
+    remedy = None
+    if isinstance(error, OpsetError):
+        result.causes = [name_opset(opset_of(built.onnx), error.highest)]
+        remedy = f'--fix lowers the opset to {error.highest}, and shows that the outputs stay the same.'
+    elif isinstance(error, RuleError):
+        remedy = f'--fix builds it again with disable_rules={error.rules}.'
+    if remedy and not run.will_repair:
+        result.notes.append(remedy)
+    return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.every_shape import Shapes, at_every_shape, stretched
 from mmdeploy_parity.errors import InputError, UnusableSampleError
 from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.programs.feed import Feed, Rounding, Size
+from mmdeploy_parity.programs.model_input import per_channel
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
@@ -21,11 +24,12 @@ from mmdeploy_parity.samples.arrays import (
     channel_axis,
     find_samples,
     in_order,
+    input_size,
     is_array_file,
-    letterbox_shares,
     read_arrays,
     read_pixels,
 )
+from mmdeploy_parity.samples.datasets import Annotations, find_dataset, lists_images
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.store.spool import Mapped
 from mmdeploy_parity.tasks.tensors import TensorSample
@@ -36,6 +40,30 @@ _UNSTATED_COLOURS = (
 )
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """What ``--inputs`` names, and the labels of a COCO file among it."""
+
+    sources: Sequence[str | Path]
+    samples: Sequence[ArraySample]
+    annotations: Annotations | None = None
+
+    @classmethod
+    def find(cls, sources: Sequence[str | Path], names: Sequence[str], image_root: Path | None = None) -> Inputs:
+        """Expand files, folders and patterns for a model with these inputs, and lists and COCO files of images."""
+        if not any(map(lists_images, sources)):
+            return cls(sources, find_samples(sources, names))
+        if len(names) > 1:
+            raise InputError(f'A list of images serves a model with one input, and this one has {len(names)}.')
+        dataset = find_dataset(sources, image_root)
+        return cls(sources, [ArraySample(image.name, [image.path]) for image in dataset.samples], dataset.annotations)
+
+    @property
+    def are_pictures(self) -> bool:
+        """Whether each sample is one image."""
+        return all(map(_picture, self.samples))
+
+
 class FileSamples:
     """The files of ``--inputs`` and ``--fed``. All are read once here, so that a bad one is refused before the build.
 
@@ -44,34 +72,48 @@ class FileSamples:
         doubts: What had to be assumed, and keeps the model from a pass.
     """
 
-    def __init__(self, run: Run, model: RknnModel, inputs: Sequence[str | Path], fed: Sequence[str | Path]):
+    def __init__(self, run: Run, model: RknnModel, inputs: Inputs, fed: Sequence[str | Path]):
         self._model, stated = model, model.build.model_input
-        given, passed = find_samples(inputs, model.input_names), find_samples(fed, model.input_names)
+        given, passed = inputs.samples, find_samples(fed, model.input_names)
         run.files.inputs.add(file for sample in (*given, *passed) for file in sample.files)
         if passed:
             require_pairs(len(passed), len(given))
         self._given = {sample.name: sample for sample in given}
         self._passed = {sample.name: files for sample, files in zip(given, passed)}
         self._last: tuple[object, Arrays] | None = None
-        self._letterbox = stated.resize == 'letterbox'
+        self._resizing = stated.resizing
         # Whoever has the toolkit turn the calibration images round has a model that takes BGR.
         self._bgr = model.build.reads_calibration_as_bgr(0) if stated.takes_bgr is None else stated.takes_bgr
         self.doubts: list[Limit] = []
         self.samples = self._read_all(run)
-        are_images = [not is_array_file(file) for sample in given for file in sample.files]
-        if all(are_images) and passed and stated.takes_bgr is None:
+        self.takes_bgr = self._settle_colours(run)
+        if model.build.config.get('dynamic_input'):
+            usable = run.usable(self.samples)
+            skipped = [sample for sample in self.samples if sample not in usable]
+            self.samples = [*at_every_shape(usable, model.shapes, run, self._resized), *skipped]
+
+    @property
+    def feed(self) -> Feed | None:
+        """The way from an image to the input, if that is one colour image in NCHW at one size."""
+        port, *others = self._model.trained_ports
+        if others or self.takes_bgr is None or port.shapes or port.shape[:2] != (1, 3):
+            return None
+        colours = dict(rgb=not self._bgr, mean=per_channel(port.mean), std=per_channel(port.std))
+        return replace(self._resizing(input_size(port.shape)), **colours)  # type: ignore[arg-type]
+
+    def _settle_colours(self, run: Run) -> bool | None:
+        """Warn of what is assumed about images. If all samples are images, return whether they are read as BGR."""
+        stated = self._model.build.model_input
+        are_images = [not is_array_file(file) for sample in self._given.values() for file in sample.files]
+        if all(are_images) and self._passed and stated.takes_bgr is None:
             self._follow_fed_colours(run.usable(self.samples))
-        self.takes_bgr = self._bgr if all(are_images) else None
         if any(are_images) and (stated.takes_bgr is None or not stated.states_normalisation):
             source = 'model_input' if stated.states_normalisation else 'mean_values and std_values'
             run.notice(
                 f'Images are read as {self._order} and normalised by {source}, so a mistake there cancels out. '
                 'State what the model was trained on as model_input in the settings.'
             )
-        if model.build.config.get('dynamic_input'):
-            usable = run.usable(self.samples)
-            skipped = [sample for sample in self.samples if sample not in usable]
-            self.samples = [*at_every_shape(usable, model.shapes, run, self._resized), *skipped]
+        return self._bgr if all(are_images) else None
 
     def fed(self, sample: TensorSample) -> Arrays:
         """Return what the application passes. It has passed nothing for a sample that was resized here."""
@@ -104,8 +146,10 @@ class FileSamples:
     def _sample(self, files: ArraySample, shapes: Shapes) -> TensorSample:
         """Return a sample whose images are read at these shapes."""
         picture = _picture(files)
-        shares = letterbox_shares(picture.path, shapes[0]) if picture and self._letterbox else None
-        return TensorSample(files.name, partial(self._inputs, files, shapes), picture, shares)
+        if picture is None or channel_axis(shapes[0]) is None or self._model.build.model_input.resize == 'stretch':
+            return TensorSample(files.name, partial(self._inputs, files, shapes), picture)
+        place = self._resizing(input_size(shapes[0])).place(picture.read())
+        return TensorSample(files.name, partial(self._inputs, files, shapes), picture, place)
 
     def _resized(self, sample: TensorSample, shapes: Shapes) -> TensorSample:
         return stretched(self._sample(self._given[sample.name], shapes), shapes)
@@ -136,10 +180,11 @@ class FileSamples:
             if is_array_file(file):
                 arrays += in_order(read_arrays(file), [port.name], file)
             else:
-                arrays.append(
-                    from_pixels(port, read_pixels(file, port.shape, bgr=self._bgr, letterbox=self._letterbox))
-                )
+                arrays.append(from_pixels(port, read_pixels(file, port.shape, bgr=self._bgr, resize=self._resize)))
         return arrays
+
+    def _resize(self, picture: np.ndarray, size: Size) -> np.ndarray:
+        return self._resizing(size).pixels(picture)
 
 
 def _picture(sample: ArraySample) -> ImageSample | None:

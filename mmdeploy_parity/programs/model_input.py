@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat
 
 from mmdeploy_parity.programs.feed import INTERPOLATIONS, Colour, Feed, Size
-from mmdeploy_parity.settings import Settings
+from mmdeploy_parity.settings import Settings, parse_settings
 
 
 def _known_interpolation(name: str) -> str:
@@ -54,6 +54,9 @@ class ModelInput(Settings):
     @property
     def takes_bgr(self) -> bool | None:
         return None if self.channel_order is None else self.channel_order == 'bgr'
+
+    def overridden(self, changes: Mapping[str, Any]) -> ModelInput:
+        return parse_settings(ModelInput, {**self.model_dump(exclude_unset=True), **changes}, 'model_input')
 
     def with_defaults(self, implied: Mapping[str, Any]) -> ModelInput:
         """Fill in what was not stated. Those keys still count as unstated, so saved settings do not hold them."""

@@ -71,7 +71,9 @@ def label_map(outputs: list, head: dict, area: np.ndarray, image_size: tuple) ->
         labels = best_by_pixel(maps, area, image_size, head['align_corners']) if head['resizes_scores'] else nearest
         sureness = (softmax(maps) if head['logits'] else maps).max(axis=0)
         labels[sureness[y[:, None], x] < head['score_threshold']] = -1
-    columns, rows = (np.abs(np.arange(image_size[n]) + 0.5 - area[n::2].mean()) <= np.ptp(area[n::2]) / 2 for n in (0, 1))
+    columns, rows = (
+        np.abs(np.arange(image_size[n]) + 0.5 - area[n::2].mean()) <= np.ptp(area[n::2]) / 2 for n in (0, 1)
+    )
     return np.where(rows[:, None] & columns, labels, -1)
 
 

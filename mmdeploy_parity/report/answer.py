@@ -121,7 +121,7 @@ def _closing_rows(report: Report, shown: Sequence[StageResult], page: Path) -> R
     rows += [(item.title, _near(page.parent / str(item.path))) for item in files]
     if report.pending:
         rows.append(('Not run', f'the stages after {", ".join(report.pending)}'))
-    return [*rows, *_not_checked(report), ('Report', _near(page))]
+    return [*rows, *wording.assumed_facts(report), *_not_checked(report), ('Report', _near(page))]
 
 
 def _not_checked(report: Report) -> Rows:

@@ -24,6 +24,7 @@ def full_answer(report: Report, page: Path) -> list[Block]:
         block = Block(repair.verdict, repair_title(repair), wording.build_table(repair), _repair_rows(repair))
         blocks.append(_with_attachments(block, repair.attachments))
     closing = [('Not run', f'the stages after {", ".join(report.pending)}')] if report.pending else []
+    closing += wording.assumed_facts(report)
     scope = ''.join(dict.fromkeys(f' {stage.scope}' for stage in report.stages if stage.scope))
     return [
         *blocks,

@@ -26,6 +26,8 @@ _AUTOLINK = re.compile(r'(@|:(?=//)|www(?=\.))')
 
 def render_markdown(report: Report) -> str:
     blocks = [f'## Conversion parity: {report.final_verdict}', _text(f'{run_headline(report)}.')]
+    if report.assumed:
+        blocks.append(_text(f'Assumed: {report.assumed}'))
     if report.error:
         blocks.append(_text(report.error))
     for stage in report.stages:

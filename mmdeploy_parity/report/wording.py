@@ -70,6 +70,10 @@ def _gap_facts(stage: StageResult) -> list[tuple[str, str]]:
     return facts
 
 
+def assumed_facts(report: Report) -> list[tuple[str, str]]:
+    return [('Assumed', report.assumed)] if report.assumed else []
+
+
 def not_checked_facts(result: StageResult | RepairResult) -> list[tuple[str, str]]:
     return [('Not checked', ' '.join(result.not_checked))] if result.not_checked else []
 

@@ -237,6 +237,7 @@ class Report(Result):
         pending: The steps whose stages have not run. While there are any, the run cannot pass.
         error: What stopped the run, if anything did.
         interrupted: Whether that was Ctrl-C or a request to terminate.
+        assumed: The convention and the preprocessing that were recognised and not stated, in one line.
     """
 
     schema_version: int = SCHEMA_VERSION
@@ -246,6 +247,7 @@ class Report(Result):
     pending: list[Step] = []
     error: Optional[str] = None
     interrupted: bool = False
+    assumed: str = ''
     notices: list[str] = []
     skipped_samples: list[SkippedSample] = []
     class_names: list[str] = []

@@ -6,7 +6,7 @@ import glob
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,8 +19,8 @@ from mmdeploy_parity.samples.names import unique_names
 ARRAY_SUFFIXES = ('.npy', '.npz')
 MAX_BYTES = 4 << 30
 
-# The grey with which the YOLO family pads a letterbox.
-_PADDING = 114
+# Brings a picture to a width and a height.
+Resize = Callable[[np.ndarray, tuple[int, int]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -115,16 +115,16 @@ def resampled(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return array
 
 
-def read_pixels(path: Path, shape: Sequence[int], *, bgr: bool = False, letterbox: bool = False) -> np.ndarray:
-    """Return an image as 8-bit colour or grey, in an input's shape, which is NCHW or NHWC."""
+def read_pixels(path: Path, shape: Sequence[int], *, bgr: bool = False, resize: Resize | None = None) -> np.ndarray:
+    """Return an image as 8-bit colour or grey, in an input's shape (NCHW or NHWC). By default it is stretched."""
     import cv2
 
-    picture = _read_picture(path, shape)
-    height, width = _sides(shape)
-    rows, columns = _fitted(picture, shape) if letterbox else (height, width)
-    canvas = np.full((height, width, 3), _PADDING, np.uint8)
-    canvas[:rows, :columns] = cv2.resize(picture, (columns, rows))
-    axis = channel_axis(shape) or 1
+    from mmdeploy_parity.samples.images import ImageSample
+
+    picture, axis = ImageSample(path, path.name).read(), channel_axis(shape)
+    if axis is None:
+        raise InputError(f'{path} is an image, but the input has the shape {list(shape)}. Give .npz files.')
+    canvas = (resize or cv2.resize)(picture, input_size(shape))
     if shape[axis] == 1:
         pixels = cv2.cvtColor(canvas, cv2.COLOR_BGR2GRAY)[..., None]
     else:
@@ -132,27 +132,7 @@ def read_pixels(path: Path, shape: Sequence[int], *, bgr: bool = False, letterbo
     return np.repeat(np.moveaxis(pixels[None], 3, axis), shape[0], axis=0)
 
 
-def letterbox_shares(path: Path, shape: Sequence[int]) -> tuple[float, float]:
-    """Return the share of an input's height and of its width that an image fills when it keeps its proportions."""
-    rows, columns = _fitted(_read_picture(path, shape), shape)
-    height, width = _sides(shape)
-    return rows / height, columns / width
-
-
-def _read_picture(path: Path, shape: Sequence[int]) -> np.ndarray:
-    from mmdeploy_parity.samples.images import ImageSample
-
-    picture = ImageSample(path, path.name).read()
-    if channel_axis(shape) is None:
-        raise InputError(f'{path} is an image, but the input has the shape {list(shape)}. Give .npz files.')
-    return picture
-
-
-def _sides(shape: Sequence[int]) -> Sequence[int]:
-    return shape[2:] if channel_axis(shape) == 1 else shape[1:3]
-
-
-def _fitted(picture: np.ndarray, shape: Sequence[int]) -> tuple[int, int]:
-    height, width = _sides(shape)
-    scale = min(height / picture.shape[0], width / picture.shape[1])
-    return max(round(picture.shape[0] * scale), 1), max(round(picture.shape[1] * scale), 1)
+def input_size(shape: Sequence[int]) -> tuple[int, int]:
+    """Return the width and the height of an input that takes images."""
+    height, width = shape[2:] if channel_axis(shape) == 1 else shape[1:3]
+    return width, height

@@ -87,10 +87,15 @@ def find_dataset(sources: Iterable[str | Path], image_root: Path | None = None) 
     return Dataset(name_images(paths), annotations)
 
 
+def lists_images(source: str | Path) -> bool:
+    """Tell whether a source is a list file or a COCO file."""
+    return Path(source).suffix.lower() in ('.json', *_LIST_SUFFIXES) and not absolute(source).is_dir()
+
+
 def check_sources(sources: Iterable[str | Path]) -> None:
     """Refuse a source that does not exist, without needing the settings that say where its images are."""
     for source in sources:
-        if Path(source).suffix.lower() in ('.json', *_LIST_SUFFIXES) and not absolute(source).is_dir():
+        if lists_images(source):
             require_file(source, 'list of images')
         else:
             find_images([source])

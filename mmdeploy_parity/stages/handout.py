@@ -77,7 +77,9 @@ def _program(job: Job) -> Program | TaskProgram:
         return read_program(job.deployment, model)
     own = Normalisation.of_preprocessor(model.data_preprocessor)
     read = PROGRAM_READERS[job.codebase_task.kind]
-    return read(_steps(job), Feed(rgb=own.swaps, mean=own.mean, std=own.std), job.deployment.deploy_cfg.codebase_config, model)
+    return read(
+        _steps(job), Feed(rgb=own.swaps, mean=own.mean, std=own.std), job.deployment.deploy_cfg.codebase_config, model
+    )
 
 
 def _pipeline_as_contract(job: Job, model: ConvertedModel) -> Attachment:

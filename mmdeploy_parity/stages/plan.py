@@ -20,7 +20,7 @@ from mmdeploy_parity.stages import board, sdk
 from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.handout import hand_out
 from mmdeploy_parity.stages.job import Job
-from mmdeploy_parity.stages.parity import DetectionParity, ParityStage, default_stage
+from mmdeploy_parity.stages.parity import ParityStage, default_stage
 from mmdeploy_parity.stages.shipped import ApplicationStage, ResultsStage, ShippedStage
 
 # The stages for what ships, by the setting that asks for each.

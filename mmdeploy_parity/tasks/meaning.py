@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,28 +27,47 @@ from mmdeploy_parity.tasks.decoders import (
     require_usual_form,
 )
 
+if TYPE_CHECKING:  # They need OpenCV or pycocotools, and `check_task` does not.
+    from mmdeploy_parity.programs.feed import Feed
+    from mmdeploy_parity.programs.program import Program
+    from mmdeploy_parity.tasks.detection.accuracy import Scorer
+
 TASKS = ('detection', *TASK_COMPARATORS)
+
+
+def check_task_name(task: str | None, decode: object) -> None:
+    if task is not None and task not in TASKS:
+        raise InputError(f'There is no task {task!r}. {suggest(str(task), TASKS)}')
+    if decode is not None and task is None:
+        raise InputError(f'A decoder needs a task, which says what it returns: one of {", ".join(TASKS)}.')
 
 
 class Meaning:
     """With no task, the outputs are only tensors.
 
+    Args:
+        program: A built-in decoder, with all that happens around it. It takes the place of ``decode``.
+
     Attributes:
         file: That of the decoder, where it came from one.
         unread: The positions of the outputs that the task's own decoder has passed over.
         control: Has seen some of the decoder's calls.
+        feed: The way from an image to the model's input, if the samples are images that a program can be given.
+        scorer: Computes mAP, if they have labels.
+        score_threshold: The lowest score of a detection that the verdict covers, if that is not the default.
     """
 
-    def __init__(self, task: str | None = None, decode: str | Callable | None = None):
-        if task is not None and task not in TASKS:
-            raise InputError(f'There is no task {task!r}. {suggest(str(task), TASKS)}')
-        if decode is not None and task is None:
-            raise InputError(f'A decoder needs a task, which says what it returns: one of {", ".join(TASKS)}.')
-        if task == 'detection' and decode is None:
+    def __init__(self, task: str | None = None, decode: str | Callable | None = None, program: Program | None = None):
+        check_task_name(task, decode)
+        if task == 'detection' and decode is None and program is None:
             raise InputError(
                 'Detection needs a decoder, --decode FILE.py:FUNCTION. '
                 f'That function(outputs, image_shape) returns {DETECTIONS}.'
             )
+        self.program = program
+        self.feed: Feed | None = None
+        self.scorer: Scorer | None = None
+        self.score_threshold: float | None = None
         self.task = task
         self.file: Path | None = None
         self.unread: list[int] = []
@@ -69,8 +88,11 @@ class Meaning:
         """Return the comparator of the task's results."""
         criteria = Criteria(Tolerance.for_precision(precision, tolerance, task=self.task))
         if self.task == 'detection':
-            threshold = criteria.score_threshold if score_threshold is None else score_threshold
-            return DetectionComparator(replace(criteria, score_threshold=threshold))
+            given = (value for value in (score_threshold, self.score_threshold) if value is not None)
+            rules = self.program.selection_rules if self.program else criteria.rules
+            return DetectionComparator(
+                replace(criteria, score_threshold=next(given, criteria.score_threshold), rules=rules)
+            )
         return TASK_COMPARATORS[str(self.task)](criteria)
 
     def read(self, outputs: Arrays, view: View, *, is_reference: bool = False, decoder: Callable | None = None) -> Any:
@@ -83,6 +105,10 @@ class Meaning:
             return outputs
         decoder, is_finite = decoder or self._decoder, are_finite(*outputs)
         try:
+            if self.program and view.image:
+                return replace(
+                    self.program.detect(outputs, view.image[::-1], keeps_suppressed=is_reference), finite=is_finite
+                )
             if decoder is None:
                 return self._read_usual(self.task, outputs, view)
             if self.task == 'detection':
@@ -96,6 +122,11 @@ class Meaning:
         if outputs:
             self.control.watch(lambda others: self._decode(decoder, others, view), outputs)
         return [*result, *outputs]
+
+    def own_detections(self, outputs: Arrays, image_shape: tuple[int, int]) -> Detections:
+        """Return what the user's decoder finds, for an image of any height and width."""
+        assert self._decoder
+        return self._detections(self._decoder, outputs, View(image_shape))
 
     def not_checked(self) -> list[str]:
         keys = ', '.join(sorted(self._unread_keys))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from mmdeploy_parity.errors import InputError, MalformedOutputError, RunnerError
 from mmdeploy_parity.graph.probabilities import squashing_operators
 from mmdeploy_parity.models.engine import Arrays, Engine
 from mmdeploy_parity.models.onnx import load_graph
+from mmdeploy_parity.programs.feed import Placement
+from mmdeploy_parity.results.accuracy import Accuracy
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import Tolerance
@@ -33,13 +36,23 @@ class TensorSample:
     Attributes:
         inputs: Gives what the model takes.
         image: The file that those are made from, if it is one picture.
-        letterbox: The share of the input's height and width that the picture fills, at the top left. None if all.
+        placement: Where that picture lies in the input. None if it fills all of it.
     """
 
     name: str
     inputs: Callable[[], Arrays] = field(compare=False)
     image: ImageSample | None = field(default=None, compare=False)
-    letterbox: tuple[float, float] | None = field(default=None, compare=False)
+    placement: Placement | None = field(default=None, compare=False)
+
+    @property
+    def path(self) -> Path:
+        """With `read`, it lets a picture's sample stand in for its `ImageSample`."""
+        assert self.image
+        return self.image.path
+
+    def read(self) -> np.ndarray:
+        assert self.image
+        return self.image.read()
 
 
 class TensorTask(Task):
@@ -60,6 +73,13 @@ class TensorTask(Task):
         squashed_by = squashing_operators(load_graph(file, weights=False).graph) if file else {}
         return TensorComparator(criteria, model.output_names(), squashed_by)
 
+    @property
+    def has_labels(self) -> bool:  # type: ignore[override]
+        return self.meaning.scorer is not None
+
+    def accuracy(self, predictions: Mapping[str, Mapping[str, Any]], samples: Sequence[Any]) -> list[Accuracy]:
+        return self.meaning.scorer.measure(predictions, samples) if self.meaning.scorer else []
+
     def reference(self) -> Runner:
         return Runner(self._reference_prediction, is_reference=True)
 
@@ -67,7 +87,7 @@ class TensorTask(Task):
         return sample.inputs()
 
     def decode(self, sample: Any, outputs: Arrays) -> Any:
-        return self.meaning.read(outputs, self._view(sample))
+        return self.meaning.read(outputs, self.view(sample))
 
     def probe(self, evidence: Evidence, judgement: Judgement) -> Probing:
         return Probing(limits=[*self.meaning.control.limits(), *self._frozen_outputs(evidence)])
@@ -79,8 +99,12 @@ class TensorTask(Task):
         if not self.meaning.task:
             return ['What the outputs mean: only raw tensors were compared, with no pre- or post-processing.']
         sentences = ["Your own program's pre- and post-processing: both models' outputs went through one decoder."]
+        if evidence.converted.model.processes_images:
+            has_more = any(found.masks or found.keypoints is not None for found in evidence.reference.values())
+            sentences = ["Your program's masks and keypoints: only its boxes were compared."] if has_more else []
         if self.meaning.task == 'detection':
-            sentences.append(f'Scores below {evidence.comparator.criteria.score_threshold:g}.')
+            threshold = evidence.comparator.criteria.score_threshold
+            sentences.append(f'Scores below {threshold:g}{", except in mAP" * self.has_labels}.')
         names = evidence.converted.model.output_names()
         if unread := [names[n] if n < len(names) else f'output {n}' for n in self.meaning.unread]:
             sentences.append(f'The outputs that the task does not read: {", ".join(unread)}.')
@@ -107,23 +131,30 @@ class TensorTask(Task):
     def _reference_prediction(self, sample: Any) -> Any:
         outputs = self.reference_outputs(sample)
         try:
-            return self.meaning.read(outputs, self._view(sample), is_reference=True)
+            return self.meaning.read(outputs, self.view(sample), is_reference=True)
         except MalformedOutputError as error:
             raise InputError(f"Cannot decode the reference's outputs on {sample.name}. {error}") from error
 
-    def _view(self, sample: TensorSample) -> View:
+    def view(self, sample: TensorSample) -> View:
         if not self.meaning.task:
             return View()
         if sample.name not in self._views:
             pixels = self.picture(sample)
             size = _picture_size(self.feed(sample))
             image = size if pixels is None else (pixels.shape[0], pixels.shape[1])
-            self._views[sample.name] = View(image, size, sample.letterbox or (1.0, 1.0))
+            self._views[sample.name] = View(image, size, *_shares(sample.placement))
         return self._views[sample.name]
 
     @cached_property
     def _views(self) -> dict[str, View]:
         return {}
+
+
+def _shares(place: Placement | None) -> list[Any]:
+    """Return how much of the input's height and width a picture fills, and where it starts."""
+    return (
+        [tuple(np.divide(pair, place.tensor)[::-1].tolist()) for pair in (place.resized, place.offset)] if place else []
+    )
 
 
 def _picture_size(inputs: Arrays) -> tuple[int, int] | None:

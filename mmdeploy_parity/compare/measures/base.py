@@ -41,12 +41,14 @@ class View:
 
     Attributes:
         image: The picture's height and width, and ``input`` the input's. None where there is no picture.
-        filled: The share of the input's height and width that the picture takes up, from the top left.
+        filled: The share of the input's height and width that the picture takes up.
+        start: The share of each at which it starts. After a crop that is negative.
     """
 
     image: tuple[int, int] | None = None
     input: tuple[int, int] | None = None
     filled: tuple[float, float] = (1.0, 1.0)
+    start: tuple[float, float] = (0.0, 0.0)
 
 
 class Tally(NamedTuple):

@@ -47,20 +47,25 @@ class KeypointComparator(TaskComparator):
 
     @classmethod
     def read_outputs(cls, outputs: Arrays, view: View) -> tuple[Arrays, Sequence[int]]:
-        filled = np.array(view.filled[::-1])
+        (points, scores, extent, further), positions = cls._read_in_input(outputs, view)
+        return [points - extent * view.start[::-1], scores, extent * view.filled[::-1], further], positions
+
+    @staticmethod
+    def _read_in_input(outputs: Arrays, view: View) -> tuple[Arrays, Sequence[int]]:
+        """Return a result whose third array has the input's width and height in the units of the points."""
         if _are_simcc(outputs):
             (x, x_scores), (y, y_scores) = (_peaks(output) for output in outputs)
-            frame = filled * [output.shape[-1] for output in outputs]
+            frame = np.array([output.shape[-1] for output in outputs])
             scores = np.minimum(x_scores, y_scores)
             return [np.stack([x, y], axis=-1), scores, frame, scores[..., None]], [0, 1]
         position = first_fitting(outputs, lambda output: _is_heatmap(output) or _as_points(output) is not None)
         if _is_heatmap(outputs[position]):
             maps = channels_first(outputs[position], view)
             (x, scores), (y, _) = _peaks(maps.max(axis=2)), _peaks(maps.max(axis=3))
-            return [np.stack([x, y], axis=-1), scores, filled * maps.shape[:1:-1], scores[..., None]], [position]
+            return [np.stack([x, y], axis=-1), scores, np.array(maps.shape[:1:-1]), scores[..., None]], [position]
         points, further = np.split(np.asarray(_as_points(outputs[position])), [2], axis=-1)
         is_in_pixels = view.input and np.abs(points).max() > 2
-        frame = filled * (view.input[::-1] if view.input and is_in_pixels else 1)
+        frame = np.array(view.input[::-1] if view.input and is_in_pixels else (1, 1))
         return [points, np.ones(points.shape[:2]), frame, further], [position]
 
     @classmethod

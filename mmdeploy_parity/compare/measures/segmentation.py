@@ -41,7 +41,10 @@ _OVERLAY_COLOURS = np.array([(0, 0, 0, 0), (255, 255, 255, 70), (41, 182, 255, 2
 
 
 class SegmentationComparator(TaskComparator):
-    """A result is ``(batch, classes, height, width)`` scores or one channel of labels, and `View.filled`."""
+    """A result is ``(batch, classes, height, width)`` scores or one channel of labels, and the picture's place.
+
+    That is `View.filled`, and then `View.start`, which older stored runs lack.
+    """
 
     kind = 'segmentation'
     parts = 2
@@ -53,7 +56,7 @@ class SegmentationComparator(TaskComparator):
     @classmethod
     def read_outputs(cls, outputs: Arrays, view: View) -> tuple[Arrays, Sequence[int]]:
         position = first_fitting(outputs, lambda output: 2 <= output.ndim <= 4 and np.squeeze(output).ndim >= 2)
-        return [_as_batch(outputs[position], view), np.array(view.filled)], [position]
+        return [_as_batch(outputs[position], view), np.array([*view.filled, *view.start])], [position]
 
     @classmethod
     def read_decoded(cls, decoded: Any, view: View) -> Arrays:
@@ -63,7 +66,7 @@ class SegmentationComparator(TaskComparator):
         if result.ndim == 3 and _may_be_label_maps(result):
             raise AmbiguousError(f'whole numbers in the shape {list(result.shape)} may be labels, colours or scores')
         result = _as_batch(result[None] if result.ndim == 3 else result, view)
-        return [result, np.array((1.0, 1.0) if result.shape[2:] == view.image else view.filled)]
+        return [result, np.array((1.0, 1.0) if result.shape[2:] == view.image else [*view.filled, *view.start])]
 
     def measure(self, pairs: Pairs, summary: TaskSummary) -> dict[str, Tally]:
         are_labels = all(_are_labels(ours[0]) for ours, _ in pairs.values())
@@ -96,12 +99,17 @@ class SegmentationComparator(TaskComparator):
         kinds = dict(are_labels=_are_labels(ours[0]), bounded=are_probabilities(ours[0]))
         truth, found, _ = self._labels(ours[0], theirs[0], **kinds)
         row = (truth != found).sum(axis=(1, 2)).argmax()
-        height, width = np.ceil(ours[1] * truth.shape[1:]).astype(int)
-        truth, found = truth[row, :height, :width], found[row, :height, :width]
+        height, width = np.ceil(ours[1][:2] * truth.shape[1:]).astype(int)
+        top, left = np.rint(ours[1][2:] * truth.shape[1:]).astype(int) if len(ours[1]) > 2 else (0, 0)
+        truth, found = (
+            labels[row, max(top, 0) : top + height, max(left, 0) : left + width] for labels in (truth, found)
+        )
         shown.caption = f'{np.count_nonzero(truth != found):,} of {truth.size:,} pixels differ'
         background = 0 if (truth == 0).any() else count_labels(truth).most_common(1)[0][0]
         marks = np.where(truth == found, truth != background, np.where(found == background, 2, 3))
         overlay, png = Image.fromarray(_OVERLAY_COLOURS[marks]), io.BytesIO()
+        left, top = min(left, 0), min(top, 0)  # What a crop has cut off stays clear.
+        overlay = overlay.crop((left, top, left + width, top + height))
         overlay.thumbnail((_OVERLAY_SIDE, _OVERLAY_SIDE), Image.Resampling.NEAREST)
         overlay.save(png, 'PNG')
         shown.overlay = base64.b64encode(png.getvalue()).decode()

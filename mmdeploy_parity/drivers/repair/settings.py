@@ -2,33 +2,47 @@
 
 from __future__ import annotations
 
+import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import onnx
 
 from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.repair import handover
 from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
+from mmdeploy_parity.drivers.repair.programs import keep_programs_open
 from mmdeploy_parity.drivers.simulate import Board, Simulation, simulate
 from mmdeploy_parity.explain.causes.catalogue import find_cause
+from mmdeploy_parity.explain.causes.graph import OpsetUnsupported
 from mmdeploy_parity.explain.progress import Progress
-from mmdeploy_parity.models.onnx import OnnxEngine
+from mmdeploy_parity.models.onnx import OnnxEngine, load_graph, opset_of
+from mmdeploy_parity.programs.handout.contract import CONTRACT_TITLE
+from mmdeploy_parity.programs.handout.writer import SCRIPT
+from mmdeploy_parity.repair.extents import Baseline
 from mmdeploy_parity.repair.price import latency_ms
+from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import ConfigChange, RepairResult, Report
 from mmdeploy_parity.runtimes.rknn import convert_script
 from mmdeploy_parity.runtimes.rknn.explain.contract import with_graph_layout
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fault, recalibrated
+from mmdeploy_parity.runtimes.rknn.opset import with_opset
 from mmdeploy_parity.runtimes.rknn.repair.edits import EditedBuild, settings_of
 from mmdeploy_parity.runtimes.rknn.repair.fit import fit_repair, moved_out_of, recalibrate
 from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
+from mmdeploy_parity.runtimes.rknn.toolkit.client import OpsetError, RuleError
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
+from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.store.fixed_dir import FixedDir
 from mmdeploy_parity.store.spool import Mapped
+
+_SAMPLES_FOR_A_PROOF = 8
 
 
 def written_names(onnx_name: str) -> list[str]:
@@ -59,7 +73,7 @@ class SettingsConversion(Conversion):
         if evidence := self._latest.evidence:
             self._repair_causes(evidence, repair)
         else:
-            self._avoid_crash()
+            self._avoid_crash(repair.scratch)
         self._give_reasons(latest)
         self._build = moved_out_of(repair.folder.path, self._build, repair.scratch)
         return before != (len(self.causes), len(self._changes))
@@ -69,7 +83,9 @@ class SettingsConversion(Conversion):
         onnx_name, rknn_name, *_ = written_names(self._first.built.build.onnx_file.name)
         dataset = handover.save_calibration(self._build, folder)
         settings_file = handover.save_build(self._build, folder, onnx_name, dataset)
-        built = RknnModel(read_build(settings_file, folder.path / onnx_name))
+        saved = read_build(settings_file, folder.path / onnx_name)
+        built = RknnModel(saved.model_copy(update={'model_input': self._build.model_input}))  # With what was implied.
+        recheck.report.class_names = first.run.report.class_names
         checker = Checker(first.task, first.samples, recheck, first.settings, fitted=self._fitted)
         calling = replace(self._first.calling, fed=None)
         self._latest = simulate(checker, built, self._first.source, calling, Board(), (folder, rknn_name))
@@ -78,6 +94,7 @@ class SettingsConversion(Conversion):
             self._files.save(built.build, repaired.simulator.edits, folder, dataset)
 
     def describe(self, result: RepairResult) -> None:
+        keep_programs_open(self._first.checker.run.report, result, self.reasons)
         first, latest = self._first, self._latest
         repaired = latest.evidence and latest.evidence.converted.model
         if latest is first or not isinstance(repaired, SimulatedModel):
@@ -92,9 +109,10 @@ class SettingsConversion(Conversion):
             code.text += f'\n{handover.JOINING_CODE}'
         if self._changes:
             result.attachments.append(Attachment(title='Changes', text='\n'.join(self._changes)))
-        result.attachments += [contract, *codes]
+        handed = [item for item in latest.result.attachments if item.title in (CONTRACT_TITLE, SCRIPT)]
+        result.attachments += [contract, *codes, *handed]
         for stage in result.stages:  # Their calling code lacks the join.
-            stage.attachments = [item for item in stage.attachments if item.path]
+            stage.attachments = [item for item in stage.attachments if item.path and item not in handed]
         if first.file_bytes:
             result.price.file_bytes = first.file_bytes, latest.file_bytes
         if build.quantises:
@@ -104,12 +122,32 @@ class SettingsConversion(Conversion):
             before, after = latency_ms([(OnnxEngine(model.whole), inputs) for model in (first.built, repaired.built)])
             result.price.onnxruntime_latency_ms = before, after
 
-    def _avoid_crash(self) -> None:
-        disabled = list(self._build.config.get('disable_rules') or [])
-        rules = [rule for rule in self._latest.blamed_rules if rule not in disabled]
-        if rules:
+    def _avoid_crash(self, scratch: Path) -> None:
+        crash, disabled = self._latest.crash, list(self._build.config.get('disable_rules') or [])
+        if isinstance(crash, OpsetError) and OpsetUnsupported.id not in self.causes:
+            self._lower_opset(crash.highest, scratch)
+        elif isinstance(crash, RuleError) and (rules := [rule for rule in crash.rules if rule not in disabled]):
             self._build = self._build.with_config(disable_rules=[*disabled, *rules])
             self._changes.append(f'The toolkit crashed in {", ".join(rules)}, which disable_rules now switches off.')
+
+    def _lower_opset(self, opset: int, scratch: Path) -> None:
+        checker, built = self._first.checker, self._latest.built
+        file = Path(tempfile.mkdtemp(dir=scratch), 'model.onnx')
+        onnx.save(with_opset(load_graph(self._build.onnx_file), opset), str(file))
+        lowered = self._build.model_copy(update={'onnx_file': file})
+        rows = map(checker.task.feed, seeded_subset(checker.samples, _SAMPLES_FOR_A_PROOF))
+        samples = [dict(zip(built.input_names, row)) for row in rows]
+        if not Baseline(built.whole, samples).matches(RknnModel(lowered).whole):
+            self.reasons[OpsetUnsupported.id] = (
+                f'The file needs an operator that opset {opset} lacks. Export it again with opset {opset} or lower.'
+            )
+            return
+        self._build = lowered
+        self.causes.append(OpsetUnsupported.id)
+        self._changes.append(
+            f'Lowered the opset from {opset_of(built.onnx)} to {opset}. In ONNX Runtime the outputs stay the same on '
+            f'{plural(len(samples), "sample")}.'
+        )
 
     def _repair_causes(self, evidence: Evidence, repair: Repairing) -> None:
         stage = self._latest.result

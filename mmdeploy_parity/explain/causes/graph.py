@@ -41,6 +41,14 @@ class TracedShapeConstant(Cause):
     advice = 'Look for int(), .item() or an if on a shape in that module, or export with a fixed input_shape.'
 
 
+class OpsetUnsupported(Cause):
+    id = 'opset_unsupported'
+    summary = "The RKNN toolkit refuses the file's opset"
+    description = 'The file was exported at a higher opset than the RKNN toolkit takes, which is 19 for version 2.5.0.'
+    source = "the exporter's default opset"
+    advice = 'Run with --fix, which lowers it and compares the outputs, or export again with a lower opset.'
+
+
 class OperatorUnsupported(Cause):
     id = 'operator_unsupported'
     summary = 'ONNX Runtime lacks one of the operators'

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from mmdeploy_parity.explain.causes.padding import MARK
 from mmdeploy_parity.models.preprocessing import Steps, step_kind
 
-# No 8-bit pixel has such a fraction, and no network notices it.
-MARK = 2**-10
 # The one stock transform that turns an image into floats after its resize, and with these values does nothing else.
 _TO_FLOATS = dict(type='Normalize', mean=[0, 0, 0], std=[1, 1, 1], to_rgb=False)
 _PADDING = ('LetterResize', 'Pad')

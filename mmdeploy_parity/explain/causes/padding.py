@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+# Added to the colour of a letterbox's bars. No 8-bit pixel has such a fraction, and no network notices it.
+MARK = 2**-10
+
 
 def padding_is_recognisable(preprocessor: Mapping[str, Any]) -> bool:
     """Whether there is no padding, or no 8-bit colour that normalises to its value. With a mean of 0, black does."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmdeploy_parity.explain.causes.letterbox import MARK
+from mmdeploy_parity.explain.causes.padding import MARK
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.programs.feed import INTERPOLATIONS, ROUNDINGS, Feed, Size
 

@@ -36,7 +36,9 @@ _CODECS: dict[str, tuple[Reader, dict[str, Any], str]] = dict(
 
 def _classifier(steps: Steps, colours: Feed, options: Mapping[str, Any], model: Any) -> TaskProgram:
     settings = dict(output=0, logits=False)
-    return TaskProgram('classification', _feed(steps, colours), readers.class_scores, settings, 'A score for each class')
+    return TaskProgram(
+        'classification', _feed(steps, colours), readers.class_scores, settings, 'A score for each class'
+    )
 
 
 def _segmentor(steps: Steps, colours: Feed, options: Mapping[str, Any], model: Any) -> TaskProgram:

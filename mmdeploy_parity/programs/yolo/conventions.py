@@ -19,27 +19,26 @@ from mmdeploy_parity.programs.yolo.tables import table_layouts
 
 @dataclass(frozen=True)
 class Convention:
-    """How a family's own project prepares an image and selects boxes.
+    """How a family's own project prepares an image.
 
     Attributes:
         std: What its pixels are divided by.
-        rounding: Of the resized image's edges.
     """
 
     title: str
-    nms_iou: float
     channel_order: str = 'rgb'
     std: float = 255
     resize: str = 'letterbox_center'
-    rounding: Rounding = 'half to even'
 
 
 CONVENTIONS = {
-    'yolov5': Convention('YOLOv5', 0.45),
-    'yolov8': Convention('YOLOv8 or YOLO11', 0.7),
-    'yolov10': Convention('YOLOv10 or YOLO26', 0.7),
-    'yolox': Convention('YOLOX', 0.45, 'bgr', 1, 'letterbox', 'down'),
+    'yolov5': Convention('YOLOv5'),
+    'yolov8': Convention('YOLOv8 or YOLO11'),
+    'yolov10': Convention('YOLOv10 or YOLO26'),
+    'yolox': Convention('YOLOX', 'bgr', 1, 'letterbox'),
 }
+# That of the demos in Rockchip's model zoo, for every family.
+USUAL_NMS_IOU = 0.45
 _ALIASES = {'yolo11': 'yolov8', 'yolov11': 'yolov8', 'yolo26': 'yolov10', 'yolov26': 'yolov10'}
 _NAMES = 'yolov5, yolov8, yolo11, yolov10, yolo26 and yolox'
 _OWN_DECODER = 'give a decoder of your own with --decode FILE.py:FUNCTION'

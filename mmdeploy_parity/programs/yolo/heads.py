@@ -62,8 +62,8 @@ def decode_anchor_maps(outputs: list, head: dict) -> tuple:
         values = sigmoid(values) if head['logits'] else values
         centres = np.repeat(cells(level, stride), len(sizes), axis=0) + (values[:, :2] * 2 - 0.5) * stride
         boxes = corners(centres, (values[:, 2:4] * 2) ** 2 * np.resize(sizes, (len(values), 2)))
-        further = [rows(outputs[index], outputs[index].shape[1] // len(sizes)) for index in coefficients]
-        levels.append((boxes, values[:, 5:] * values[:, 4:5], np.hstack([values[:, :0], *further])))
+        weights = [rows(outputs[index], outputs[index].shape[1] // len(sizes)) for index in coefficients]
+        levels.append((boxes, values[:, 5:] * values[:, 4:5], np.hstack([values[:, :0], *weights])))
     boxes, scores, further = map(np.concatenate, zip(*levels))
     return best_classes(boxes, scores, further, head)
 

@@ -49,7 +49,7 @@ class InputScale:
         return self._suits(1) and not self._suits(255)
 
     def _suits(self, std: float) -> bool:
-        variation = self._pixels.std(axis=(2, 3)).mean() / 255
+        variation = self._pixels.std() / 255
         if self._stem is None or variation < 1e-3:
             return True
         (features,) = OnnxEngine(self._stem)([(self._pixels / std).astype(np.float32)])

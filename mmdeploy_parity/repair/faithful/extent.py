@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from mmdeploy_parity.explain.causes.letterbox import MARK
-from mmdeploy_parity.explain.causes.padding import padding_is_recognisable
+from mmdeploy_parity.explain.causes.padding import MARK, padding_is_recognisable
 
 
 def image_extent(preprocessor: Any, images: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.runtimes.dumps import ATTRIBUTES_FILE
 from mmdeploy_parity.runtimes.recorded import BUILD_FILE, inputs_digest
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.saved_file import output_attributes
 from mmdeploy_parity.store.folder import can_write
 from mmdeploy_parity.store.owner import InputFiles, OwnedFolder
 
@@ -63,6 +64,7 @@ class Bundle:
             build_sha256=model.digest(),
             inference=dict(data_format=['nhwc' if port.channels_last else 'nchw' for port in model.calibration_ports]),
             outputs=model.output_names,
+            output_attributes=output_attributes(rknn_file, model.output_names),
             samples=samples,
         )
         files.write_text(BUILD_FILE, f'{manifest["build_sha256"]}\n')

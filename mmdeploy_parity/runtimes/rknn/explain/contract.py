@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.programs.handout.snippet import resizing_code
 from mmdeploy_parity.results.explanation import PROGRAM_CODE, Attachment
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
@@ -64,16 +65,7 @@ def _reading(port: Port, path: str, build: RknnBuild, takes_bgr: bool) -> list[s
     image = f'cv2.imread({path})'
     if channels == 1 or not takes_bgr:
         image = f'cv2.cvtColor({image}, cv2.COLOR_BGR2{"GRAY" if channels == 1 else "RGB"})'
-    lines = [f'image = {image}']
-    if build.model_input.resize == 'letterbox':
-        lines += [
-            f'scale = min({height} / image.shape[0], {width} / image.shape[1])',
-            'rows, columns = (max(round(side * scale), 1) for side in image.shape[:2])',
-            f'image = cv2.copyMakeBorder(cv2.resize(image, (columns, rows)), 0, {height} - rows, 0, {width} - columns,',
-            '                           cv2.BORDER_CONSTANT, value=(114, 114, 114))',
-        ]
-    else:
-        lines.append(f'image = cv2.resize(image, ({width}, {height}))')
+    lines = [f'image = {image}', *resizing_code(build.model_input.resizing((width, height)))]
     batch = 'image[None, ..., None]' if channels == 1 else 'image[None]'
     if not (port.channels_last or port.has_channels_last_graph):
         batch = f'{batch}.transpose(0, 3, 1, 2).copy()'

@@ -29,6 +29,7 @@ BUILD_SECONDS = 6 * 3600.0
 CALL_SECONDS = 1800.0
 
 _WORKER = Path(__file__).with_name('worker.py')
+_OPSET_REFUSAL = re.compile(r'onnx opset \d+, need <= (\d+)')
 _RULES_HINT = re.compile(r'disable_rules=\[([^\]]+)\]')
 # A row of the table of compiled operators, which a verbose build prints. The cycles come before the kilobytes.
 _OPERATOR_ROW = re.compile(r'\] \d+ +\w+ +\w+ +[CGN]PU .* \d+/\d+/\d+ +(?:\S*%\S* +)*(\d+) ')
@@ -40,6 +41,14 @@ class RuleError(ToolkitError):
     def __init__(self, message: str, rules: list[str]):
         super().__init__(f'{message.rstrip(".")}. Its log names a way round: add disable_rules={rules} to its config.')
         self.rules = rules
+
+
+class OpsetError(ToolkitError):
+    """The toolkit refuses the model's opset, and names the highest that it takes."""
+
+    def __init__(self, message: str, highest: int):
+        super().__init__(message)
+        self.highest = highest
 
 
 class _Process:
@@ -80,6 +89,8 @@ class _Process:
         self.replies.put(None)
 
     def failure(self, message: str) -> ToolkitError:
+        if refusal := _OPSET_REFUSAL.search(message):
+            return OpsetError(message, int(refusal[1]))
         rules = list(dict.fromkeys(self.blamed_rules))
         return RuleError(message, rules) if rules else ToolkitError(message)
 

@@ -46,30 +46,42 @@ def read_build(source: str | Path | Mapping[str, Any], onnx_file: Path, read: In
     graph = load_graph(onnx_file)
     inputs = {value.name: len(value.type.tensor_type.shape.dim) for value in graph_inputs(graph)}
     refuse_toolkit1(calls, inputs)
-    for call, known in _KEYS.items():
-        for key in calls[call]:
-            if known and key not in known:
-                raise InputError(f'RKNN settings: {call} has no setting {key!r} here. {suggest(key, known)}')
-    arguments = calls['build']
-    dataset = arguments.pop('dataset', None)
-    if arguments.setdefault('do_quantization', dataset is not None) not in (True, False):
-        raise InputError(f'build.do_quantization must be true or false, not {arguments["do_quantization"]!r}.')
-    batch_size = arguments.get('rknn_batch_size')
-    if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
-        raise InputError(f'build.rknn_batch_size must be 1 or more, not {batch_size!r}. Remove it for no batching.')
+    _refuse_unknown_keys(calls)
+    dataset = calls['build'].pop('dataset', None)
+    calls['build'].setdefault('do_quantization', dataset is not None)
+    _check_build_arguments(calls['build'])
     build = parse_settings(RknnBuild, dict(calls.pop('hybrid'), **calls, onnx_file=onnx_file), 'RKNN settings')
     check_platform(build.config.get('target_platform'), quantises=build.quantises or is_quantised(graph))
     if build.host_tail and not build.load_onnx.get('outputs'):
         raise InputError('hybrid.host_tail needs the tensors at which the build ends. Set load_onnx.outputs.')
     if build.quantises:
-        if not isinstance(dataset, str):
-            raise InputError('int8 needs calibration data. Set build.dataset, or set build.do_quantization to false.')
-        count = len(build.load_onnx.get('inputs') or inputs)
-        listing = absolute(folder / Path(dataset).expanduser())
-        build.calibration = read_dataset(listing, inputs=count)
-        if read is not None:
-            read.add([listing, *(file for row in build.calibration for file in row)])
+        build.calibration = _read_calibration(dataset, folder, len(build.load_onnx.get('inputs') or inputs), read)
     return build
+
+
+def _refuse_unknown_keys(calls: Mapping[str, Mapping[str, Any]]) -> None:
+    for call, known in _KEYS.items():
+        for key in calls[call]:
+            if known and key not in known:
+                raise InputError(f'RKNN settings: {call} has no setting {key!r} here. {suggest(key, known)}')
+
+
+def _check_build_arguments(arguments: Mapping[str, Any]) -> None:
+    if arguments['do_quantization'] not in (True, False):
+        raise InputError(f'build.do_quantization must be true or false, not {arguments["do_quantization"]!r}.')
+    batch_size = arguments.get('rknn_batch_size')
+    if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
+        raise InputError(f'build.rknn_batch_size must be 1 or more, not {batch_size!r}. Remove it for no batching.')
+
+
+def _read_calibration(dataset: object, folder: Path, inputs: int, read: InputFiles | None) -> list[list[Path]]:
+    if not isinstance(dataset, str):
+        raise InputError('int8 needs calibration data. Set build.dataset, or set build.do_quantization to false.')
+    listing = absolute(folder / Path(dataset).expanduser())
+    rows = read_dataset(listing, inputs=inputs)
+    if read is not None:
+        read.add([listing, *(file for row in rows for file in row)])
+    return rows
 
 
 def _read_file(file: Path) -> Any:
