@@ -118,8 +118,7 @@ def check_module(
     if pictures:
         samples = stand_in_for_pictures(file, ModelInput().overridden(options.model_input).size)
     budget = Budget(fix_builds, fix_seconds) if fix else None
-    paths = (file, rknn, recorded, results, *pictures, (app or '').rpartition(':')[0] or None)
-    reads = [path for path in paths if isinstance(path, (str, Path))]
+    reads = _paths_among(file, rknn, recorded, results, *pictures, (app or '').rpartition(':')[0])
     with open_run(Path(report_dir), reads=reads) as run, reusing_workers(), evaluating(module):
         arguments = ModuleSamples(module, samples, fed, file)
         check = ModuleCheck(module, arguments, pictures, file, rknn, board, settings, options)
@@ -140,3 +139,7 @@ def _refuse_conflicts(module: object, rknn: object, *, has_board: bool, fixes_bl
         raise InputError("Give the toolkit's settings as rknn, such as dict(config=dict(target_platform='rk3588')).")
     if fixes_blindly:
         raise InputError('fix=True repairs the causes that it finds, so it cannot go with explain=False.')
+
+
+def _paths_among(*arguments: object) -> list[str | Path]:
+    return [path for path in arguments if path and isinstance(path, (str, Path))]

@@ -10,22 +10,13 @@ LOGGERS = {'log_error', 'explain_error', 'print_exc'}
 MOST_BRANCHES = 14
 # This list may only shrink: split a function rather than add it here.
 TOO_MANY_BRANCHES = {
-    'api.py:check_module',
     'check/checker.py:measure',
     'drivers/repair/configs.py:_fit_build',
-    'drivers/simulate.py:simulate',
-    'drivers/tensor_samples.py:__init__',
     'explain/detector.py:run',
-    'programs/explain/blind_feed.py:likely_feeds',
-    'programs/from_configs/pipeline.py:read_feed',
-    'programs/handout/script.py:contract',
     'programs/sdk/faults.py:sdk_faults',
     'programs/sdk/faults.py:explain_sdk',
-    'runtimes/rknn/toolkit/settings.py:read_build',
-    'stages/shipped.py:_read_results',
     'tasks/codebases/dangers.py:known_dangers',
     'tasks/codebases/metric.py:own_metrics',
-    'tasks/detection/accuracy.py:measure',
     'tasks/detection/causes.py:explain_detector',
     'tasks/detection/fingerprint.py:code_digest',
 }

@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--recorded', type=absolute, metavar='DIR', help='also judge the outputs that a board recorded')
     group = parser.add_argument_group('detection')
     group.add_argument('--anchors', metavar='NUMBERS', help="those of YOLOv5's split heads, or a text file of them")
-    group.add_argument('--nms-iou', type=float, metavar='IOU', help="of a built-in decoder (default: 0.45)")
+    group.add_argument('--nms-iou', type=float, metavar='IOU', help='of a built-in decoder (default: 0.45)')
     group.add_argument(
         '--score-threshold', type=float, metavar='SCORE', help='the lowest that is judged (default: 0.3)'
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmdeploy_parity.compare import estimates
 from mmdeploy_parity.compare.measures.base import mean_score_limit
-from mmdeploy_parity.compare.measures.keypoints import _IN_PLACE, _RESCORED, _VISIBLE
+from mmdeploy_parity.compare.measures.keypoints import IN_PLACE, RESCORED, VISIBLE
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.results.detections import PointHarm
 from mmdeploy_parity.settings import Tolerance
@@ -26,7 +26,7 @@ class PairedPoints:
     def __init__(self, reference: np.ndarray, converted: np.ndarray, boxes: np.ndarray):
         count = max(reference.shape[1], converted.shape[1])
         self._ours, self._theirs = _padded(reference, count), _padded(converted, count)
-        self.counted = np.maximum(self._ours[..., 2], self._theirs[..., 2]) >= _VISIBLE
+        self.counted = np.maximum(self._ours[..., 2], self._theirs[..., 2]) >= VISIBLE
         errors = (self._theirs - self._ours) * self.counted[..., None]
         self.moves, self.score_errors = errors[..., :2], np.abs(errors[..., 2])
         self.sizes = np.maximum(boxes[:, 2:].astype(np.float64) - boxes[:, :2], 1)
@@ -82,8 +82,8 @@ class PointSums(NamedTuple):
 def sum_points(points: PairedPoints, tolerance: Tolerance) -> PointSums:
     """Measure one image's keypoints as the keypoints task does, with the box's diagonal as the object's size."""
     distances = np.linalg.norm(points.moves, axis=-1) / np.linalg.norm(points.sizes, axis=-1)[:, None]
-    is_moved = distances > _IN_PLACE
-    is_rescored = points.score_errors > _RESCORED * mean_score_limit(tolerance)
+    is_moved = distances > IN_PLACE
+    is_rescored = points.score_errors > RESCORED * mean_score_limit(tolerance)
     return PointSums(
         int(points.counted.sum()),
         int(is_moved.sum()),

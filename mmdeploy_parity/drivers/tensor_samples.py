@@ -13,7 +13,7 @@ from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.every_shape import Shapes, at_every_shape, stretched
 from mmdeploy_parity.errors import InputError, UnusableSampleError
 from mmdeploy_parity.models.engine import Arrays
-from mmdeploy_parity.programs.feed import Feed, Rounding, Size
+from mmdeploy_parity.programs.feed import Feed, Size
 from mmdeploy_parity.programs.model_input import per_channel
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading

@@ -6,14 +6,15 @@ The YOLO projects themselves differ in these, so the reference takes over the pr
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from mmdeploy_parity.compare.boxes import box_iou
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.programs.explain.case import ProgramCase
+from mmdeploy_parity.programs.explain.case import ProgramCase, Samples
 from mmdeploy_parity.programs.feed import ROUNDINGS
 from mmdeploy_parity.programs.program import Program
 
@@ -42,14 +43,24 @@ def with_own_choices(program: Program, case: ProgramCase, *, may_change_nms: boo
     samples = list(itertools.islice(differing, _DIFFERING_SAMPLES))
     if not samples:
         return program
-    feeds = [replace(program.feed, rounding=way) for way in ROUNDINGS if program.feed.fit == 'inside']  # type: ignore[arg-type]
-    variants = [replace(program, feed=feed).with_reading(**way) for feed in feeds for way in ways_back(program)]
-    best = min([program, *variants], key=lambda variant: case.loss(variant, samples))
+    best = _nearest([program, *_with_each_rounding(program)], case, samples)
     for key, values in (('nms_iou', nms_ious), ('clip', _CLIPS)):
-        variants = [best, *(best.with_reading(**{key: value}) for value in values)]
-        best = min(variants, key=lambda variant: case.loss(variant, samples))
+        best = _nearest([best, *(best.with_reading(**{key: value}) for value in values)], case, samples)
     # Beside a real fault, any of them can be a little nearer by chance.
     return best if 2 * case.loss(best, samples) < case.loss(program, samples) else program
+
+
+def _with_each_rounding(program: Program) -> list[Program]:
+    roundings: Any = ROUNDINGS if program.feed.fit == 'inside' else ()
+    rounded = [
+        replace(program, feed=replace(program.feed, rounding=rounding))
+        for rounding in (program.feed.rounding, *roundings)
+    ]
+    return [variant.with_reading(**way) for variant in rounded for way in ways_back(program)]
+
+
+def _nearest(programs: Sequence[Program], case: ProgramCase, samples: Samples) -> Program:
+    return min(programs, key=lambda program: case.loss(program, samples))
 
 
 def describe_choices(usual: Program, chosen: Program) -> list[str]:

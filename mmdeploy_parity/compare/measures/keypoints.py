@@ -21,13 +21,13 @@ from mmdeploy_parity.results.tasks import TaskSummary
 KEYS = ('keypoints', 'scores')
 
 # A point is in place within this share of the diagonal of the box around the reference's points.
-_IN_PLACE = 0.05
+IN_PLACE = 0.05
 # A point whose score is under this share of the usual best is not in the picture, and lands anywhere.
-_VISIBLE = 0.3
+VISIBLE = 0.3
 # Points that vary by a smaller share of the diagonal could all fall on one int8 step.
 _LEAST_VARIATION = 0.005
 # One point has lost its score if that is off by this many times what the scores may be on average.
-_RESCORED = 5
+RESCORED = 5
 _MOST_DRAWN = 500
 
 
@@ -93,7 +93,7 @@ class KeypointComparator(TaskComparator):
 
     def measure(self, pairs: Pairs, summary: TaskSummary) -> dict[str, Tally]:
         results = dict(pairs)
-        least = _VISIBLE * np.percentile(np.concatenate([ours[1].ravel() for ours, _ in results.values()]), 90)
+        least = VISIBLE * np.percentile(np.concatenate([ours[1].ravel() for ours, _ in results.values()]), 90)
         spread = _diagonal(np.concatenate([ours[0].reshape(-1, 2) for ours, _ in results.values()]))
         score_errors = self._score_errors(results, summary)
         tallies = {}
@@ -102,8 +102,8 @@ class KeypointComparator(TaskComparator):
             sizes = np.maximum(_diagonal(ours[0]), 0.1 * spread or np.linalg.norm(ours[2]))
             is_visible = (ours[1] >= least) | (least <= 0)
             errors = is_visible * np.linalg.norm(theirs[0] - ours[0], axis=-1) / sizes[:, None]
-            is_rescored = score_errors.get(name, 0) > _RESCORED * self.score_limit_on_average
-            judged, changed = is_visible | is_rescored, (errors > _IN_PLACE) | is_rescored
+            is_rescored = score_errors.get(name, 0) > RESCORED * self.score_limit_on_average
+            judged, changed = is_visible | is_rescored, (errors > IN_PLACE) | is_rescored
             tallies[name] = Tally(int(judged.sum()), int(changed.sum()), drift=errors.clip(max=1).sum())
         summary.faults += _ignores_its_input(list(results.values()))
         return tallies
@@ -168,7 +168,7 @@ def _peaks(profiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _unit(scores: np.ndarray) -> float:
     """Return what stands for a score of 1. Logits, percentages and tiny scores are measured by their usual best."""
     usual_best = float(np.percentile(np.abs(scores), 90))
-    return 1.0 if not usual_best or _VISIBLE <= usual_best <= HIGHEST_SCORE else usual_best
+    return 1.0 if not usual_best or VISIBLE <= usual_best <= HIGHEST_SCORE else usual_best
 
 
 def _diagonal(points: np.ndarray) -> np.ndarray:

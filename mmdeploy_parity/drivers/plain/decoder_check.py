@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from mmdeploy_parity.programs.model_input import ModelInput
 from itertools import islice
 
 import numpy as np
 
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.compare.boxes import corner_shift
-from mmdeploy_parity.drivers.tensor_samples import FileSamples
 from mmdeploy_parity.errors import RunnerError, log_error
 from mmdeploy_parity.models.engine import Engine
 from mmdeploy_parity.programs import wording
 from mmdeploy_parity.programs.feed import Feed
+from mmdeploy_parity.programs.model_input import ModelInput
 from mmdeploy_parity.programs.reading import Reading
 from mmdeploy_parity.samples.arrays import input_size
 from mmdeploy_parity.tasks.meaning import Meaning
@@ -25,7 +24,9 @@ _SAMPLES_TRIED = 4
 _MISPLACED = 0.02
 
 
-def warn_of_misplaced_boxes(run: Run, meaning: Meaning, engine: Engine, samples: Sequence[TensorSample], model_input: ModelInput) -> None:
+def warn_of_misplaced_boxes(
+    run: Run, meaning: Meaning, engine: Engine, samples: Sequence[TensorSample], model_input: ModelInput
+) -> None:
     """Both models' boxes would be off alike, so no verdict shows it. The pictures and mAP would be wrong."""
     for sample in islice(run.usable(samples), _SAMPLES_TRIED):
         feed = model_input.resizing(input_size(sample.inputs()[0].shape))

@@ -18,7 +18,7 @@ from mmdeploy_parity.models.engine import Arrays, Engine
 from mmdeploy_parity.programs.feed import Feed
 from mmdeploy_parity.programs.from_description import yolo_program
 from mmdeploy_parity.programs.program import Program
-from mmdeploy_parity.programs.yolo.conventions import USUAL_NMS_IOU, CONVENTIONS, Convention, recognise, with_anchors
+from mmdeploy_parity.programs.yolo.conventions import CONVENTIONS, USUAL_NMS_IOU, Convention, recognise, with_anchors
 from mmdeploy_parity.programs.yolo.layout import Layout
 from mmdeploy_parity.programs.yolo.observation import Metadata, Observation
 from mmdeploy_parity.programs.yolo.scale import InputScale

@@ -113,9 +113,13 @@ class SettingsConversion(Conversion):
         result.attachments += [contract, *codes, *handed]
         for stage in result.stages:  # Their calling code lacks the join.
             stage.attachments = [item for item in stage.attachments if item.path and item not in handed]
+        self._describe_price(result, repaired)
+
+    def _describe_price(self, result: RepairResult, repaired: SimulatedModel) -> None:
+        first, latest, checker = self._first, self._latest, self._first.checker
         if first.file_bytes:
             result.price.file_bytes = first.file_bytes, latest.file_bytes
-        if build.quantises:
+        if repaired.built.build.quantises:
             result.price.layers_out_of_int8 = len(repaired.simulator.edits.fp16)
         if self._has_edited_graph:
             inputs = checker.task.feed(checker.samples[0])

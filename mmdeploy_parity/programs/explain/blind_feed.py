@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -67,10 +67,15 @@ def likely_feeds(case: ProgramCase, right: Program, samples: Samples) -> Iterato
     changes = _changes(right.feed, fine=case.is_exact)
     yield from fitting([[change] for change in changes])
     changes.sort(key=lambda change: error([change]))
-    pairs = [pair for pair in itertools.combinations(changes, 2) if not pair[0].keys() & pair[1].keys()]
+    pairs = _compatible(itertools.combinations(changes, 2))
     yield from fitting(pairs)
     for first, second in sorted(pairs, key=error)[:_PAIRS_EXTENDED] if case.is_exact else ():
-        yield from fitting([[first, second, third] for third in changes if not third.keys() & {*first, *second}])
+        yield from fitting(_compatible((first, second, third) for third in changes))
+
+
+def _compatible(stacks: Iterable[Sequence[Change]]) -> list[Sequence[Change]]:
+    """Keep the sets of changes of which no two concern the same field."""
+    return [stack for stack in stacks if len(set().union(*stack)) == sum(map(len, stack))]
 
 
 def _changes(right: Feed, *, fine: bool) -> list[Change]:

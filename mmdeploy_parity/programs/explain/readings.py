@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmdeploy_parity.compare.boxes import box_iou, boxes_agree, corner_shift
 from mmdeploy_parity.programs.explain.case import ProgramCase, Samples
 from mmdeploy_parity.programs.explain.faults import ProgramFault, with_faults
+from mmdeploy_parity.programs.feed import Placement
 from mmdeploy_parity.programs.program import Program
+from mmdeploy_parity.samples.images import ImageSample
 
 # The usual ones first, since a range of thresholds can keep the same boxes.
 _NMS_IOUS = (0.45, 0.5, 0.4, 0.3, 0.6, 0.7, 0.65, 0.55, 0.35, 0.25, 0.2, 0.15, 0.1, 0.05, 0.01, 0.75, 0.8, 0.9)
@@ -89,29 +91,11 @@ def reading_faults(
 
 def _geometry(case: ProgramCase, program: Program, samples: Samples) -> list[ProgramFault]:
     """Choose by the target's boxes that have no equal among the candidates, whatever the labels and the selection."""
-    criteria = case.comparator.criteria
-    tolerance, scenes = criteria.tolerance, []
-    for sample in samples:
-        (found, place), target = case.candidates(program, sample), case.target[sample.name]
-        target = target.take(np.flatnonzero(target.scores >= criteria.score_threshold))
-        rows, columns = np.nonzero(np.abs(target.scores[:, None] - found.scores) <= tolerance.max_score_delta)
-        scenes.append((len(target), rows, target.boxes[rows], found.boxes[columns], place))
-
-    def unplaced(faults: Sequence[ProgramFault], limit: float) -> int:
-        reading, count = with_faults(program, faults).reading, 0
-        for total, rows, theirs, ours, place in scenes:
-            restored = reading.restore(ours, place)
-            shift = corner_shift(restored, theirs) * reading.unit(place)
-            agree = boxes_agree(box_iou(restored, theirs), shift, tolerance)
-            count += total - len(set(rows[agree].tolist()))
-            if count >= limit:
-                break
-        return count
-
-    are_whole = all((theirs == np.rint(theirs)).all() for _, _, theirs, _, _ in scenes)
+    scenes = [_scene(case, program, sample) for sample in samples]
+    are_whole = all((scene.theirs == np.rint(scene.theirs)).all() for scene in scenes)
     groups = [_FACTORS, _OFFSETS, _FORMATS, _CLIPS, _ROUNDINGS if are_whole else []]
     best: list[ProgramFault] = []
-    least = unplaced(best, np.inf)
+    least = _unplaced(case, program, scenes, np.inf)
     for count in range(1, len(groups) + 1):
         limit = least * (1 if case.is_exact else 0.5)
         for chosen in itertools.combinations(groups, count):
@@ -119,9 +103,40 @@ def _geometry(case: ProgramCase, program: Program, samples: Samples) -> list[Pro
                 if not least:
                     return best
                 case.progress.check_time()
-                if (loss := unplaced(faults, limit)) < limit:
+                if (loss := _unplaced(case, with_faults(program, faults), scenes, limit)) < limit:
                     best, least, limit = list(faults), loss, loss
     return best
+
+
+class _Scene(NamedTuple):
+    """An image's pairs of a target's box and a candidate with its score. ``rows`` says which of the target's each is."""
+
+    total: int
+    rows: np.ndarray
+    theirs: np.ndarray
+    ours: np.ndarray
+    place: Placement
+
+
+def _scene(case: ProgramCase, program: Program, sample: ImageSample) -> _Scene:
+    criteria = case.comparator.criteria
+    (found, place), target = case.candidates(program, sample), case.target[sample.name]
+    target = target.take(np.flatnonzero(target.scores >= criteria.score_threshold))
+    rows, columns = np.nonzero(np.abs(target.scores[:, None] - found.scores) <= criteria.tolerance.max_score_delta)
+    return _Scene(len(target), rows, target.boxes[rows], found.boxes[columns], place)
+
+
+def _unplaced(case: ProgramCase, program: Program, scenes: Sequence[_Scene], limit: float) -> int:
+    """Count the target's boxes that no candidate lands on. The count stops at ``limit``."""
+    count = 0
+    for total, rows, theirs, ours, place in scenes:
+        restored = program.reading.restore(ours, place)
+        shift = corner_shift(restored, theirs) * program.reading.unit(place)
+        agree = boxes_agree(box_iou(restored, theirs), shift, case.comparator.criteria.tolerance)
+        count += total - len(set(rows[agree].tolist()))
+        if count >= limit:
+            break
+    return count
 
 
 def _selections(case: ProgramCase, program: Program) -> list[list[ProgramFault]]:

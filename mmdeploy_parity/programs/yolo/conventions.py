@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmdeploy_parity.errors import InputError, suggest
-from mmdeploy_parity.programs.feed import Rounding
 from mmdeploy_parity.programs.yolo import heads
 from mmdeploy_parity.programs.yolo.layout import Layout
 from mmdeploy_parity.programs.yolo.maps import map_layouts
