@@ -130,10 +130,7 @@ class Checker(Generic[P]):
             self._predictions[side] = self._in_order(predictions)
         if self.task.has_labels and PYTORCH not in wanted and self._lacking(PYTORCH, comparator):
             self.predictions(PYTORCH, comparator).update(self._predictions[REFERENCE])
-        failures = [measured.failures[sample.name] for sample in self.samples if sample.name in measured.failures]
-        if len(failures) == len(self.samples) and not (failures[0].malformed or self._runs_as_traced(runners[name])):
-            raise RunnerError(failures[0].message)
-        return ModelResults(model, runners[name], self._predictions[name]), failures
+        return ModelResults(model, runners[name], self._predictions[name]), self._failures(measured, runners[name])
 
     def measure_source(self, model: ConvertedModel, comparator: Comparator[P]) -> ModelResults[P] | None:
         """Return the predictions of a model that another was made from. None if it cannot be run."""
@@ -162,7 +159,7 @@ class Checker(Generic[P]):
 
     def store_pair(self, reference: str, converted: str) -> StoredOutputs:
         """Save which files the samples' names stand for, and return that with two files of predictions."""
-        identities = {sample.name: self.task.identify(sample) for sample in self.samples}
+        identities = {sample.name: self.task.cache_keys.identify(sample) for sample in self.samples}
         known = {name: identity for name, identity in identities.items() if identity}
         outputs = StoredOutputs(reference=reference, converted=converted)
         if known:
@@ -189,6 +186,13 @@ class Checker(Generic[P]):
         if len(measured.crashes) == len(samples):
             raise RunnerError(f'No sample can be used. {samples[0].name}: {measured.unusable[samples[0].name]}.')
         self.run.skip_some(samples, measured.unusable)
+
+    def _failures(self, measured: Measured[P], runner: Runner[P]) -> list[Failure]:
+        """Return why samples gave no result. Raises `RunnerError` if the model runs on no input at all."""
+        failures = [measured.failures[sample.name] for sample in self.samples if sample.name in measured.failures]
+        if len(failures) == len(self.samples) and not (failures[0].malformed or self._runs_as_traced(runner)):
+            raise RunnerError(failures[0].message)
+        return failures
 
     def _runs_as_traced(self, runner: Runner[P]) -> bool:
         """A model that runs on the export's sample, and on no other, is wrong and not just broken."""

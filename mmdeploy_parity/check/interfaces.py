@@ -118,6 +118,20 @@ class Probing:
     not_checked: list[str] = field(default_factory=list)
 
 
+class CacheKeys:
+    """Identifies samples and converted models by their content. This base class identifies none, so none is cached."""
+
+    def identify(self, sample: Any) -> StoredSample | None:
+        """Return a sample's file and its digest, by which a stored run can find it again."""
+        return None
+
+    def of_sample(self, sample: Any) -> str | None:
+        return None
+
+    def of_model(self, model: ConvertedModel) -> str | None:
+        return None
+
+
 class Task(ABC, Generic[P]):
     """A model's right results, and the way from a sample to its inputs and from its outputs to a prediction.
 
@@ -133,6 +147,7 @@ class Task(ABC, Generic[P]):
 
     output_names: Sequence[str] | None = None
     export_sample: Any = None
+    cache_keys = CacheKeys()
     has_own_pipeline = False
     has_labels = False
     has_ladder = False
@@ -181,18 +196,6 @@ class Task(ABC, Generic[P]):
 
     def picture(self, sample: Any) -> np.ndarray | None:
         """Return a sample's pixels in BGR, if it is an image."""
-        return None
-
-    def identify(self, sample: Any) -> StoredSample | None:
-        """Return a sample's file and its digest, if it has one that a stored run can find again."""
-        return None
-
-    def sample_key(self, sample: Any) -> str | None:
-        """Return a sample's key in the cache."""
-        return None
-
-    def cache_key(self, model: ConvertedModel) -> str | None:
-        """Return the key of a converted model's predictions."""
         return None
 
     def imitated(self) -> list[Finding]:

@@ -70,16 +70,10 @@ def measure(
     """Run the runners on each sample in turn, so that they share its decoding."""
     measured = Measured({name: comparator.new_predictions() for name in runners})
     with ExitStack() as stack:
-        caches = {}
-        for name, runner in runners.items():
-            key = runner.cache_key if comparator.packs_all else None
-            caches[name] = stack.enter_context(OutputCache(key, comparator, run.notice))
-            if not runner.is_reference:
-                # No key can cover a backend's drivers, so its outputs are kept only for resuming a stopped run.
-                run.when_finished.append(caches[name].discard)
+        caches = {name: stack.enter_context(_cache_of(runner, comparator, run)) for name, runner in runners.items()}
         for done, sample in enumerate(run.terminal.track(samples, description), 1):
             try:
-                sample_key = task.sample_key(sample)
+                sample_key = task.cache_keys.of_sample(sample)
                 for name, runner in runners.items():
                     prediction = caches[name].get(sample_key) if sample_key else None
                     measured.reused += prediction is not None
@@ -93,6 +87,14 @@ def measure(
             if len(measured.crashes) == done == _HOPELESS:
                 raise RunnerError(f'No sample can be used. {sample.name}: {measured.unusable[sample.name]}.')
     return measured
+
+
+def _cache_of(runner: Runner[P], comparator: Comparator[P], run: Run) -> OutputCache:
+    cache = OutputCache(runner.cache_key if comparator.packs_all else None, comparator, run.notice)
+    if not runner.is_reference:
+        # No key can cover a backend's drivers, so its outputs are kept only for resuming a stopped run.
+        run.when_finished.append(cache.discard)
+    return cache
 
 
 def _predict(runner: Runner[P], sample: Sample, comparator: Comparator[P], measured: Measured[P]) -> P:

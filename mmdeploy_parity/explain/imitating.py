@@ -10,7 +10,7 @@ from typing import Any
 from mmdeploy_parity.compare.comparator import Comparator, Judgement
 from mmdeploy_parity.compare.loss import SAMPLES_FOR_A_LOSS, measure_loss
 from mmdeploy_parity.errors import describe, log_error
-from mmdeploy_parity.explain.causes.codebase import Suspect
+from mmdeploy_parity.explain.causes.imitated import Suspect
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.explain.status import CLEAR, Contrast, tested_finding
 from mmdeploy_parity.report.text import plural

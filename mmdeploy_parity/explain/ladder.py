@@ -11,7 +11,8 @@ import numpy as np
 
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
-from mmdeploy_parity.explain.causes.detector import DetectorCause, LadderStepName
+from mmdeploy_parity.explain.causes.detector import DetectorCause
+from mmdeploy_parity.explain.causes.imitated import LadderStepName
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.models.rewritten import Rewriter, RewrittenModel
 from mmdeploy_parity.results.explanation import LadderStep

@@ -67,8 +67,8 @@ def probe_sizes(case: DetectorCase, reference: Outputs) -> SizeProbe:
     return SizeProbe(probe, ours, theirs)
 
 
-def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding | None]:
-    """Run different images together, and compare each with what it gets alone."""
+def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding | None, bool]:
+    """Compare images in a batch with each alone. Return the probe, any finding, and whether a batch crashed."""
     batches = _batches(case, converted)
 
     def run_alone(row: _Row) -> Detections:
@@ -86,7 +86,7 @@ def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding 
     summary = case.gap(alone, together)
     probe = _probe(case, 'a batch of two', summary, error)
     if probe.verdict != 'fail':
-        return probe, None
+        return probe, None, False
     pairs = '; '.join(' with '.join(row.key.name for row in batch) for batch in batches)
     method = f'Ran in batches, and then each alone: {pairs}.'
     again = {row.key: run_alone(row) for row in rows}
@@ -95,7 +95,7 @@ def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding 
     finding = tested_finding(BatchCrosstalk(), 'batch axis', contrast, rivals=rivals, accept=case.accept)
     if error:
         finding.description = BatchCrosstalk.description_of_crash
-    return probe, finding
+    return probe, finding, bool(error)
 
 
 class _Row(NamedTuple):

@@ -1,13 +1,15 @@
-"""The reference: the PyTorch detector with its own test pipeline."""
+"""The reference: the PyTorch model with its own test pipeline."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from typing import Any, Generic
 
 import torch
 
+from mmdeploy_parity.compare.comparator import P
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.models.instances import NmsWatcher, to_detections
 from mmdeploy_parity.models.module import full_precision
@@ -32,14 +34,20 @@ class Imitation:
     changes_features: bool = False
 
 
-class ReferenceDetector:
-    """Runs the model as mmdet does, or with imitations that last for one call."""
+class ReferenceModel(Generic[P]):
+    """Runs the model as its codebase does, or with imitations that last for one call.
 
-    def __init__(self, model: torch.nn.Module, steps: Steps, pipelines: Pipelines):
+    Args:
+        read: Returns the prediction in one of the codebase's data samples.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, steps: Steps, pipelines: Pipelines, read: Callable[[Any, ImageSample], P]
+    ):
         self.model = model
         self._steps = steps
         self._pipelines = pipelines
-        self._watcher = NmsWatcher()
+        self._read = read
 
     def steps(self, imitations: Sequence[Imitation] = ()) -> Steps:
         steps = self._steps
@@ -52,13 +60,25 @@ class ReferenceDetector:
         """Return the tensor that the network is fed, under "inputs", with its "data_samples"."""
         return self.model.data_preprocessor(self._pipelines.run(self.steps(imitations), sample), False)
 
-    def run(self, sample: ImageSample, imitations: Sequence[Imitation] = ()) -> Detections:
+    def run(self, sample: ImageSample, imitations: Sequence[Imitation] = ()) -> P:
         batch = self._pipelines.run(self.steps(imitations), sample)
-        with ExitStack() as stack, torch.no_grad(), full_precision(), self._watcher.watching():
+        with ExitStack() as stack, torch.no_grad(), full_precision():
             for imitation in imitations:
                 if imitation.patch:
                     stack.enter_context(imitation.patch(self.model))
-            return to_detections(self.model.test_step(batch)[0], self._watcher)
+            return self._read(self.model.test_step(batch)[0], sample)
+
+
+class ReferenceDetector(ReferenceModel[Detections]):
+    """A reference that also records the boxes that NMS suppressed."""
+
+    def __init__(self, model: torch.nn.Module, steps: Steps, pipelines: Pipelines):
+        self._watcher = watcher = NmsWatcher()
+        super().__init__(model, steps, pipelines, lambda predicted, _: to_detections(predicted, watcher))
+
+    def run(self, sample: ImageSample, imitations: Sequence[Imitation] = ()) -> Detections:
+        with self._watcher.watching():
+            return super().run(sample, imitations)
 
     @property
     def selection_rules(self) -> SelectionRules:

@@ -1,49 +1,19 @@
-"""The two sides of a comparison: the codebase's own inference, and mmdeploy's wrapper around any engine."""
+"""mmdeploy's Python wrapper of a segmentor, a pose estimator or a classifier, around any engine."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import torch
 
 from mmdeploy_parity.compare.final.base import NOT_FINITE
 from mmdeploy_parity.compare.raw import are_finite
 from mmdeploy_parity.errors import MalformedOutputError, describe
 from mmdeploy_parity.models.codebase import Codebase, step_name
 from mmdeploy_parity.models.engine import Arrays, Engine
-from mmdeploy_parity.models.host import HostModel, input_arrays
-from mmdeploy_parity.models.module import full_precision
-from mmdeploy_parity.models.preprocessing import Pipelines, Steps
-from mmdeploy_parity.models.reference import Imitation
+from mmdeploy_parity.models.host import HostModel
+from mmdeploy_parity.models.preprocessing import Pipelines
 from mmdeploy_parity.samples.images import ImageSample
-
-
-class ReferenceModel:
-    """Runs the model as its codebase does, or with imitations that last for one call."""
-
-    def __init__(self, codebase: Codebase, model: torch.nn.Module, steps: Steps, pipelines: Pipelines):
-        self.model = model
-        self._codebase = codebase
-        self._steps = steps
-        self._pipelines = pipelines
-
-    def steps(self, imitations: Sequence[Imitation] = ()) -> Steps:
-        steps = self._steps
-        for imitation in imitations:
-            if imitation.edit_steps:
-                steps = imitation.edit_steps(steps)
-        return steps
-
-    def run(self, sample: ImageSample, imitations: Sequence[Imitation] = ()) -> Arrays:
-        batch = self._pipelines.run(self.steps(imitations), sample)
-        with ExitStack() as stack, torch.no_grad(), full_precision():
-            for imitation in imitations:
-                if imitation.patch:
-                    stack.enter_context(imitation.patch(self.model))
-            return self._codebase.read(self.model.test_step(batch)[0], sample)
 
 
 class WrappedModel:
@@ -63,10 +33,9 @@ class WrappedModel:
             return True
         return bool(sizing) and ('Crop' in step_name(sizing[-1]) or _stretches(sizing[-1]))
 
-    def prepare(self, sample: ImageSample) -> tuple[Arrays, Any]:
-        """Return the converted model's inputs, and their metadata."""
-        data = self.host.preprocess(self._pipelines.run(self.steps, sample))
-        return input_arrays(data['inputs']), data['data_samples']
+    def preprocess(self, sample: ImageSample) -> dict[str, Any]:
+        """Return what the converted model is fed, under "inputs", with its "data_samples"."""
+        return self.host.preprocess(self._pipelines.run(self.steps, sample))
 
     def run(self, sample: ImageSample, engine: Engine) -> Arrays:
         outputs: list[np.ndarray] = []

@@ -102,11 +102,19 @@ class Probe(Result):
 
 
 class Attachment(Result):
-    """Something to hand on: text such as calling code, or a file, by its path relative to the report."""
+    """Something to hand on: text such as calling code, or a file, by its path relative to the report.
+
+    Attributes:
+        is_handout: Whether it tells how to call or test the model that ships, so that a repair's result repeats it.
+    """
 
     title: str
     text: str = ''
     path: Optional[str] = None
+    is_handout: bool = False
+
+    def as_handout(self) -> Attachment:
+        return self.model_copy(update=dict(is_handout=True))
 
     @property
     def is_script(self) -> bool:

@@ -57,7 +57,7 @@ class ManagedModel(ConvertedModel):
         self._deployment = deployment
 
     def open(self, task: Task[P]) -> Runner[P]:
-        return engine_runner(task, HostModel(self._deployment).open_backend(self.files), task.cache_key(self))
+        return engine_runner(task, HostModel(self._deployment).open_backend(self.files), task.cache_keys.of_model(self))
 
     def fingerprint(self, digest: Callable[[Path], str]) -> object | None:
         return fingerprint_of(self.files, digest)

@@ -45,7 +45,9 @@ class OnnxModel(ConvertedModel):
             self.made_by, self.source = 'torch2onnx', None
 
     def open(self, task: Task[P]) -> Runner[P]:
-        return engine_runner(task, OnnxEngine(self._graph or self.files[0], task.output_names), task.cache_key(self))
+        return engine_runner(
+            task, OnnxEngine(self._graph or self.files[0], task.output_names), task.cache_keys.of_model(self)
+        )
 
     def fingerprint(self, digest: Callable[[Path], str]) -> object | None:
         return fingerprint_of(self.files, digest)

@@ -138,9 +138,9 @@ class Plan:
             result.not_checked.append(sdk.NOT_CHECKED)
         if job.support and [stage] == [other for other in self._built_in if other.task is job.support.task][-1:]:
             with job.run.guarding('The writing of infer.py', result.notes):
-                result.attachments += hand_out(job, evidence)
+                result.attachments += [item.as_handout() for item in hand_out(job, evidence)]
         if job.settings.bundle and stage is self._built_in[-1] and isinstance(model, HostedModel):
-            result.attachments.append(board.write_bundle(job, model, evidence))
+            result.attachments.append(board.write_bundle(job, model, evidence).as_handout())
         return result
 
     def _begin(self, steps: Sequence[Step]) -> list[Stage]:

@@ -1,4 +1,4 @@
-"""What the tasks of mmdeploy's codebases are made from."""
+"""The base of the tasks for models with mmdeploy configs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import ParitySettings
 
 # Each codebase's data preprocessor has its own name for swapping the channels.
-_SWAP_FLAGS = ('_channel_conversion', 'channel_conversion', 'to_rgb')
+SWAP_FLAGS = ('_channel_conversion', 'channel_conversion', 'to_rgb')
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,6 @@ class DeployedTask(Task[P]):
     def takes_bgr(self) -> bool | None:
         """Tell the colour order from the data preprocessor. mmcv reads images as BGR."""
         preprocessor = getattr(self.subject.model.module, 'data_preprocessor', None)
-        swaps = [getattr(preprocessor, name, None) for name in _SWAP_FLAGS]
+        swaps = [getattr(preprocessor, name, None) for name in SWAP_FLAGS]
         loads_rgb = "'rgb'" in repr(self.subject.deployment.model_cfg.get('test_pipeline')).lower()
         return None if loads_rgb or all(flag is None for flag in swaps) else not any(swaps)

@@ -31,9 +31,9 @@ class RewrittenTask(DeployedTask, TorchTask):
         deployment = self.subject.deployment
         if deployment.is_partitioned and not (deployment.is_detector and deployment.decodes_on_host):
             raise InputError("Of partitioned models, TensorParity serves a detector's raw heads (type='rknn') only.")
-        for warning in known_dangers(deployment):
-            if warning.partition(':')[0] not in self.subject.settings.accept:
-                self.subject.run.notice(f'{warning}. Comparing tensors cannot show that.')
+        for cause_id, warning in known_dangers(deployment):
+            if cause_id not in self.subject.settings.accept:
+                self.subject.run.notice(f'{cause_id}: {warning}. Comparing tensors cannot show that.')
 
     @property
     def module(self) -> torch.nn.Module:

@@ -63,3 +63,9 @@ def _open_any_encoding(file: str, mode: str = 'r', **options: Any) -> IO:
     if mode == 'r':
         return io.StringIO(read_text(Path(file)), newline=None)
     return open(file, mode, **options)
+
+
+def custom_imports(config: mmengine_config.Config) -> list[str]:
+    """Return the modules that a config imports. mmengine takes one name as well as a list."""
+    names = (config.get('custom_imports') or {}).get('imports') or []
+    return [names] if isinstance(names, str) else list(names)

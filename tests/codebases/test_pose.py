@@ -7,7 +7,7 @@ import pytest
 import torch
 from mmengine import Config
 
-from mmdeploy_parity.models.wrapped import ReferenceModel
+from mmdeploy_parity.models.reference import ReferenceModel
 from tests.cli.test_launcher import free_port
 from tests.codebases.cases import (
     APPS,

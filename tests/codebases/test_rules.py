@@ -115,4 +115,4 @@ def test_the_graphs_windows_are_mmsegs(size, stride):
 def test_a_codebase_with_no_task_is_warned_of_a_dropped_ratio(codebase, step, warned):
     deploy_cfg = Config(dict(codebase_config=dict(type=codebase), onnx_config=dict(input_shape=(64, 64))))
     deployment = Deployment(deploy_cfg, Config(dict(model={}, test_pipeline=[step])), '')
-    assert [text.partition(':')[0] for text in known_dangers(deployment)] == ['keep_ratio_dropped'] * warned
+    assert [cause_id for cause_id, _ in known_dangers(deployment)] == ['keep_ratio_dropped'] * warned

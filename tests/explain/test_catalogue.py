@@ -9,6 +9,7 @@ from mmdeploy.core import FUNCTION_REWRITER
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import all_causes, check_ids
+from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.explain.causes.registered import applicable_causes
 from mmdeploy_parity.models.checkpoint import load_model
@@ -35,6 +36,11 @@ def test_each_cause_is_registered_under_its_id():
 def test_an_unknown_id_gets_the_nearest():
     with pytest.raises(InputError, match="Did you mean 'clip_to_padded'"):
         check_ids(['clip_to_padding'])
+
+
+def test_a_users_cause_may_warn_through_foretell():
+    methods = dict(locate=None, imitate=None, foretell=lambda self, export: f'{export} ignores it')
+    assert type('Own', (DetectorCause,), methods)().config_warning('the export') == 'the export ignores it'
 
 
 def load(case):
@@ -69,11 +75,11 @@ def test_imitations_leave_no_patch_behind(model):
     assert (reference.run(sample).boxes == found.boxes).all()
 
 
-def test_the_configs_alone_foretell_ignored_settings_and_caps(tmp_path):
+def test_the_configs_alone_show_ignored_settings_and_caps(tmp_path):
     model = {'model.test_cfg.nms.class_agnostic': True, 'model.test_cfg.max_per_img': 300}
     export, _ = load(Case.of('retinanet', 'ort_static_192').changed(tmp_path, model=model))
-    foretold = {cause.id for cause in applicable_causes(export) if cause.foretell(export)}
-    assert foretold == {'class_agnostic_ignored', 'keep_ratio_dropped', 'per_class_cap'}
+    warned = {cause.id for cause in applicable_causes(export) if cause.config_warning(export)}
+    assert warned == {'class_agnostic_ignored', 'keep_ratio_dropped', 'per_class_cap'}
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.programs.sdk import model as sdk
+from mmdeploy_parity.programs.sdk import sdk_files
 from mmdeploy_parity.repair.holdout import hold_out
 from mmdeploy_parity.repair.price import latency_ms
 from mmdeploy_parity.repair.recipe import CONFIG_NAMES, Recipe
@@ -38,11 +39,8 @@ from mmdeploy_parity.runtimes.rknn.simulated import SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.samples.images import ImageSample, find_images
 from mmdeploy_parity.samples.names import seeded_subset
-from mmdeploy_parity.stages.handout import CONTRACT_TITLE, SCRIPT
 from mmdeploy_parity.stages.job import Job
-from mmdeploy_parity.stages.sdk import PAD_CRASH
 from mmdeploy_parity.store.fixed_dir import FixedDir
-from mmdeploy_parity.tasks.classification.causes import HEAD_CRASH
 
 _MAX_ADDED_TO_CALIBRATION = 200
 _CALIBRATION = 'calibration'
@@ -126,8 +124,7 @@ class ConfigConversion(Conversion):
         if self._latest.pipeline_changes:
             lines = [*self._latest.pipeline_changes, 'Ship this file: converting the configs again loses these edits.']
             result.attachments.append(Attachment(title='Changes to pipeline.json', text='\n'.join(lines)))
-        handed_out = (item for stage in result.stages for item in stage.attachments)
-        result.attachments += [item for item in handed_out if item.title in (CONTRACT_TITLE, SCRIPT, 'Board bundle')]
+        result.attachments += [item for stage in result.stages for item in stage.attachments if item.is_handout]
         keep_programs_open(self._job.run.report, result, self.reasons)
 
     def _save_configs(self, folder: FixedDir) -> Deployment:
@@ -147,8 +144,12 @@ class ConfigConversion(Conversion):
         return self._latest is self._job and any(layer.departs for stage in exports for layer in stage.layers)
 
     def _avoids_sdk_crash(self, latest: Report) -> bool:
+        """Whether the SDK has crashed on something in its pipeline that a repaired conversion edits."""
+        pipeline, task = self._job.sdk_pipeline, self._job.codebase_task
         has_crashed = any(stage.runtime == sdk.RUNTIME and stage.error for stage in latest.stages)
-        return has_crashed and self._latest is self._job and bool({PAD_CRASH, HEAD_CRASH} & set(latest.notices))
+        if not (has_crashed and pipeline and self._latest is self._job):
+            return False
+        return sdk_files.has_bare_pad_colour(pipeline) or bool(task and task.mends_sdk_crash(pipeline))
 
     def _calibration_images(self) -> list[ImageSample]:
         """Return the images to pass through the repaired pipeline. With none, the calibration stays as it was."""
@@ -172,9 +173,7 @@ class ConfigConversion(Conversion):
     def _fit_build(self, latest: Report, repair: Repairing) -> bool:
         """Do what no change of the export can: edit the graph for fp16, or search within int8."""
         evidence = self._latest.evidence
-        builds = [stage for stage in _of_the_model(latest) if stage.after != 'torch2onnx']
-        failed = [stage for stage in builds if stage.verdict == 'fail' or stage.leans_to_fail]
-        failed = [stage for stage in failed if stage.runtime != recorded.RUNTIME]  # No rebuild can be tried on a board.
+        failed = _failed_builds(latest)
         proven = [cause for cause in found_causes(failed, 'accepted') if find_cause(cause).family != 'imitated']
         model = evidence.converted.model if evidence else None
         if not (evidence and failed and isinstance(model, SimulatedModel)):
@@ -193,7 +192,7 @@ class ConfigConversion(Conversion):
                 python=self._job.settings.rknn_python,
                 progress=Progress(repair.run.terminal),
             )
-        if not (fit and (fit.passes or fit.choice) and fit.edited.changes):
+        if fit is None or not _is_worth_taking(fit):
             self.reasons.update(dict.fromkeys(of_build, 'No build that was tried passes.'))
             return False
         self._take(fit, model.built.build)
@@ -224,6 +223,17 @@ def _own_repairs(job: Job) -> Mapping[str, Repair | NoRepair]:
 
 def _of_the_model(report: Report) -> list[StageResult]:
     return [stage for stage in report.stages if stage.runtime not in USERS_PROGRAMS]
+
+
+def _failed_builds(report: Report) -> list[StageResult]:
+    """Return the backend's stages that fail or lean to. A board's are left out, since no rebuild can be tried there."""
+    builds = [stage for stage in _of_the_model(report) if stage.after != 'torch2onnx']
+    failed = [stage for stage in builds if stage.verdict == 'fail' or stage.leans_to_fail]
+    return [stage for stage in failed if stage.runtime != recorded.RUNTIME]
+
+
+def _is_worth_taking(fit: Fit) -> bool:
+    return bool((fit.passes or fit.choice) and fit.edited.changes)
 
 
 def _price(job: Job, repaired: Job) -> Price:

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from mmdeploy_parity.results.explanation import Experiment, Finding, Status
-
-if TYPE_CHECKING:
-    from mmdeploy_parity.explain.causes.export import ExportedDetector
 
 # Where a cause lies. Those of the family "imitated" are the ones that PyTorch can take on before anything has run.
 Family = Literal['imitated', 'export', 'feed', 'outputs', 'fp16', 'calibration', 'quantisation', 'operator']
@@ -62,7 +59,7 @@ class Cause:
     spends_samples: ClassVar[bool] = False
     build_repairs: ClassVar[tuple[BuildRepair, ...]] = ()
 
-    def repair(self, export: ExportedDetector) -> Repair | NoRepair:
+    def repair(self, export: Any) -> Repair | NoRepair:
         """Return the config changes that rid a conversion of this cause."""
         return NoRepair(self.advice or 'No repair for it is known.')
 
@@ -85,5 +82,5 @@ class Cause:
 class MendedByExporting(Cause):
     """A fresh export does not have it, unless the exporter itself is at fault. The recheck tells."""
 
-    def repair(self, export: ExportedDetector) -> Repair:
+    def repair(self, export: Any) -> Repair:
         return Repair()

@@ -1,19 +1,19 @@
-"""What such a cause may look at, and what it offers to the search."""
+"""The base of the causes of segmentors, pose estimators and classifiers, and what such a cause may look at."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
-from mmdeploy_parity.explain.causes.detector import LadderStepName
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
+from mmdeploy_parity.explain.causes.imitated import ImitatedCause
 from mmdeploy_parity.models.codebase import Codebase, step_name
 from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.models.preprocessing import Steps
 from mmdeploy_parity.models.reference import Imitation
+from mmdeploy_parity.upstream.config_files import custom_imports
 
 # What does the pre- and post-processing around the converted model.
 Host = Literal['wrapper', 'sdk', 'application']
@@ -60,57 +60,23 @@ class ExportedModel:
         return self.pipeline['pipeline']['tasks'][-1].setdefault('params', {})
 
 
-@dataclass(frozen=True, eq=False)
-class Suspect:
-    """One way in which a cause may be at work.
-
-    Attributes:
-        group: Suspects that share one exclude each other.
-    """
-
-    cause: Cause
-    where: str
-    imitation: Imitation
-    group: str
-
-
-class CodebaseCause(Cause, ABC):
-    """A cause that is proven by making the codebase's own inference behave as the deployed model does.
+class CodebaseCause(ImitatedCause):
+    """A cause that may depend on what runs the model, and that an edit of the SDK's pipeline may remove.
 
     Attributes:
         heading: Its group in the manual.
-        hosts: Those that can have it.
-        step: The step between PyTorch and the converted model that it belongs to.
+        hosts: The hosts that can have it.
     """
 
-    family = 'imitated'
     heading: ClassVar[str] = 'Segmentation, pose and classification'
     hosts: ClassVar[tuple[Host, ...]] = ('wrapper', 'sdk', 'application')
-    step: ClassVar[LadderStepName] = 'rewritten functions'
 
-    @abstractmethod
-    def locate(self, export: ExportedModel) -> str | None:
-        """Return the place at which the cause acts, or None if it cannot apply to this export."""
-
-    @abstractmethod
-    def imitations(self, export: ExportedModel) -> list[Imitation]:
-        """Return the changes of which one gives the reference this behaviour, the likeliest first."""
-
-    def foretell(self, export: ExportedModel) -> str | None:
-        """Return a warning if the configs alone show that the export will ignore a setting."""
-        return None
-
-    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
-        """Return the config changes that rid a conversion of this cause."""
-        return NoRepair(self.advice)
+    def applies(self, export: ExportedModel) -> bool:
+        return export.host in self.hosts and super().applies(export)
 
     def mend(self, export: ExportedModel) -> str | None:
         """Edit the SDK's pipeline so that it is rid of this cause, and return the change in words."""
         return None
-
-    def suspects(self, export: ExportedModel) -> list[Suspect]:
-        where = self.locate(export) if export.host in self.hosts else None
-        return [Suspect(self, where, imitation, self.id) for imitation in self.imitations(export)] if where else []
 
 
 class SdkOnlyCause(CodebaseCause):
@@ -122,17 +88,14 @@ class SdkOnlyCause(CodebaseCause):
 class MendedInPipeline(SdkOnlyCause):
     advice = 'Run with --fix, which edits pipeline.json.'
 
-    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+    def repair(self, export: ExportedModel) -> Repair | NoRepair:
         return Repair()
 
 
 def restoring(export: ExportedModel, price: str, changes: Mapping[str, Any]) -> Repair:
     """Return changes of the deploy config that need this package's rewriters for the codebase."""
-    imports = (export.deployment.deploy_cfg.get('custom_imports') or {}).get('imports') or []
-    imports = [imports] if isinstance(imports, str) else list(imports)
-    imports.append(export.codebase.repair_module)
-    custom_imports = dict(imports=list(dict.fromkeys(imports)), allow_failed_imports=True)
-    return Repair({**changes, 'custom_imports': custom_imports}, price=price)
+    imports = dict.fromkeys([*custom_imports(export.deployment.deploy_cfg), export.codebase.repair_module])
+    return Repair({**changes, 'custom_imports': dict(imports=list(imports), allow_failed_imports=True)}, price=price)
 
 
 def any_size(export: ExportedModel, *, outputs_too: bool) -> dict[str, Any]:

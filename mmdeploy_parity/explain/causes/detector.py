@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.export import HOST_NMS, MMYOLO_HEAD, SOLO_HEADS, ExportedDetector, Head
+from mmdeploy_parity.explain.causes.imitated import ImitatedCause
 from mmdeploy_parity.explain.causes.letterbox import with_marked_bars
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable, padding_marker
 from mmdeploy_parity.models.preprocessing import deployed_steps, pipeline_changes, reference_steps
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.upstream.patching import replaced
 
-LadderStepName = Literal['preprocessing', 'rewritten functions', 'exporter or runtime', 'host post-processing']
 MMDET_REWRITERS = 'mmdeploy/codebase/mmdet/models'
 # A count that no detector reaches, for the settings in which mmdet reads -1 as "all but the last".
 UNLIMITED = 1 << 30
@@ -28,29 +28,28 @@ FAITHFUL_EXPORT = Repair(deploy_cfg={'codebase_config.faithful': True})
 OUTSIDE_THE_GRAPH = NoRepair("It happens in mmdeploy's Python wrapper, outside the model file.")
 
 
-class DetectorCause(Cause, ABC):
-    """A cause that is proven by making PyTorch behave as the converted model does.
+class DetectorCause(ImitatedCause):
+    """A cause of a detector's gap, with one imitation. Users derive their own causes from this class.
 
     Attributes:
-        step: The step between PyTorch and the converted model that it belongs to.
         nesting: Where two imitations wrap one function, the higher number is the outer one.
     """
 
-    family = 'imitated'
-    step: ClassVar[LadderStepName] = 'rewritten functions'
     nesting: ClassVar[int] = 0
-
-    @abstractmethod
-    def locate(self, export: ExportedDetector) -> str | None:
-        """Return the module path at which the cause acts, or None if it cannot apply to this export."""
 
     @abstractmethod
     def imitate(self, export: ExportedDetector) -> Imitation:
         """Return the change that gives the reference this behaviour."""
 
+    def imitations(self, export: ExportedDetector) -> list[Imitation]:
+        return [self.imitate(export)]
+
+    def config_warning(self, export: ExportedDetector) -> str | None:
+        return self.foretell(export)
+
     def foretell(self, export: ExportedDetector) -> str | None:
-        """Return a warning if the configs alone show that the export will ignore a setting."""
-        return None
+        """Another name for `config_warning`. A subclass may override either."""
+        return self.warning or None
 
     def repair(self, export: ExportedDetector) -> Repair | NoRepair:
         """Return the config changes that rid a conversion of this cause."""
@@ -84,7 +83,7 @@ class HeadCause(DetectorCause):
         head = self.find_head(export)
         return Imitation(self.id, patch=(lambda _: self.patch(head, export)) if head else None)
 
-    def foretell(self, export: ExportedDetector) -> str | None:
+    def config_warning(self, export: ExportedDetector) -> str | None:
         head = self.find_head(export)
         return self.warn(head, export) if head else None
 

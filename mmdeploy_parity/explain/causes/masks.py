@@ -71,7 +71,7 @@ class MaskThrFixed(DetectorCause):
     def imitate(self, export: ExportedDetector) -> Imitation:
         return Imitation(self.id, patch=lambda _: with_settings(export.heads[-1].live_cfg, mask_thr_binary=0.5))
 
-    def foretell(self, export: ExportedDetector) -> str | None:
+    def config_warning(self, export: ExportedDetector) -> str | None:
         return f'mmdeploy cuts masks at 0.5, not at mask_thr_binary={export.heads[-1].test_cfg.mask_thr_binary:g}'
 
 

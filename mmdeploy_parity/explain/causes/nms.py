@@ -201,7 +201,7 @@ class PreTopK(DetectorCause):
         capped = export.post_processing.get('pre_top_k', -1) > 0
         return head.path if head and capped and head.kind != 'FoveaHead' else None
 
-    def foretell(self, export: ExportedDetector) -> str | None:
+    def config_warning(self, export: ExportedDetector) -> str | None:
         cap = export.post_processing.pre_top_k
         wanted = max((model_cap(head) for head in export.heads if model_cap(head) != UNLIMITED), default=0)
         return f'pre_top_k={cap} is below max_per_img={wanted}' if cap < wanted else None

@@ -1,12 +1,18 @@
-"""Causes that give the converted model another input than PyTorch gets."""
+"""Causes that give the converted model another input than PyTorch gets.
+
+The classes named ``Any...`` hold what a detector's cause shares with that of the same id in another codebase.
+"""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.detector import DetectorCause
 from mmdeploy_parity.explain.causes.export import ExportedDetector
+from mmdeploy_parity.explain.causes.imitated import ImitatedCause
 from mmdeploy_parity.models.preprocessing import (
     Steps,
     fit_steps,
@@ -27,31 +33,32 @@ def _keeps_ratio(steps: Steps) -> bool:
     return any(step['type'] == 'Resize' and step.get('keep_ratio') for step in steps)
 
 
-@CAUSES.register_module('test_pipeline_differs')
-class PipelineDiffers(DetectorCause):
+class AnyPipelineDiffers(ImitatedCause):
     id = 'test_pipeline_differs'
     summary = 'mmdeploy and mmdet use different test pipelines'
     description = (
-        "mmdeploy preprocesses with the config's top-level test_pipeline, while mmdet tests with the pipeline of "
-        'test_dataloader. The two differ in this config.'
+        "mmdeploy preprocesses with the config's top-level test_pipeline, while the codebase tests with the pipeline "
+        'of test_dataloader. The two differ in this config.'
     )
-    source = SOURCE
     advice = 'Give test_pipeline and test_dataloader.dataset.pipeline the same steps.'
+    warning = "the export uses test_pipeline, which differs from the test dataloader's pipeline"
     step = 'preprocessing'
-    nesting = -1
 
-    def locate(self, export: ExportedDetector) -> str | None:
+    def locate(self, export: Any) -> str | None:
         return WHERE if has_two_pipelines(export.deployment) else None
+
+    def repair(self, export: Any) -> Repair:
+        return Repair(model_cfg={'test_pipeline': reference_steps(export.deployment)})
+
+
+@CAUSES.register_module('test_pipeline_differs')
+class PipelineDiffers(AnyPipelineDiffers, DetectorCause):
+    source = SOURCE
+    nesting = -1
 
     def imitate(self, export: ExportedDetector) -> Imitation:
         steps = top_level_steps(export.deployment)
         return Imitation(self.id, edit_steps=lambda _: steps)
-
-    def foretell(self, export: ExportedDetector) -> str | None:
-        return "the export uses test_pipeline, which differs from the test dataloader's pipeline"
-
-    def repair(self, export: ExportedDetector) -> Repair:
-        return Repair(model_cfg={'test_pipeline': reference_steps(export.deployment)})
 
 
 class _FixedShape(DetectorCause):
@@ -64,22 +71,23 @@ class _FixedShape(DetectorCause):
         return Imitation(self.id, edit_steps=lambda steps: fit_steps(steps, export.deployment.input_shape))
 
 
-@CAUSES.register_module('keep_ratio_dropped')
-class KeepRatioDropped(_FixedShape):
+class AnyKeepRatioDropped(ImitatedCause):
     id = 'keep_ratio_dropped'
     summary = 'Images are stretched, not resized in proportion'
     description = (
         'A fixed input_shape turns keep_ratio off, so the converted model sees images stretched to that shape, where '
         'PyTorch sees them in their own proportions.'
     )
+    warning = 'input_shape makes the export ignore keep_ratio=True, so images will be stretched'
+
+
+@CAUSES.register_module('keep_ratio_dropped')
+class KeepRatioDropped(AnyKeepRatioDropped, _FixedShape):
     advice = 'Run with --fix, which keeps the proportions and pads, or export with dynamic axes.'
 
     def locate(self, export: ExportedDetector) -> str | None:
         deployment = export.deployment
         return WHERE if deployment.input_shape and _keeps_ratio(top_level_steps(deployment)) else None
-
-    def foretell(self, export: ExportedDetector) -> str | None:
-        return 'input_shape makes the export ignore keep_ratio=True, so images will be stretched'
 
     def repair(self, export: ExportedDetector) -> Repair | NoRepair:
         shape, longest = export.deployment.input_shape or (0, 0), longest_edge(reference_steps(export.deployment))
@@ -123,19 +131,19 @@ def _neutral_colour(export: ExportedDetector) -> tuple[int, ...]:
     return tuple(mean[::-1] if preprocessor.get('bgr_to_rgb') else mean)
 
 
-@CAUSES.register_module('input_size_changed')
-class InputSizeChanged(_FixedShape):
+class AnyInputSizeChanged(ImitatedCause):
     id = 'input_size_changed'
     summary = 'Images are resized to another size than in PyTorch'
     description = "The deploy config's input_shape replaces the size at which the model's own pipeline tests."
     advice = "Set input_shape to the model's test scale."
+    warning = "input_shape differs from the size of the model's test pipeline"
 
+    def repair(self, export: Any) -> NoRepair:
+        return NoRepair("Only another input_shape would mend it, and that changes the model's input.")
+
+
+@CAUSES.register_module('input_size_changed')
+class InputSizeChanged(AnyInputSizeChanged, _FixedShape):
     def locate(self, export: ExportedDetector) -> str | None:
         steps = top_level_steps(export.deployment)
         return WHERE if not _keeps_ratio(steps) and fit_steps(steps, export.deployment.input_shape) != steps else None
-
-    def foretell(self, export: ExportedDetector) -> str | None:
-        return "input_shape differs from the size of the model's test pipeline"
-
-    def repair(self, export: ExportedDetector) -> NoRepair:
-        return NoRepair("Only another input_shape would mend it, and that changes the model's input.")

@@ -110,7 +110,9 @@ class SimulatedModel(ConvertedModel):
                 self._outputs[sample.name] = row
             return self._join(row)
 
-        return Runner(lambda sample: task.decode(sample, outputs(sample)), outputs, cache_key=task.cache_key(self))
+        return Runner(
+            lambda sample: task.decode(sample, outputs(sample)), outputs, cache_key=task.cache_keys.of_model(self)
+        )
 
     def blank_result(self, stage_type: str, after: Step) -> StageResult:
         return super().blank_result(stage_type, after).model_copy(update={'fed_by_program': self._fed is not None})

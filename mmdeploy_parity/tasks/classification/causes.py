@@ -22,8 +22,6 @@ from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.tasks.codebases import causes as shared
 from mmdeploy_parity.tasks.codebases.steps import Normalisation, Renormalise, SdkCenterCrop, SdkResize
 
-HEAD_CRASH = "The SDK crashes on the name of this classifier's head. Run with --fix, which edits pipeline.json."
-
 _SDK_HEADS = ('LinearClsHead', 'ConformerHead', 'MultiLabelLinearClsHead')
 
 
@@ -39,6 +37,7 @@ class PreprocessorDiffers(CodebaseCause):
     advice = 'Give data_preprocessor and model.data_preprocessor the same mean, std and to_rgb.'
     hosts = ('wrapper',)
     step = 'preprocessing'
+    warning = "mmdeploy's wrapper uses the top-level data_preprocessor, which differs from the model's"
 
     def locate(self, export: ExportedModel) -> str | None:
         step = self._step(export)
@@ -47,10 +46,7 @@ class PreprocessorDiffers(CodebaseCause):
     def imitations(self, export: ExportedModel) -> list[Imitation]:
         return [self._step(export).imitation(self.id)]
 
-    def foretell(self, export: ExportedModel) -> str:
-        return "mmdeploy's wrapper uses the top-level data_preprocessor, which differs from the model's"
-
-    def remedy(self, export: ExportedModel) -> Repair:
+    def repair(self, export: ExportedModel) -> Repair:
         return Repair(model_cfg={shared.PREPROCESSOR: export.deployment.model_cfg.model.data_preprocessor})
 
     def _step(self, export: ExportedModel) -> Renormalise:
@@ -103,7 +99,7 @@ class SdkResizeEdge(MendedInPipeline):
             editing(self.id, ('ResizeEdge',), lambda step: SdkResize.like(step, (step['scale'], -1), keep_ratio=again))
         ]
 
-    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+    def repair(self, export: ExportedModel) -> Repair | NoRepair:
         is_short = export.step('ResizeEdge').get('edge', 'short') == 'short'
         return Repair() if is_short else NoRepair('The SDK can resize only by the shorter edge.')
 
@@ -127,7 +123,7 @@ class SdkCropRounding(SdkOnlyCause):
     def imitations(self, export: ExportedModel) -> list[Imitation]:
         return [editing(self.id, ('CenterCrop',), lambda step: SdkCenterCrop(_crop_size(step)))]
 
-    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+    def repair(self, export: ExportedModel) -> Repair | NoRepair:
         last = export.codebase.wrapper_steps()[-2]
         if step_name(last) != 'CenterCrop' or last.get('auto_pad'):
             return NoRepair('The graph can crop only where a plain CenterCrop is the last step.')
@@ -146,9 +142,13 @@ def _crop_size(step: dict[str, Any]) -> tuple[int, int]:
     return first, second
 
 
+def sdk_lacks_head(pipeline: dict[str, Any]) -> bool:
+    return pipeline['pipeline']['tasks'][-1]['component'] not in _SDK_HEADS
+
+
 def sdk_crash_warning(export: ExportedModel) -> str | None:
-    if export.pipeline['pipeline']['tasks'][-1]['component'] not in _SDK_HEADS:
-        return HEAD_CRASH
+    if sdk_lacks_head(export.pipeline):
+        return "The SDK crashes on the name of this classifier's head. Run with --fix, which edits pipeline.json."
     if export.sdk_step('EfficientNetCenterCrop'):
         return 'The SDK has no EfficientNetCenterCrop. Test with ResizeEdge and CenterCrop, or do without the SDK.'
     return None
@@ -156,9 +156,9 @@ def sdk_crash_warning(export: ExportedModel) -> str | None:
 
 def mend_head(export: ExportedModel) -> list[str]:
     """The graph gives final scores, so any head's outputs can be read as a linear one's."""
-    last = export.pipeline['pipeline']['tasks'][-1]
-    if last['component'] in _SDK_HEADS:
+    if not sdk_lacks_head(export.pipeline):
         return []
+    last = export.pipeline['pipeline']['tasks'][-1]
     unknown, last['component'] = last['component'], _SDK_HEADS[0]
     return [f'{_SDK_HEADS[0]} reads the scores, since the SDK has no {unknown}.']
 

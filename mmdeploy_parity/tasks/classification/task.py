@@ -9,10 +9,16 @@ import numpy as np
 
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.explain.causes.application import AppSoftmax
-from mmdeploy_parity.explain.causes.codebase import ExportedModel, Suspect, editing
+from mmdeploy_parity.explain.causes.codebase import ExportedModel, editing
+from mmdeploy_parity.explain.causes.imitated import Suspect
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.programs.explain.faults import POST_PROCESSING, PREPROCESSING
-from mmdeploy_parity.tasks.classification.causes import CLASSIFICATION_CAUSES, mend_head, sdk_crash_warning
+from mmdeploy_parity.tasks.classification.causes import (
+    CLASSIFICATION_CAUSES,
+    mend_head,
+    sdk_crash_warning,
+    sdk_lacks_head,
+)
 from mmdeploy_parity.tasks.classification.codebase import Classification
 from mmdeploy_parity.tasks.codebases.causes import RESIZES
 from mmdeploy_parity.tasks.codebases.program_faults import (
@@ -64,6 +70,9 @@ class ClassificationTask(CodebaseTask):
 
     def sdk_crash_warning(self, pipeline: dict[str, Any]) -> str | None:
         return sdk_crash_warning(self.hosted_by('sdk', pipeline).export)
+
+    def mends_sdk_crash(self, pipeline: dict[str, Any]) -> bool:
+        return sdk_lacks_head(pipeline)
 
     def mend_pipeline(self, pipeline: dict[str, Any]) -> list[str]:
         return [*super().mend_pipeline(pipeline), *mend_head(self.hosted_by('sdk', pipeline).export)]

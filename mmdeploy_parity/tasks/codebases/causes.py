@@ -24,7 +24,6 @@ from mmdeploy_parity.explain.causes.codebase import (
 )
 from mmdeploy_parity.graph.names import module_path
 from mmdeploy_parity.models.onnx import load_graph
-from mmdeploy_parity.models.preprocessing import has_two_pipelines, reference_steps
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.tasks.codebases.steps import Normalisation, Renormalise, SdkResize
@@ -34,27 +33,9 @@ PIPELINE, PREPROCESSOR = 'test_pipeline', 'data_preprocessor'
 RESIZES = ('Resize', 'ResizeEdge')
 
 
-class PipelineDiffers(CodebaseCause):
-    id = preprocessing.PipelineDiffers.id
-    summary = preprocessing.PipelineDiffers.summary
-    description = (
-        "mmdeploy preprocesses with the config's top-level test_pipeline, while the codebase tests with the pipeline "
-        'of test_dataloader. The two differ in this config.'
-    )
-    advice = preprocessing.PipelineDiffers.advice
-    step = 'preprocessing'
-
-    def locate(self, export: ExportedModel) -> str | None:
-        return PIPELINE if has_two_pipelines(export.deployment) else None
-
+class PipelineDiffers(preprocessing.AnyPipelineDiffers, CodebaseCause):
     def imitations(self, export: ExportedModel) -> list[Imitation]:
         return [Imitation(self.id, edit_steps=lambda _: export.codebase.wrapper_steps())]
-
-    def foretell(self, export: ExportedModel) -> str:
-        return "the export uses test_pipeline, which differs from the test dataloader's pipeline"
-
-    def remedy(self, export: ExportedModel) -> Repair:
-        return Repair(model_cfg={PIPELINE: reference_steps(export.deployment)})
 
 
 @CAUSES.register_module('adaptive_pool_approximated')
@@ -78,11 +59,11 @@ class AdaptivePoolApproximated(CodebaseCause):
             for kernels in ([traced, {}] if traced else [{}])
         ]
 
-    def foretell(self, export: ExportedModel) -> str | None:
+    def config_warning(self, export: ExportedModel) -> str | None:
         varies = is_dynamic_shape(export.deployment.deploy_cfg) and not export.deployment.input_shape
         return "the kernels of adaptive pooling are frozen at the export image's size" if varies else None
 
-    def remedy(self, export: ExportedModel) -> Repair:
+    def repair(self, export: ExportedModel) -> Repair:
         price = 'Each adaptive pooling is two matrix products.'
         return restoring(export, price, {'codebase_config.restore.pooling': True})
 
@@ -143,12 +124,7 @@ class SdkNormalize(MendedInPipeline):
         return Renormalise(own, Normalisation.of_settings({'to_rgb': True, **export.sdk_step('Normalize')}))
 
 
-class SdkResizeBackend(SdkOnlyCause):
-    id = programs.SdkResizeBackend.id
-    summary = programs.SdkResizeBackend.summary
-    description = programs.SdkResizeBackend.description
-    advice = programs.SdkResizeBackend.advice
-
+class SdkResizeBackend(SdkOnlyCause, programs.SdkResizeBackend):
     def locate(self, export: ExportedModel) -> str | None:
         return PIPELINE if export.step(*RESIZES).get('backend') == 'pillow' else None
 
@@ -156,12 +132,7 @@ class SdkResizeBackend(SdkOnlyCause):
         return [editing(self.id, RESIZES, lambda step: dict(step, backend='cv2'))]
 
 
-class SdkResizeRounding(SdkOnlyCause):
-    id = programs.SdkResizeRounding.id
-    summary = programs.SdkResizeRounding.summary
-    description = programs.SdkResizeRounding.description
-    advice = programs.SdkResizeRounding.advice
-
+class SdkResizeRounding(SdkOnlyCause, programs.SdkResizeRounding):
     def locate(self, export: ExportedModel) -> str | None:
         resize = export.step('Resize')
         return PIPELINE if resize.get('keep_ratio') and resize.get('scale') else None

@@ -18,6 +18,7 @@ from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.progress import Progress
 from mmdeploy_parity.explain.status import Contrast
 from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.host import input_arrays
 from mmdeploy_parity.models.onnx import OnnxEngine, graph_inputs, load_graph
 from mmdeploy_parity.models.rewritten import Rewriter, RewrittenModel, export_with
 from mmdeploy_parity.models.wrapped import WrappedModel
@@ -72,7 +73,7 @@ class ExportedFile:
 
     def changing_rewriters(self, samples: Samples) -> list[str]:
         """Name the rewriters from outside mmdeploy without which the result changes."""
-        called = self._model.called_rewriters(*self._wrapped.prepare(samples[0]))
+        called = self._model.called_rewriters(*self._prepare(samples[0]))
         changing = []
         for rewriter in self._progress.timed([one for one in called if not one.is_stock]):
             try:
@@ -89,8 +90,12 @@ class ExportedFile:
     def _judge(self, ours: Mapping[str, Arrays], theirs: Mapping[str, Arrays]) -> Judgement:
         return self._evidence.comparator.judge_experiment(list(ours), ours, theirs)
 
+    def _prepare(self, sample: ImageSample) -> tuple[Arrays, Any]:
+        data = self._wrapped.preprocess(sample)
+        return input_arrays(data['inputs']), data['data_samples']
+
     def _call(self, sample: ImageSample) -> tuple[Any, Arrays]:
-        inputs, data_samples = self._wrapped.prepare(sample)
+        inputs, data_samples = self._prepare(sample)
         return partial(self._model.forward, data_samples=copy.deepcopy(data_samples)), inputs
 
     def _run_rewritten(self, samples: Samples) -> None:

@@ -9,11 +9,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from mmdeploy_parity.check.interfaces import Evidence
-from mmdeploy_parity.explain.causes.codebase import ExportedModel, Suspect
+from mmdeploy_parity.explain.causes.codebase import ExportedModel
+from mmdeploy_parity.explain.causes.imitated import Suspect
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.imitating import Hypothesis, Trials, hypotheses, with_faults
 from mmdeploy_parity.models.engine import Arrays
-from mmdeploy_parity.models.wrapped import ReferenceModel, WrappedModel
+from mmdeploy_parity.models.reference import ReferenceModel
+from mmdeploy_parity.models.wrapped import WrappedModel
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import LadderStep
 from mmdeploy_parity.samples.images import ImageSample

@@ -36,18 +36,26 @@ def own_metrics(
             labelled = truth.new()
             export.codebase.write(predictions[name][sample.name], labelled, export.model)
             evaluator.process([labelled])
+    figures = _figures(evaluators, len(samples)) if samples else {}
+    return [_metric(figure, values, len(samples)) for figure, values in figures.items()]
+
+
+def _figures(evaluators: Mapping[str, Any], count: int) -> dict[str, dict[str, float]]:
     figures: dict[str, dict[str, float]] = {}
-    for name, evaluator in evaluators.items() if samples else ():
-        for figure, value in evaluator.evaluate(len(samples)).items():
+    for name, evaluator in evaluators.items():
+        for figure, value in evaluator.evaluate(count).items():
             # COCO gives -1 for a size of object that the set lacks.
             if not hasattr(value, '__len__') and math.isfinite(value) and value != -1:
                 figures.setdefault(figure, {})[name] = float(value)
-    metrics = [OwnMetric(name=figure, samples=len(samples), values=values) for figure, values in figures.items()]
-    for metric in metrics:
-        before, after = metric.values.get(ACCEPTING, metric.values.get('PyTorch')), list(metric.values.values())[-1]
-        if before and metric.name.rpartition('/')[2] in _HEADLINES:
-            metric.lost = 1 - after / before
-    return metrics
+    return figures
+
+
+def _metric(figure: str, values: dict[str, float], count: int) -> OwnMetric:
+    metric = OwnMetric(name=figure, samples=count, values=values)
+    before, after = values.get(ACCEPTING, values.get('PyTorch')), list(values.values())[-1]
+    if before and figure.rpartition('/')[2] in _HEADLINES:
+        metric.lost = 1 - after / before
+    return metric
 
 
 def _evaluator(labels: Labels, indices: Sequence[int]) -> Any:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from mmdeploy_parity.explain.causes.catalogue import find_cause
-from mmdeploy_parity.explain.causes.codebase import ExportedModel, Suspect, editing
+from mmdeploy_parity.explain.causes.codebase import ExportedModel, editing
 from mmdeploy_parity.explain.causes.detector import intercept
+from mmdeploy_parity.explain.causes.imitated import Suspect
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.programs.explain.faults import POST_PROCESSING, PREPROCESSING
 from mmdeploy_parity.tasks.codebases.causes import RESIZES

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from mmdeploy_parity.models.reference import Imitation
-
-_SWAP_FLAGS = ('_channel_conversion', 'channel_conversion', 'to_rgb')
+from mmdeploy_parity.tasks.deployed import SWAP_FLAGS
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Normalisation:
     @classmethod
     def of_preprocessor(cls, preprocessor: Any) -> Normalisation:
         mean, std = (getattr(preprocessor, name, None) for name in ('mean', 'std'))
-        swaps = any(getattr(preprocessor, name, False) for name in _SWAP_FLAGS)
+        swaps = any(getattr(preprocessor, name, False) for name in SWAP_FLAGS)
         return cls.of(swaps, None if mean is None else mean.cpu().numpy(), None if std is None else std.cpu().numpy())
 
     @classmethod

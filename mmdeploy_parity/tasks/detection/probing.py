@@ -10,7 +10,7 @@ from mmdeploy_parity.check.interfaces import Evidence, FailedProbe, Probing
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.case import DetectorCase
-from mmdeploy_parity.explain.causes.graph import BatchCrosstalk, CheckpointMismatch
+from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
 from mmdeploy_parity.explain.probes import have_one_shape, probe_batch, probe_sizes
 from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.results.explanation import Probe
@@ -94,14 +94,13 @@ class Prober:
     def _probe_batch(self) -> bool:
         if not self._can_probe:
             return False
-        probe, finding = probe_batch(self._case, self._converted)
+        probe, finding, crashes = probe_batch(self._case, self._converted)
         self._probing.probes.append(probe)
         if finding is None:
             return probe.verdict != 'inconclusive'
         self._probing.findings.append(finding)
         if finding.status == 'accepted':
             return True
-        crashes = finding.description == BatchCrosstalk.description_of_crash
         if self._agrees:
             lead = f'Single images agree, but a batch of two {"crashes" if crashes else "does not"}.'
         else:

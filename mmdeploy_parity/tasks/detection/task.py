@@ -24,37 +24,32 @@ from mmdeploy_parity.explain.causes.registered import applicable_causes
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.file_shape import declared_shape
 from mmdeploy_parity.explain.progress import Progress
-from mmdeploy_parity.files import file_digest
-from mmdeploy_parity.models.engine import Arrays, Engine
 from mmdeploy_parity.models.host import DeployedDetector, require_host_head
-from mmdeploy_parity.models.preprocessing import Pipelines, deployed_steps, reference_steps, shape_follows_the_image
-from mmdeploy_parity.models.reference import Imitation, ReferenceDetector
+from mmdeploy_parity.models.preprocessing import deployed_steps, reference_steps, shape_follows_the_image
+from mmdeploy_parity.models.reference import ReferenceDetector
 from mmdeploy_parity.results.accuracy import Accuracy
-from mmdeploy_parity.results.explanation import Finding
-from mmdeploy_parity.samples.images import ImageSample, UnreadableImageError, write_image
+from mmdeploy_parity.samples.images import ImageSample, write_image
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.store.cache import Receipt
-from mmdeploy_parity.store.samples import StoredSample
-from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
-from mmdeploy_parity.tasks.detection.cache_keys import CacheKeys
+from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.detection.causes import explain_detector, settle_proposal_ties
-from mmdeploy_parity.tasks.detection.fingerprint import digest_of
 from mmdeploy_parity.tasks.detection.probing import Prober
+from mmdeploy_parity.tasks.fingerprint import digest_of
+from mmdeploy_parity.tasks.wrapper import WrapperTask
 
 if TYPE_CHECKING:
     from mmdeploy_parity.tasks.detection.accuracy import Scorer
 
 
-class DetectionTask(DeployedTask[Detections]):
-    has_own_pipeline = True
-    has_ladder = True
-
+class DetectionTask(WrapperTask[Detections]):
     def __init__(self, subject: Subject):
         super().__init__(subject)
         self.has_labels = subject.annotations is not None
-        self._export = ExportedDetector(subject.deployment, subject.model.module, subject.original)
-        self._pipelines = Pipelines()
-        self._digests: dict[Path, str] = {}
+        self.export = ExportedDetector(subject.deployment, subject.model.module, subject.original)
+
+    @cached_property
+    def causes(self) -> Sequence[DetectorCause]:  # type: ignore[override]
+        return applicable_causes(self.export)
 
     def prepare(self) -> None:
         subject = self.subject
@@ -64,13 +59,10 @@ class DetectionTask(DeployedTask[Detections]):
             require_host_head(subject.deployment)
         if self._scorer and self._scorer.evaluator.notice:
             subject.run.notice(self._scorer.evaluator.notice)
-        for cause in applicable_causes(self._export):
-            warning = None if cause.id in subject.settings.accept else cause.foretell(self._export)
-            if warning:
-                subject.run.notice(f'{cause.id}: {warning}.')
-        if crash := expected_crash(self._export):
+        self._warn_of_ignored_settings()
+        if crash := expected_crash(self.export):
             subject.run.notice(crash.message)
-        if subject.export_image and (mended := mended_crash(self._export)):
+        if subject.export_image and (mended := mended_crash(self.export)):
             subject.run.notice(mended)
         if self._refuses_other_proportions:
             subject.run.notice(
@@ -89,10 +81,6 @@ class DetectionTask(DeployedTask[Detections]):
             log_error(error)
             return False
 
-    @cached_property
-    def output_names(self) -> Sequence[str] | None:  # type: ignore[override]
-        return self._deployed.host.onnx_output_names
-
     def comparator(
         self, model: ConvertedModel, tolerance: Tolerance | None, score_threshold: float | None = None
     ) -> DetectionComparator:
@@ -100,46 +88,11 @@ class DetectionTask(DeployedTask[Detections]):
         tolerance = Tolerance.for_precision(model.rounding, tolerance)
         return DetectionComparator(Criteria(tolerance, threshold, self._reference.selection_rules))
 
-    def reference(self) -> Runner[Detections]:
-        return self._reference_with([cause.imitate(self._export) for cause in self._accepted])
-
-    def plain_reference(self) -> Runner[Detections]:
-        return self._reference_with([])
-
-    def imitated(self) -> list[Finding]:
-        return [cause.finding('accepted', str(cause.locate(self._export))) for cause in self._accepted]
-
-    def feed(self, sample: ImageSample) -> Arrays:
-        return [self._deployed.feed(sample)]
-
-    def raw_feed(self, sample: ImageSample) -> Arrays:
-        return [self._unnormalised.feed(sample)]
-
-    def decode(self, sample: ImageSample, outputs: Arrays) -> Detections:
-        return self._deployed.run(sample, lambda _: list(outputs))
-
-    def predict(self, sample: ImageSample, engine: Engine) -> Detections:
-        return self._deployed.run(sample, engine)
-
     def sample_as_traced(self, runner: Runner[Detections]) -> ImageSample | None:
         shape = declared_shape(runner.engine) if self._refuses_other_proportions else None
         if self.export_sample or shape is None:
             return self.export_sample
         return write_image(Path(self._scratch.name, 'as_traced.png'), np.zeros((*shape, 3), np.uint8))
-
-    def identify(self, sample: ImageSample) -> StoredSample:
-        if sample.path not in self._digests:
-            try:
-                self._digests[sample.path] = file_digest(sample.path)
-            except OSError as error:
-                raise UnreadableImageError(sample.path, error.strerror or 'not readable') from None
-        return StoredSample(str(sample.path), self._digests[sample.path])
-
-    def sample_key(self, sample: ImageSample) -> str:
-        return self._keys.sample(sample.path, self.identify(sample).sha256)
-
-    def cache_key(self, model: ConvertedModel) -> str | None:
-        return self._keys.converted(model)
 
     def settle_ties(self, evidence: Evidence[Detections]) -> tuple[Mapping[str, Detections], list[str]]:
         if evidence.converted.model.rounding != 'fp32':
@@ -153,11 +106,11 @@ class DetectionTask(DeployedTask[Detections]):
     def receipt(self, evidence: Evidence[Detections], check: str) -> Receipt:
         """Return the receipt of a further check. Only an export has one: no key covers another backend's drivers."""
         model = evidence.converted.model
-        keys = self.reference().cache_key, self.cache_key(model) if model.is_onnx_export else None
+        keys = self.reference().cache_key, self.cache_keys.of_model(model) if model.is_onnx_export else None
         if not all(keys):
             return Receipt(None)
         images = [*filter(None, [self.subject.export_image]), *evidence.samples]
-        contents = [(image.name, self.sample_key(image)) for image in images]
+        contents = [(image.name, self.cache_keys.of_sample(image)) for image in images]
         return Receipt(digest_of(check, keys, contents, repr(evidence.comparator.criteria)))
 
     def accuracy(
@@ -170,10 +123,9 @@ class DetectionTask(DeployedTask[Detections]):
 
     def not_checked(self, evidence: Evidence[Detections]) -> list[str]:
         scores = f'Scores below {evidence.comparator.criteria.score_threshold:g}'
-        wrapper = ["Your own program's pre- and post-processing: mmdeploy's Python wrapper did both."]
         return [
             *self._outside_the_comparison(),
-            *([] if evidence.converted.model.processes_images else wrapper),
+            *super().not_checked(evidence),
             f'{scores}, except in mAP.' if self.has_labels else f'{scores}, and mAP, which needs annotations.',
         ]
 
@@ -187,17 +139,16 @@ class DetectionTask(DeployedTask[Detections]):
         if test_cfg.get('panoptic_on') and test_cfg.get('instance_on'):
             yield 'Instances: only the panoptic map was compared.'
 
-    def _reference_with(self, imitations: Sequence[Imitation]) -> Runner[Detections]:
-        key = self._keys.reference(imitations)
-        return Runner(lambda sample: self._reference.run(sample, imitations), cache_key=key, is_reference=True)
+    def _open_wrapper(self, *, normalises: bool) -> DeployedDetector:
+        return DeployedDetector(self.subject.deployment, self._pipelines, normalises=normalises)
 
     def _case(self, evidence: Evidence[Detections], progress: Progress) -> DetectorCase:
         model = evidence.converted.model
         return DetectorCase(
-            export=self._export,
+            export=self.export,
             reference=self._reference,
-            accepted=self._accepted,
-            detector=self._deployed,
+            accepted=[cause for cause in self.causes if cause.id in self.subject.settings.accept],
+            detector=self._wrapper,
             engine=evidence.converted.runner.engine,
             onnx_file=model.onnx_file if model.is_onnx_export else None,
             criteria=evidence.comparator.criteria,
@@ -215,24 +166,8 @@ class DetectionTask(DeployedTask[Detections]):
         return scratch
 
     @cached_property
-    def _accepted(self) -> list[DetectorCause]:
-        return [cause for cause in applicable_causes(self._export) if cause.id in self.subject.settings.accept]
-
-    @cached_property
-    def _reference(self) -> ReferenceDetector:
+    def _reference(self) -> ReferenceDetector:  # type: ignore[override]
         return ReferenceDetector(self.subject.model.module, reference_steps(self.subject.original), self._pipelines)
-
-    @cached_property
-    def _deployed(self) -> DeployedDetector:
-        return DeployedDetector(self.subject.deployment, self._pipelines)
-
-    @cached_property
-    def _unnormalised(self) -> DeployedDetector:
-        return DeployedDetector(self.subject.deployment, self._pipelines, normalises=False)
-
-    @cached_property
-    def _keys(self) -> CacheKeys:
-        return CacheKeys(self.subject, self._reference)
 
     @cached_property
     def _scorer(self) -> Scorer | None:

@@ -58,6 +58,7 @@ class FlipTestDropped(CodebaseCause):
     description = 'mmpose averages the results of an image and of its mirror image (flip_test). The export does not.'
     source = 'mmdeploy/codebase/mmpose/deploy/pose_detection.py'
     advice = 'Run with --fix, which mirrors inside the graph at twice the work, or accept it.'
+    warning = 'the export ignores flip_test=True'
 
     def locate(self, export: ExportedModel) -> str | None:
         return 'test_cfg' if export.model.test_cfg.get('flip_test') and not export.restores('flip_indices') else None
@@ -65,10 +66,7 @@ class FlipTestDropped(CodebaseCause):
     def imitations(self, export: ExportedModel) -> list[Imitation]:
         return [_without_setting(self.id, 'flip_test')]
 
-    def foretell(self, export: ExportedModel) -> str:
-        return 'the export ignores flip_test=True'
-
-    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+    def repair(self, export: ExportedModel) -> Repair | NoRepair:
         meta = export.model.metainfo or cast(Pose, export.codebase).dataset_meta
         return _restoring_outputs(export, 'The network runs twice.', 'flip_indices', meta['flip_indices'])
 
@@ -80,6 +78,7 @@ class KeypointIndicesDropped(CodebaseCause):
     description = "mmpose returns the keypoints that output_keypoint_indices lists. The export gives all of the head's."
     source = 'mmdeploy/codebase/mmpose/models/pose_estimators/base.py'
     advice = 'Run with --fix, which selects them inside the graph.'
+    warning = 'the export ignores output_keypoint_indices'
 
     def locate(self, export: ExportedModel) -> str | None:
         selects = export.model.test_cfg.get('output_keypoint_indices') is not None
@@ -88,10 +87,7 @@ class KeypointIndicesDropped(CodebaseCause):
     def imitations(self, export: ExportedModel) -> list[Imitation]:
         return [_without_setting(self.id, 'output_keypoint_indices')]
 
-    def foretell(self, export: ExportedModel) -> str:
-        return 'the export ignores output_keypoint_indices'
-
-    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+    def repair(self, export: ExportedModel) -> Repair | NoRepair:
         return _restoring_outputs(export, '', 'keypoint_indices', export.model.test_cfg['output_keypoint_indices'])
 
 
@@ -177,7 +173,7 @@ class SdkDarkDropped(MendedInPipeline):
         flag = str(_uses_dark(export))
         return [Imitation(self.id, patch=lambda model: replaced(model.head.decoder, flag, False))]
 
-    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+    def repair(self, export: ExportedModel) -> Repair | NoRepair:
         return Repair() if _uses_dark(export) == 'unbiased' else NoRepair('The SDK has no DARK for SimCC.')
 
     def mend(self, export: ExportedModel) -> str | None:

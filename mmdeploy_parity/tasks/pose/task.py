@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmdeploy_parity.check.interfaces import Evidence
-from mmdeploy_parity.explain.causes.codebase import ExportedModel, Suspect, editing
+from mmdeploy_parity.explain.causes.codebase import ExportedModel, editing
+from mmdeploy_parity.explain.causes.imitated import Suspect
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.programs.explain.faults import POST_PROCESSING, PREPROCESSING

@@ -25,8 +25,6 @@ from mmdeploy_parity.repair.codebases import RESIZES_SCORES
 from mmdeploy_parity.tasks.codebases import causes as shared
 from mmdeploy_parity.upstream.patching import replaced
 
-# The wrapper that `mmdeploy_parity.repair.codebases.segmentation` registers.
-
 _WRAPPER = 'mmdeploy/codebase/mmseg/deploy/segmentation_model.py'
 _POST_PROCESSING = 'postprocess_result'
 
@@ -38,7 +36,7 @@ class _FixedShape(CodebaseCause):
     def imitations(self, export: ExportedModel) -> list[Imitation]:
         return [Imitation(self.id, edit_steps=export.codebase.fit_steps)]
 
-    def remedy(self, export: ExportedModel) -> Repair | NoRepair:
+    def repair(self, export: ExportedModel) -> Repair | NoRepair:
         if export.deployment.backend != 'onnxruntime':
             return NoRepair(f'Only dynamic axes would mend it. On {export.deployment.backend}, test at input_shape.')
         return Repair(any_size(export, outputs_too=True), price="The file's height and width are no longer fixed.")
@@ -51,34 +49,17 @@ class _FixedShape(CodebaseCause):
         return None
 
 
-class KeepRatioDropped(_FixedShape):
-    id = preprocessing.KeepRatioDropped.id
-    summary = preprocessing.KeepRatioDropped.summary
-    description = preprocessing.KeepRatioDropped.description
+class KeepRatioDropped(preprocessing.AnyKeepRatioDropped, _FixedShape):
     advice = 'Export with dynamic axes, as --fix does for ONNX Runtime.'
 
     def locate(self, export: ExportedModel) -> str | None:
         return shared.PIPELINE if (self._changed_resize(export) or {}).get('keep_ratio') else None
 
-    def foretell(self, export: ExportedModel) -> str:
-        return 'input_shape makes the export ignore keep_ratio=True, so images will be stretched'
 
-
-class InputSizeChanged(_FixedShape):
-    id = preprocessing.InputSizeChanged.id
-    summary = preprocessing.InputSizeChanged.summary
-    description = preprocessing.InputSizeChanged.description
-    advice = preprocessing.InputSizeChanged.advice
-
+class InputSizeChanged(preprocessing.AnyInputSizeChanged, _FixedShape):
     def locate(self, export: ExportedModel) -> str | None:
         resize = self._changed_resize(export)
         return shared.PIPELINE if resize and not resize.get('keep_ratio') else None
-
-    def foretell(self, export: ExportedModel) -> str:
-        return "input_shape differs from the size of the model's test pipeline"
-
-    def remedy(self, export: ExportedModel) -> NoRepair:
-        return NoRepair("Only another input_shape would mend it, and that changes the model's input.")
 
 
 @CAUSES.register_module('slide_mode_dropped')
@@ -88,6 +69,7 @@ class SlideModeDropped(CodebaseCause):
     description = "mmseg averages the scores of sliding windows (mode='slide'). The export sees the whole image."
     source = 'mmdeploy/codebase/mmseg/models/segmentors/'
     advice = 'Run with --fix, which slides the windows inside the graph.'
+    warning = "the export ignores mode='slide', and runs on the whole image"
 
     def locate(self, export: ExportedModel) -> str | None:
         slides = (export.model.test_cfg or {}).get('mode') == 'slide'
@@ -97,10 +79,7 @@ class SlideModeDropped(CodebaseCause):
         whole = ConfigDict(export.model.test_cfg, mode='whole')
         return [Imitation(self.id, patch=lambda model: replaced(model, 'test_cfg', whole), changes_features=True)]
 
-    def foretell(self, export: ExportedModel) -> str:
-        return "the export ignores mode='slide', and runs on the whole image"
-
-    def remedy(self, export: ExportedModel) -> Repair:
+    def repair(self, export: ExportedModel) -> Repair:
         price = 'The network runs on all windows as one batch, so it computes their overlap again.'
         return restoring(export, price, {'codebase_config.restore.slide': True})
 
@@ -147,7 +126,7 @@ class ArgmaxBeforeResize(CodebaseCause):
             for resize in resizes[export.host]
         ]
 
-    def remedy(self, export: ExportedModel) -> Repair:
+    def repair(self, export: ExportedModel) -> Repair:
         return _resizing_scores(export)
 
 
@@ -189,6 +168,7 @@ class PaddingNotCropped(CodebaseCause):
     advice = 'Run with --fix. In your own program, crop the padding before you resize.'
     hosts = ('wrapper', 'application')
     step = 'host post-processing'
+    warning = "mmdeploy's wrapper does not crop the padding of the data preprocessor's test_cfg, so maps are squeezed"
 
     def locate(self, export: ExportedModel) -> str | None:
         may_skip_it = export.host == 'application' or _has_stock_wrapper(export)
@@ -204,10 +184,7 @@ class PaddingNotCropped(CodebaseCause):
 
         return [Imitation(self.id, patch=lambda model: intercept(model, _POST_PROCESSING, post_process))]
 
-    def foretell(self, export: ExportedModel) -> str:
-        return "mmdeploy's wrapper does not crop the padding of the data preprocessor's test_cfg, so maps are squeezed"
-
-    def remedy(self, export: ExportedModel) -> Repair:
+    def repair(self, export: ExportedModel) -> Repair:
         return _resizing_scores(export)
 
 
@@ -224,7 +201,7 @@ class SdkPaddingDropped(SdkOnlyCause):
     def imitations(self, export: ExportedModel) -> list[Imitation]:
         return [Imitation(self.id, patch=lambda model: replaced(model.data_preprocessor, 'test_cfg', None))]
 
-    def remedy(self, export: ExportedModel) -> Repair:
+    def repair(self, export: ExportedModel) -> Repair:
         return restoring(export, 'The graph pads and crops.', {'codebase_config.restore.padding': True})
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from mmengine.structures import PixelData
 
-from mmdeploy_parity.explain.causes.codebase import ExportedModel, Suspect, editing
+from mmdeploy_parity.explain.causes.codebase import ExportedModel, editing
+from mmdeploy_parity.explain.causes.imitated import Suspect
 from mmdeploy_parity.programs.explain.faults import POST_PROCESSING, PREPROCESSING
 from mmdeploy_parity.tasks.codebases.program_faults import (
     changing,

@@ -74,11 +74,8 @@ def code_digest(modules: Iterable[str]) -> str:
 
     The user's own code is what has been imported from outside the installed packages, and all that it may import later.
     """
-    own = {name for name, module in list(sys.modules.items()) if '.' not in name and _is_own(module)}
-    # Only under the hooks is the main script the user's, and able to change the model.
-    own -= {'__mp_main__'} if 'mmdeploy_parity.hooks' in sys.modules else {'__main__', '__mp_main__'}
     named = {name.partition('.')[0] for name in modules} - {'torch', 'builtins', 'abc', 'typing'}
-    waiting, digests = [*_FRAMEWORKS, *named, *own], {}
+    waiting, digests = [*_FRAMEWORKS, *named, *_own_packages()], {}
     while waiting:
         package = waiting.pop()
         if package in digests:
@@ -93,6 +90,12 @@ def code_digest(modules: Iterable[str]) -> str:
             if package not in _FRAMEWORKS and file.endswith('.py') and not _is_installed(file):
                 waiting += (name for name in _imports(content) if not all(map(_is_installed, _locations(name))))
     return digest_of(sorted((package, digest.hexdigest()) for package, digest in digests.items()))
+
+
+def _own_packages() -> set[str]:
+    own = {name for name, module in list(sys.modules.items()) if '.' not in name and _is_own(module)}
+    # Only under the hooks is the main script the user's, and able to change the model.
+    return own - ({'__mp_main__'} if 'mmdeploy_parity.hooks' in sys.modules else {'__main__', '__mp_main__'})
 
 
 def _is_own(module: object) -> bool:
