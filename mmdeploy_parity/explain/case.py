@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from mmdeploy_parity.compare.comparator import Criteria, Judgement
-from mmdeploy_parity.compare.detections import summarise
+from mmdeploy_parity.compare.detections import DetectionComparator, summarise
 from mmdeploy_parity.compare.matching import ImageComparison, compare_image
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import MalformedOutputError, RunnerError
@@ -24,7 +24,19 @@ from mmdeploy_parity.models.reference import Imitation, ReferenceDetector
 from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.samples.images import ImageSample
 
-Outputs = Mapping[ImageSample, Detections]
+# Detections by sample name.
+Outputs = Mapping[str, Detections]
+
+
+class EveryBox(DetectionComparator):
+    """Judges experiments in PyTorch, which close a gap only if every box agrees."""
+
+    def judge_experiment(self, names: Sequence[str], reference: Outputs, converted: Outputs) -> Judgement:
+        comparisons = (compare_image(reference[name], converted[name], self.criteria) for name in names)
+        return _judged_exactly(summarise(comparisons, self.criteria))
+
+    def nothing(self) -> Detections:
+        return Detections(finite=False)
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,10 @@ class DetectorCase:
     def accepted_imitations(self) -> list[Imitation]:
         return [cause.imitate(self.export) for cause in self.accepted]
 
+    @property
+    def comparator(self) -> EveryBox:
+        return EveryBox(self.criteria)
+
     def run_converted(self, inputs: Arrays) -> list[np.ndarray]:
         if self.engine is None:
             raise RunnerError('This runtime runs only whole images.')
@@ -66,7 +82,14 @@ class DetectorCase:
 
     def gap(self, ours: Outputs, theirs: Outputs, samples: Iterable[ImageSample] | None = None) -> DetectionSummary:
         """Summarise the difference on ``samples``, which by default are those of ``ours``."""
-        return summarise((self.compare(ours[sample], theirs[sample]) for sample in samples or ours), self.criteria)
+        names = ours if samples is None else [sample.name for sample in samples]
+        return summarise((self.compare(ours[name], theirs[name]) for name in names), self.criteria)
+
+    def run_reference(self, samples: Iterable[ImageSample], imitations: Sequence[Imitation]) -> Outputs:
+        return {sample.name: self.reference.run(sample, imitations) for sample in samples}
+
+    def run_deployed(self, samples: Iterable[ImageSample], engine: Engine) -> Outputs:
+        return {sample.name: self.detector.run(sample, engine) for sample in samples}
 
     def decode(self, sample: ImageSample, outputs: Sequence[np.ndarray]) -> Detections:
         """Post-process raw outputs on the host. Outputs that it cannot read give no detections."""

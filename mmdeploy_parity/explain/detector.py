@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from mmdeploy_parity.compare.detections import DetectionComparator, judge
-from mmdeploy_parity.compare.loss import SAMPLES_FOR_A_LOSS, measure_loss
+from mmdeploy_parity.compare.detections import judge
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain import file_faults
 from mmdeploy_parity.explain.case import DetectorCase, Outputs, contrast_of, differs
@@ -14,20 +13,18 @@ from mmdeploy_parity.explain.causes.general import OutputOrder
 from mmdeploy_parity.explain.causes.graph import TracedShapeConstant
 from mmdeploy_parity.explain.causes.proposals import SigmoidTail
 from mmdeploy_parity.explain.causes.registered import applicable_causes
-from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
-from mmdeploy_parity.explain.explanation import Explanation
+from mmdeploy_parity.explain.detector_ladder import DetectorLadder
+from mmdeploy_parity.explain.experiments import FeatureCache, detector_trials
+from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.file_faults import Graft
-from mmdeploy_parity.explain.ladder import Ladder
-from mmdeploy_parity.explain.rewriters import blame_rewriters
-from mmdeploy_parity.explain.search import Answer, search
+from mmdeploy_parity.explain.output_order import closest_order
+from mmdeploy_parity.explain.search import BoxTrials
 from mmdeploy_parity.explain.status import tested_finding
 from mmdeploy_parity.explain.trace.isolation import NO_FAULTY_OPERATOR
 from mmdeploy_parity.explain.trace.layers import Layer
 from mmdeploy_parity.explain.trace_size import prove_size_dependence
-from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.explain.trials import Samples
 from mmdeploy_parity.results.explanation import Finding
-from mmdeploy_parity.samples.images import ImageSample
-from mmdeploy_parity.samples.names import seeded_subset
 
 _IMAGES_FOR_A_PARTIAL_PROOF = 32
 
@@ -37,75 +34,74 @@ _FILE = 'faults of the exported file'
 _REWRITERS = 'unknown rewriters'
 
 
-class Investigation:
+class DetectorInvestigation:
     """Tries the known causes first. Only for what they leave does it look inside the file and the rewriters.
 
     Attributes:
         reconciled: The two sides' outputs on every sample with all the findings accounted for, if they then agree.
     """
 
-    def __init__(
-        self,
-        case: DetectorCase,
-        baseline: Outputs,
-        converted: Outputs,
-        explanation: Explanation,
-        save: Callable[[], None],
-    ):
-        self.explanation = explanation
+    def __init__(self, case: DetectorCase, samples: Samples, baseline: Outputs, converted: Outputs, search: Search):
         self.reconciled: tuple[Outputs, Outputs] | None = None
-        self._save = save
-        self._case = case
-        self._baseline = baseline
-        self._converted = converted
+        self._case, self._samples = case, samples
+        self._baseline, self._converted = baseline, converted
+        self._explanation, self._save = search.explanation, search.save
         self._causes = {cause.id: cause for cause in applicable_causes(case.export)}
         self._features = FeatureCache()
         self._departures: list[Layer] = []
         self._errors: set[str] = set()
 
     def run(self) -> None:
-        case, explanation = self._case, self.explanation
-        case.progress.plan(_KNOWN, _STEP, _FILE, _REWRITERS)
-        experiments, answer = self._search(self._converted)
-        self._conclude(experiments, answer)
+        progress, explanation = self._case.progress, self._explanation
+        progress.plan(_KNOWN, _STEP, _FILE, _REWRITERS)
+        trials = self._search(self._converted)
+        self._conclude(trials)
         self._save()
-        case.progress.plan(_STEP, *(() if answer.closes else (_FILE, _REWRITERS)))
-        with case.progress.step('Finding the step that brings the gap'):
-            ladder = Ladder(case, answer.samples, self._baseline, self._converted)
-            exporter_differs = ladder.exporter_differs
-        if not answer.closes and not (exporter_differs and self._explain_file(ladder)):
+        progress.plan(_STEP, *(() if trials.closes else (_FILE, _REWRITERS)))
+        with progress.step('Finding the step that brings the gap'):
+            ladder = DetectorLadder(self._case, trials.witnesses, self._baseline, self._converted)
+            exporter_differs = ladder.judge(ladder.rewritten_outputs, self._converted).fails
+        if not trials.closes and not (exporter_differs and self._explain_file(ladder)):
             explanation.findings += self._suspected_layer()
         if self._errors and explanation.unexplained:
             explanation.notes.append(f'Some experiments could not run: {min(self._errors)}')
         self._save()
-        case.progress.plan(_STEP, *([_REWRITERS] if explanation.unexplained else []))
+        progress.plan(_STEP, *([_REWRITERS] if explanation.unexplained else []))
+        self._report_steps(ladder, is_imitated=trials.closes)
 
+    def _report_steps(self, ladder: DetectorLadder, *, is_imitated: bool) -> None:
+        explanation = self._explanation
         named = [self._causes[finding.id] for finding in explanation.findings if finding.id in self._causes]
         steps = ladder.steps(named)
-        if answer.closes and all(cause.step != 'exporter or runtime' for cause in (*named, *case.accepted)):
+        if is_imitated and all(cause.step != 'exporter or runtime' for cause in (*named, *self._case.accepted)):
             # PyTorch has given the file's very results, so a tie is all that can set the rewritten model apart.
             steps['exporter or runtime'].differs = False
         explanation.ladder = list(steps.values())
         steps['exporter or runtime'].places = [layer.description for layer in self._departures[:3]]
         if explanation.unexplained and steps['rewritten functions'].differs:
             self._save()
-            case.progress.plan(_REWRITERS)
-            known = [cause for cause in self._causes.values() if cause.id not in {other.id for other in case.accepted}]
-            expected = ladder.on_deployed_input([cause for cause in known if cause.step != 'exporter or runtime'])
-            if differs(case.gap(expected, ladder.rewritten_outputs)):
-                steps['rewritten functions'].places[:0] = blame_rewriters(case, ladder, expected)
+            steps['rewritten functions'].places[:0] = self._unknown_rewriters(ladder)
 
-    def _search(self, target: Outputs, grafts: Sequence[Graft] = ()) -> tuple[Experiments, Answer]:
+    def _unknown_rewriters(self, ladder: DetectorLadder) -> list[str]:
+        self._case.progress.plan(_REWRITERS)
+        accepted = {cause.id for cause in self._case.accepted}
+        known = [one for one in self._causes.values() if one.id not in accepted and one.step != 'exporter or runtime']
+        expected = ladder.on_deployed_input(known)
+        return ladder.blame_rewriters(expected) if ladder.judge(expected, ladder.rewritten_outputs).fails else []
+
+    def _search(self, target: Outputs, grafts: Sequence[Graft] = (), samples: Samples | None = None) -> BoxTrials:
         imitations = [cause.imitate(self._case.export) for cause in self._causes.values()]
         imitations += [graft.imitation for graft in grafts]
-        experiments = Experiments(self._case, imitations, self._baseline, target, self._features)
-        return experiments, search(experiments, list(target), self._case.progress)
+        trials = detector_trials(
+            self._case, imitations, samples or self._samples, self._baseline, target, self._features
+        )
+        trials.find()
+        return trials
 
-    def _explain_file(self, ladder: Ladder) -> bool:
+    def _explain_file(self, ladder: DetectorLadder) -> bool:
         """Look for a fault of the file itself. Return whether one was proven."""
-        case, explanation = self._case, self.explanation
-        order = file_faults.find_output_order(case, ladder)
-        if order and self._prove_output_order(ladder, order):
+        case, explanation = self._case, self._explanation
+        if self._prove_output_order(ladder):
             return True
         if case.onnx_file is None:
             return False
@@ -117,99 +113,105 @@ class Investigation:
         if not any(layer.port for layer in tracer.layers):
             explanation.notes.append("The file's nodes do not carry their modules' names, so no layer can be named.")
 
-        by_size = prove_size_dependence(case, ladder, case.onnx_file, self._departures, list(self._converted))
+        by_size = prove_size_dependence(case, ladder, case.onnx_file, self._departures, self._samples)
         grafts = file_faults.grafts(case, ladder, tracer, is_frozen_size=by_size is not None)
         if grafts:
-            experiments, answer = self._search(self._converted, grafts)
-            if any(graft.imitation.id in answer.needed for graft in grafts) and (answer.closes or not by_size):
-                self._conclude(experiments, answer, grafts)
+            trials = self._search(self._converted, grafts)
+            if any(graft.imitation.id in trials.needed for graft in grafts) and (trials.closes or not by_size):
+                self._conclude(trials, grafts)
                 return True
         if by_size:
             where = self._departures[0].module if self._departures else 'the graph'
             # What the file would give at every size is what the rewritten model gives.
-            self._conclude(*self._search(ladder.rewritten_outputs))
+            self._conclude(self._search(ladder.rewritten_outputs, samples=ladder.samples))
             finding = tested_finding(TracedShapeConstant(), where, by_size)
             explanation.findings.append(finding.model_copy(update=dict(can_accept=False)))
             self.reconciled = None
         return by_size is not None
 
-    def _prove_output_order(self, ladder: Ladder, order: list[int]) -> bool:
-        case = self._case
+    def _other_order(self, ladder: DetectorLadder) -> list[int] | None:
+        """Return the order of the model's outputs that is nearest to PyTorch's, if that is not their own."""
+        sample = ladder.samples[0]
+        expected = ladder.raw_outputs([sample])[sample.name]
+        try:
+            found = self._case.run_converted(ladder.prepared(sample)[0])
+        except RunnerError:
+            return None
+        order = closest_order([expected], [found])[0] if len(found) == len(expected) else []
+        return None if order == sorted(order) else order
 
-        def reordered(samples: Sequence[ImageSample]) -> Outputs:
+    def _prove_output_order(self, ladder: DetectorLadder) -> bool:
+        case, order = self._case, self._other_order(ladder)
+        if order is None:
+            return False
+
+        def reordered(samples: Samples) -> Outputs:
             raw = ((sample, case.run_converted(ladder.prepared(sample)[0])) for sample in samples)
-            return {sample: case.decode(sample, [outputs[index] for index in order]) for sample, outputs in raw}
+            return {sample.name: case.decode(sample, [outputs[index] for index in order]) for sample, outputs in raw}
 
         gap = case.gap(ladder.rewritten_outputs, reordered(ladder.samples))
         if differs(gap) or not gap.matched:
             return False
-        self._conclude(*self._search(reordered(list(self._converted))))
+        self._conclude(self._search(reordered(self._samples)))
         method = f"The model's outputs were read in the order {order}."
         contrast = contrast_of(method, case.gap(ladder.rewritten_outputs, self._converted), gap)
         where = case.export.heads[-1].path if case.export.heads else 'bbox_head'
-        self.explanation.findings.append(tested_finding(OutputOrder(), where, contrast, accept=case.accept))
+        self._explanation.findings.append(tested_finding(OutputOrder(), where, contrast, accept=case.accept))
         return True
 
-    def _prove_sigmoid_tail(self, ladder: Ladder, onnx_file: Path) -> bool:
+    def _prove_sigmoid_tail(self, ladder: DetectorLadder, onnx_file: Path) -> bool:
         """Undo it in the file. The error depends on a logit's last bit, so PyTorch cannot imitate it."""
         case = self._case
         exact = file_faults.with_exact_sigmoid(case, onnx_file)
         if exact is None:
             return False
         try:
-            undone = {sample: case.detector.run(sample, exact) for sample in ladder.samples}
-            if not differs(case.gap(undone, self._converted)):
+            if ladder.judge(case.run_deployed(ladder.samples, exact), self._converted).passes:
                 return False
-            undone = {sample: case.detector.run(sample, exact) for sample in self._converted}
+            undone = case.run_deployed(self._samples, exact)
         except RunnerError:
             return False
-        experiments, answer = self._search(undone)
-        if not answer.closes:
+        trials = self._search(undone)
+        if not trials.closes:
             return False
-        self._conclude(experiments, answer)
-        imitated = {sample: experiments.output(sample, answer.needed) for sample in undone}
+        self._conclude(trials)
+        imitated = trials.predictions(trials.needed, self._samples)
         method = "PyTorch imitated the other causes, and the file's Sigmoid was replaced by 1 / (1 + exp(-x))."
         contrast = contrast_of(method, case.gap(imitated, self._converted), case.gap(imitated, undone))
-        self.explanation.findings.append(tested_finding(SigmoidTail(), 'rpn_head', contrast, accept=case.accept))
+        self._explanation.findings.append(tested_finding(SigmoidTail(), 'rpn_head', contrast, accept=case.accept))
         return True
 
-    def _conclude(self, experiments: Experiments, answer: Answer, grafts: Sequence[Graft] = ()) -> None:
-        case, explanation = self._case, self.explanation
+    def _conclude(self, trials: BoxTrials, grafts: Sequence[Graft] = ()) -> None:
+        case, explanation = self._case, self._explanation
+        by_id = {graft.imitation.id: graft for graft in grafts}
         findings: dict[str, Finding] = {}
-        for suspect in experiments.suspects:
-            if suspect in answer.needed or suspect in answer.alternatives:
-                finding = self._finding(suspect, experiments, answer, grafts)
-                if finding:
-                    findings.setdefault(finding.id, finding)
+        for suspect in trials.suspects:
+            is_found = suspect in trials.needed or suspect in trials.alternatives
+            if is_found and (finding := self._finding(suspect, trials, by_id.get(suspect))):
+                findings.setdefault(finding.id, finding)
         explanation.findings = list(findings.values())
-        explanation.unexplained = not answer.closes
-        if answer.closes:
-            imitated = {sample: experiments.output(sample, answer.needed) for sample in experiments.target}
-            self.reconciled = imitated, experiments.target
+        explanation.unexplained = not trials.closes
+        if trials.closes:
+            self.reconciled = trials.predictions(trials.needed, trials.samples), trials.target
         elif case.criteria.tolerance.min_share < 1:  # Such a model passes with a few boxes astray.
-            remaining = experiments.gap(list(experiments.target), answer.needed)
+            remaining = case.gap(trials.predictions(trials.needed, trials.samples), trials.target)
             explanation.unexplained = judge(remaining, case.criteria)[0] != 'pass'
-        if any(graft.is_only_a_place for graft in grafts if graft.imitation.id in answer.needed):
+        if any(graft.is_only_a_place for suspect, graft in by_id.items() if suspect in trials.needed):
             explanation.unexplained = True
             explanation.notes.append(NO_FAULTY_OPERATOR)
             self.reconciled = None
-        self._errors = experiments.errors
+        self._errors = trials.errors
 
-    def _finding(
-        self, suspect: str, experiments: Experiments, answer: Answer, grafts: Sequence[Graft]
-    ) -> Finding | None:
-        replaces = answer.alternatives.get(suspect)
-        without = answer.needed - {replaces or suspect}
-        with_it = without | {suspect}
-        samples = answer.samples if answer.closes else _telling_samples(experiments, answer, without, with_it)
-        method = f'On {plural(len(samples), "image")}, PyTorch imitated the other causes, then this one too.'
-        contrast = contrast_of(method, experiments.gap(samples, without), experiments.gap(samples, with_it))
+    def _finding(self, suspect: str, trials: BoxTrials, graft: Graft | None) -> Finding | None:
+        replaces = trials.alternatives.get(suspect)
+        hypothesis = trials.needed - {replaces} | {suspect}
+        samples = trials.witnesses if trials.closes else _telling_samples(trials, suspect)
+        contrast = trials.contrast(suspect, hypothesis, samples)
         rivals = []
         if not contrast.without_cause.passes:
             if contrast.without_cause.summary.matched <= contrast.with_cause.summary.matched:  # type: ignore[union-attr]
                 return None
             rivals = ['chance, since it brings no whole image into agreement']
-        graft = next((graft for graft in grafts if graft.imitation.id == suspect), None)
         if graft:
             finding = graft.finding(contrast, rivals, self._case.accept)
         else:
@@ -218,18 +220,9 @@ class Investigation:
             evidence = f'On these images either this or {replaces} accounts for the same boxes.' if replaces else ''
             finding = tested_finding(cause, where, contrast, evidence=evidence, rivals=rivals, accept=self._case.accept)
         # The loss of a cause that is the whole gap is the stage's own, and takes no run.
-        if finding and finding.status != 'suspected' and (len(answer.needed) > 1 or not answer.closes or replaces):
-            finding.loss = self._loss_alone(suspect, experiments)
+        if finding and finding.status != 'suspected' and (len(trials.needed) > 1 or not trials.closes or replaces):
+            finding.loss = trials.loss_alone(suspect)
         return finding
-
-    def _loss_alone(self, suspect: str, experiments: Experiments) -> float | None:
-        samples = seeded_subset(list(experiments.target), SAMPLES_FOR_A_LOSS)
-        tracked = self._case.progress.track(samples, 'Measuring what each cause harms')
-        alone = {sample.name: experiments.output(sample, Hypothesis([suspect])) for sample in tracked}
-        baseline = {sample.name: self._baseline[sample] for sample in samples}
-        if not all(found.finite for found in alone.values()):  # The imitation cannot run without the others.
-            return None
-        return measure_loss(DetectionComparator(self._case.criteria), baseline, alone)
 
     def _suspected_layer(self) -> list[Finding]:
         if not self._departures:
@@ -241,12 +234,10 @@ class Investigation:
         ]
 
 
-def _telling_samples(
-    experiments: Experiments, answer: Answer, without: Hypothesis, with_it: Hypothesis
-) -> list[ImageSample]:
+def _telling_samples(trials: BoxTrials, suspect: str) -> Samples:
     """While a gap remains, fewer differences may be chance. Bringing a whole image into agreement is not."""
-    for sample in [*answer.samples, *list(experiments.target)[:_IMAGES_FOR_A_PARTIAL_PROOF]]:
-        after = experiments.compare(sample, with_it)
-        if after.agrees and after.matches and not experiments.compare(sample, without).agrees:
+    for sample in [*trials.witnesses, *trials.samples[:_IMAGES_FOR_A_PARTIAL_PROOF]]:
+        after = trials.compare(trials.needed, sample)
+        if after.agrees and after.matches and not trials.compare(trials.needed - {suspect}, sample).agrees:
             return [sample]
-    return answer.samples
+    return trials.witnesses

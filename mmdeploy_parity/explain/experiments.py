@@ -4,34 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
-from mmdeploy_parity.compare.detections import summarise
-from mmdeploy_parity.compare.matching import ImageComparison
 from mmdeploy_parity.detections import Detections
-from mmdeploy_parity.errors import describe, log_error
 from mmdeploy_parity.explain.case import DetectorCase, Outputs
+from mmdeploy_parity.explain.search import BoxTrials, Hypothesis
+from mmdeploy_parity.explain.trials import Samples
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.models.rounding import rounding_variants
-from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.upstream.patching import replaced
-
-# The ids of the imitations that are switched on, beside the accepted ones.
-Hypothesis = frozenset[str]
 
 _FEATURE_BYTES = 1 << 30
 
 
 class FeatureCache:
-    """Keeps what the backbone and the convolutional heads made of each input, until its budget is spent."""
+    """Keeps what the backbone and the convolutional heads made of each input, until its budget is spent.
+
+    Attributes:
+        pinned: The samples whose features are kept beyond that budget.
+    """
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
         self._bytes = 0
-        self.pinned: set[ImageSample] = set()
+        self.pinned: Samples = ()
 
     def imitation(self, sample: ImageSample, input_key: Hashable) -> Imitation:
         @contextmanager
@@ -74,71 +74,27 @@ def _copied(value: Any) -> Any:
     return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
-class Experiments:
-    """Compares the imitating reference with a target, and remembers every result.
+def detector_trials(
+    case: DetectorCase,
+    imitations: Sequence[Imitation],
+    samples: Samples,
+    baseline: Outputs,
+    target: Outputs,
+    features: FeatureCache,
+) -> BoxTrials:
+    """Return the trials of some imitations, innermost first. The accepted ones among them are always applied."""
+    reference, accepted = case.reference, {cause.id for cause in case.accepted}
 
-    Args:
-        imitations: All that can be applied, innermost first. The accepted ones among them always are.
-        baseline: The reference's outputs with only the accepted imitations.
-        target: The outputs that are to be explained.
-    """
+    def run(sample: ImageSample, hypothesis: Hypothesis, rounding: Sequence[Imitation] = ()) -> Detections:
+        active = [imitation for imitation in imitations if imitation.id in hypothesis | accepted]
+        if not any(imitation.changes_features for imitation in active):
+            active.append(features.imitation(sample, repr(reference.steps(active))))
+        return reference.run(sample, [*active, *rounding])
 
-    def __init__(
-        self,
-        case: DetectorCase,
-        imitations: Sequence[Imitation],
-        baseline: Outputs,
-        target: Outputs,
-        features: FeatureCache,
-    ):
-        self._case = case
-        self._imitations = imitations
-        self._accepted = {cause.id for cause in case.accepted}
-        self._outputs = {(sample, Hypothesis()): found for sample, found in baseline.items()}
-        self._comparisons: dict[tuple[ImageSample, Hypothesis], ImageComparison] = {}
-        self.features = features
-        self.target = target
-        self.suspects = [imitation.id for imitation in imitations if imitation.id not in self._accepted]
-        self.errors: set[str] = set()
-        self._rounding: dict[ImageSample, list[Imitation]] = {}
-
-    def output(self, sample: ImageSample, hypothesis: Hypothesis) -> Detections:
-        if (sample, hypothesis) not in self._outputs:
-            self._outputs[sample, hypothesis] = self._run(sample, hypothesis, self._rounding.get(sample, []))
-        return self._outputs[sample, hypothesis]
-
-    def _run(self, sample: ImageSample, hypothesis: Hypothesis, rounding: list[Imitation]) -> Detections:
-        self._case.progress.check_time()
-        reference = self._case.reference
-        active = [imitation for imitation in self._imitations if imitation.id in hypothesis | self._accepted]
-        try:
-            if not any(imitation.changes_features for imitation in active):
-                active.append(self.features.imitation(sample, repr(reference.steps(active))))
-            return reference.run(sample, active + rounding)
-        except Exception as error:  # An imitation may not fit this version of mmdet, or a user's subclass.
-            if describe(error) not in self.errors:
-                log_error(error)
-                self.errors.add(describe(error))
-            return Detections(finite=False)
-
-    def compare(self, sample: ImageSample, hypothesis: Hypothesis) -> ImageComparison:
-        if (sample, hypothesis) not in self._comparisons:
-            comparison = self._case.compare(self.output(sample, hypothesis), self.target[sample])
-            self._comparisons[sample, hypothesis] = comparison
-        return self._comparisons[sample, hypothesis]
-
-    def agrees_after_rounding(self, sample: ImageSample, hypothesis: Hypothesis) -> bool:
-        """Whether the two agree, if need be with a tie among proposals decided otherwise. That decision then stays."""
-        if self.compare(sample, hypothesis).agrees:
-            return True
-        for variant in rounding_variants(self._case.reference.model):
-            output = self._run(sample, hypothesis, [variant])
-            if self._case.compare(output, self.target[sample]).agrees:
-                self._rounding[sample] = [variant]
-                self._outputs = {key: value for key, value in self._outputs.items() if key[0] != sample}
-                self._comparisons = {key: value for key, value in self._comparisons.items() if key[0] != sample}
-                return True
-        return False
-
-    def gap(self, samples: Sequence[ImageSample], hypothesis: Hypothesis) -> DetectionSummary:
-        return summarise((self.compare(sample, hypothesis) for sample in samples), self._case.criteria)
+    suspects = [imitation.id for imitation in imitations if imitation.id not in accepted]
+    ties = [partial(run, rounding=[variant]) for variant in rounding_variants(reference.model)]
+    trials = BoxTrials(
+        run, case.comparator, samples, baseline, target, case.progress, suspects=suspects, tie_breaks=ties
+    )
+    features.pinned = trials.witnesses
+    return trials

@@ -11,22 +11,20 @@ from typing import Any
 
 import numpy as np
 from onnx import helper, numpy_helper
-from scipy.optimize import linear_sum_assignment
 
-from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.case import DetectorCase
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.detector import intercept
 from mmdeploy_parity.explain.causes.general import OperatorMismatch
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch, TracedShapeConstant
 from mmdeploy_parity.explain.causes.proposals import RoiAlignMinSize
-from mmdeploy_parity.explain.ladder import Ladder
+from mmdeploy_parity.explain.detector_ladder import DetectorLadder
 from mmdeploy_parity.explain.status import Contrast, tested_finding
 from mmdeploy_parity.explain.trace.isolation import FaultyOperator, find_faulty_operator
 from mmdeploy_parity.explain.trace.layers import Layer, holds_other_weights
-from mmdeploy_parity.explain.trace.tracer import Forward, Tracer
+from mmdeploy_parity.explain.trace.tracer import Tracer
 from mmdeploy_parity.graph.stretches import GraphIndex
-from mmdeploy_parity.models.engine import Arrays, Engine
+from mmdeploy_parity.models.engine import Engine
 from mmdeploy_parity.models.onnx import OnnxEngine, load_graph
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.results.explanation import Finding
@@ -65,9 +63,9 @@ class Graft:
         return operator.describe_in(finding) if operator else finding
 
 
-def trace(case: DetectorCase, ladder: Ladder, onnx_file: Path, samples: Sequence[ImageSample]) -> Tracer:
+def trace(case: DetectorCase, ladder: DetectorLadder, onnx_file: Path, samples: Sequence[ImageSample]) -> Tracer:
     """Compare the rewritten model with the file, layer by layer."""
-    calls = _calls(ladder, samples)
+    calls = ladder.calls(samples)
     with _as_exported(case, ladder):
         tracer = Tracer(ladder.rewritten.model, load_graph(onnx_file), *calls[0])
         for forward, inputs in case.progress.timed(calls):
@@ -75,13 +73,8 @@ def trace(case: DetectorCase, ladder: Ladder, onnx_file: Path, samples: Sequence
     return tracer
 
 
-def _calls(ladder: Ladder, samples: Sequence[ImageSample]) -> list[tuple[Forward, Arrays]]:
-    prepared = [ladder.prepared(sample) for sample in samples]
-    return [(partial(ladder.rewritten.forward, data_samples=metadata), inputs) for inputs, metadata in prepared]
-
-
 @contextmanager
-def _as_exported(case: DetectorCase, ladder: Ladder) -> Iterator[None]:
+def _as_exported(case: DetectorCase, ladder: DetectorLadder) -> Iterator[None]:
     # RoiAlign's known difference shows on every empty row of proposals, and would hide the layer that is at fault.
     known = RoiAlignMinSize()
     patch = known.imitate(case.export).patch if known.locate(case.export) else None
@@ -93,7 +86,7 @@ def classify(model: Any, layer: Layer) -> Cause:
     return CheckpointMismatch() if holds_other_weights(model, layer) else OperatorMismatch()
 
 
-def grafts(case: DetectorCase, ladder: Ladder, tracer: Tracer, *, is_frozen_size: bool) -> list[Graft]:
+def grafts(case: DetectorCase, ladder: DetectorLadder, tracer: Tracer, *, is_frozen_size: bool) -> list[Graft]:
     """Return an imitation for each layer that departs. Post-processing cannot be grafted: mmdet's has other shapes."""
     layers = [layer for layer in tracer.departures() if layer.port and not layer.stretch.selects]
     groups = [layers] if len(layers) > _MAX_SEPARATE_GRAFTS else [[layer] for layer in layers]
@@ -106,7 +99,7 @@ def grafts(case: DetectorCase, ladder: Ladder, tracer: Tracer, *, is_frozen_size
         return intercept(model, 'predict', around)
 
     def faulty_operator(layer: Layer) -> FaultyOperator | None:
-        calls = _calls(ladder, ladder.samples)
+        calls = ladder.calls(ladder.samples)
         with case.progress.step('Running an operator alone'), _as_exported(case, ladder):
             return find_faulty_operator(ladder.rewritten.model, tracer, layer, calls)
 
@@ -116,27 +109,6 @@ def grafts(case: DetectorCase, ladder: Ladder, tracer: Tracer, *, is_frozen_size
         imitation = Imitation(f'graft {number}', patch=partial(patch, group), changes_features=True)
         found.append(Graft(cause, group, imitation, cache(partial(faulty_operator, group[0]))))
     return found
-
-
-def find_output_order(case: DetectorCase, ladder: Ladder) -> list[int] | None:
-    """Return the order of the model's outputs that gives PyTorch's, if that is not their own."""
-    sample = ladder.samples[0]
-    expected = ladder.raw_outputs[sample]
-    try:
-        found = case.run_converted(ladder.prepared(sample)[0])
-    except RunnerError:
-        return None
-    if len(found) != len(expected):
-        return None
-    order = linear_sum_assignment([[_distance(ours, theirs) for theirs in found] for ours in expected])[1].tolist()
-    return None if order == sorted(order) else order
-
-
-def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
-    if ours.shape == theirs.shape:
-        return float(np.nan_to_num(np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) + 1e-12), nan=1).clip(max=1))
-    # The number of detections may differ.
-    return 2 if ours.ndim == theirs.ndim and ours.dtype.kind == theirs.dtype.kind else 3
 
 
 def with_exact_sigmoid(case: DetectorCase, onnx_file: Path) -> Engine | None:

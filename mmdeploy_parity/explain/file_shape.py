@@ -26,24 +26,25 @@ class Refusal:
 
     shape: tuple[int, int]
     samples: list[ImageSample]
+    copies: list[ImageSample]
     reference: Outputs
     converted: Outputs
 
 
-def find_refusal(case: DetectorCase, converted: Outputs) -> Refusal | None:
+def find_refusal(case: DetectorCase, samples: Sequence[ImageSample], converted: Outputs) -> Refusal | None:
     """Return the samples whose input has another shape than the file's, if that is why it fails on them."""
     shape = _fixed_shape(case)
     if shape is None:
         return None
-    empty = [sample for sample, found in converted.items() if not len(found)]
+    empty = [sample for sample in samples if not len(converted[sample.name])]
     refused = [sample for sample in empty if case.detector.feed(sample).shape[2:] != shape and _fails(case, sample)]
     if not refused:
         return None
     copies = _resized_to_fit(case, refused[:_MAX_RESIZED], shape)
     if not copies or any(_fails(case, copy) for copy in copies):
         return None
-    reference = {copy: case.reference.run(copy, case.accepted_imitations) for copy in copies}
-    return Refusal(shape, refused, reference, {copy: case.detector.run(copy, case.run_converted) for copy in copies})
+    reference = case.run_reference(copies, case.accepted_imitations)
+    return Refusal(shape, refused, copies, reference, case.run_deployed(copies, case.run_converted))
 
 
 def declared_shape(engine: Engine | None) -> tuple[int, int] | None:

@@ -1,32 +1,24 @@
-"""Find the smallest set of imitations with which a reference gives a target's results, whatever their kind."""
+"""Find which of a list of hypotheses gives a target's results, for any kind of result and any tolerance."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from mmdeploy_parity.compare.comparator import Comparator, Judgement
-from mmdeploy_parity.compare.loss import SAMPLES_FOR_A_LOSS, measure_loss
-from mmdeploy_parity.errors import describe, log_error
 from mmdeploy_parity.explain.causes.imitated import Suspect
-from mmdeploy_parity.explain.progress import Progress
-from mmdeploy_parity.explain.status import CLEAR, Contrast, tested_finding
-from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.explain.status import CLEAR, tested_finding
+from mmdeploy_parity.explain.trials import WITNESSES, Samples, Trials
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
-from mmdeploy_parity.samples.names import seeded_subset
 
 Hypothesis = frozenset[Suspect]
-Samples = Sequence[ImageSample]
 # Names the other explanations that would give the same results as a suspect.
 Rivals = Callable[[Suspect], Sequence[str]]
 
-_WITNESSES = 3
 # Under a loose tolerance no single sample refutes anything, so each experiment takes this many.
 _POOLED_WITNESSES = 16
-_MAX_ROUNDS = 8
 _SOMETHING_ELSE = 'the part of the gap that is unexplained'
 
 
@@ -39,55 +31,34 @@ def hypotheses(suspects: Iterable[Suspect]) -> list[Hypothesis]:
     return sorted((Hypothesis(filter(None, choice)) for choice in choices), key=lambda found: -len(found))
 
 
-def with_faults(known: Sequence[Hypothesis], faults: Sequence[Suspect]) -> Iterator[Hypothesis]:
-    """Yield each known set with no fault, then with one, then with two."""
-    pairs = (pair for pair in itertools.combinations(faults, 2) if pair[0].group != pair[1].group)
-    for added in itertools.chain([()], zip(faults), pairs):
-        yield from (hypothesis.union(added) for hypothesis in known)
+def with_faults(known: Sequence[Hypothesis], faults: Sequence[Suspect]) -> list[list[Hypothesis]]:
+    """Return three tiers of candidates: the known sets with no fault of a program, with one, and with two."""
+    pairs = [pair for pair in itertools.combinations(faults, 2) if pair[0].group != pair[1].group]
+    tiers: list[Iterable[tuple[Suspect, ...]]] = [[()], zip(faults), pairs]
+    return [[hypothesis.union(added) for added in tier for hypothesis in known] for tier in tiers]
 
 
-class Trials:
-    """Compares the imitating reference with a target, and remembers every result.
+class ListedTrials(Trials[Suspect]):
+    """The trials of a segmentor, a pose estimator or a classifier, whose candidates are few enough to list.
 
     Args:
-        run: Gives the reference's prediction under a hypothesis.
-        baseline: Its predictions as they were judged.
         is_exact: Whether every result must agree, so that one sample can refute a hypothesis.
-
-    Attributes:
-        witnesses: The samples that hypotheses are tried on. One that refutes an answer joins them.
-        errors: What kept experiments from running.
+        kept: The suspects that stay in a candidate even where it could do without them.
     """
 
-    def __init__(
-        self,
-        run: Callable[[ImageSample, Hypothesis], Any],
-        comparator: Comparator,
-        samples: Samples,
-        baseline: Mapping[str, Any],
-        target: Mapping[str, Any],
-        progress: Progress,
-        *,
-        is_exact: bool,
-        accept: Collection[str] = (),
-    ):
-        self._run, self._comparator, self._progress = run, comparator, progress
-        self._samples, self._target, self._is_exact = samples, target, is_exact
-        self._baseline, self._accept = baseline, accept
-        self._predictions: dict[tuple[str, Hypothesis], Any] = {}
+    def __init__(self, *arguments: Any, is_exact: bool, kept: Hypothesis = frozenset()):
+        super().__init__(*arguments)
+        self._is_exact, self._kept = is_exact, kept
+        self._margin = 1 if is_exact else CLEAR
         self._gaps: dict[Hypothesis, float] = {}
-        self.errors: set[str] = set()
-        by_name = {sample.name: sample for sample in samples}
-        ranked = comparator.judge_experiment(list(by_name), baseline, target).ranked
+        by_name = {sample.name: sample for sample in self.samples}
+        ranked = self._comparator.judge_experiment(list(by_name), self._baseline, self.target).ranked
         self._worst = [by_name[name] for name in reversed(ranked)]
-        self.witnesses = self._worst[:_WITNESSES] if is_exact else list(samples[:_POOLED_WITNESSES])
+        self.witnesses += self._worst[:WITNESSES] if is_exact else self.samples[:_POOLED_WITNESSES]
 
-    def predictions(self, hypothesis: Hypothesis, samples: Samples) -> dict[str, Any]:
-        return {sample.name: self._predict(sample, hypothesis) for sample in samples}
-
-    def judge(self, hypothesis: Hypothesis, samples: Samples) -> Judgement:
-        predictions = self.predictions(hypothesis, samples)
-        return self._comparator.judge_experiment(list(predictions), predictions, self._target)
+    def find(self, *tiers: Sequence[Hypothesis]) -> Hypothesis | None:
+        """Return the smallest hypothesis that closes the gap on every sample, from the first tier that has one."""
+        return self.search(itertools.chain(*tiers)) if self._is_exact else self._search_pooled(tiers)
 
     def closes(self, hypothesis: Hypothesis) -> bool:
         """Whether the gap is gone on the witnesses."""
@@ -96,32 +67,27 @@ class Trials:
             self._gaps[hypothesis] = judgement.gap
             return not judgement.fails
         self._gaps[hypothesis] = self.judge(hypothesis, self._worst[:1]).gap
-        if any(self.judge(hypothesis, [sample]).fails for sample in (self._worst[0], *self.witnesses)):
-            return False
-        return not self.judge(hypothesis, self.witnesses).fails
+        each_agrees = all(self.agrees(hypothesis, sample) for sample in (self._worst[0], *self.witnesses))
+        return each_agrees and not self.judge(hypothesis, self.witnesses).fails
 
-    def search(self, candidates: Iterable[Hypothesis], kept: Hypothesis = frozenset()) -> Hypothesis | None:
-        """Return the first candidate that closes the gap on every sample, less all but ``kept`` that it can spare."""
-        if not self._is_exact:
-            return self._search_pooled(candidates, kept)
-        for candidate in candidates:
-            for _ in range(_MAX_ROUNDS):
-                if not self.closes(candidate):
-                    break
-                needed = self._smallest(candidate, kept)
-                refuting = self._counterexamples(needed)
-                if not refuting:
-                    return needed
-                self.witnesses[:0] = [sample for sample in refuting if sample not in self.witnesses]
-        return None
+    def narrow(self, candidate: Hypothesis) -> Hypothesis | None:
+        return self._smallest(candidate) if self.closes(candidate) else None
 
-    def findings(self, needed: Hypothesis, suspects: Sequence[Suspect], rivals_of: Rivals) -> list[Finding]:
-        """Return the findings for those of ``suspects`` that a set which closes the gap holds."""
+    def counterexamples(self, hypothesis: Hypothesis) -> Samples:
+        if alone := super().counterexamples(hypothesis):
+            return alone
+        whole = self.judge(hypothesis, self.samples)
+        return [sample for sample in self.samples if sample.name in whole.ranked[-WITNESSES:]] if whole.fails else []
+
+    def findings(
+        self, needed: Hypothesis, suspects: Sequence[Suspect], rivals_of: Rivals, accept: Collection[str]
+    ) -> list[Finding]:
+        """Return a finding for each of ``suspects`` that is in ``needed``, a hypothesis that closes the gap."""
         present = filter(needed.__contains__, suspects)
-        findings = {one: self._finding(one, needed, self.witnesses, rivals_of(one), self._accept) for one in present}
+        findings = {one: self._finding(one, needed, self.witnesses, rivals_of(one), accept) for one in present}
         # The loss of a cause that is the whole gap is the stage's own, and takes no run.
         for suspect, finding in findings.items() if len(needed) > 1 else ():
-            finding.loss = self._loss_alone(suspect)
+            finding.loss = self.loss_alone(suspect)
         return list(findings.values())
 
     def partial_findings(self, suspects: Sequence[Suspect], rivals_of: Rivals) -> list[Finding]:
@@ -129,57 +95,34 @@ class Trials:
         best = min(self._gaps, key=lambda hypothesis: (self._gaps[hypothesis], len(hypothesis)))
         closed: list[ImageSample] = []
         for candidate in (best, next(iter(self._gaps))) if self._is_exact else ():
-            agreeing = [one for one in self._worst[:_POOLED_WITNESSES] if not self.judge(candidate, [one]).fails]
+            agreeing = [one for one in self._worst[:_POOLED_WITNESSES] if self.agrees(candidate, one)]
             if len(agreeing) > len(closed):
                 best, closed = candidate, agreeing
         findings = []
         for suspect in filter(best.__contains__, suspects):
             if closed and self.judge(best - {suspect}, closed).fails:
                 findings.append(self._finding(suspect, best, closed, rivals_of(suspect)))
-            elif self._contrast(suspect, best, self.witnesses).shows_effect:
+            elif self.contrast(suspect, best, self.witnesses, self._margin).shows_effect:
                 findings.append(self._finding(suspect, best, self.witnesses, [_SOMETHING_ELSE]))
         return findings
 
-    def _predict(self, sample: ImageSample, hypothesis: Hypothesis) -> Any:
-        key = sample.name, hypothesis
-        if key not in self._predictions:
-            self._progress.check_time()
-            try:
-                self._predictions[key] = self._run(sample, hypothesis)
-            except Exception as error:  # An imitation may not fit this version of the codebase, or a user's subclass.
-                if describe(error) not in self.errors:
-                    log_error(error)
-                    self.errors.add(describe(error))
-                self._predictions[key] = self._comparator.nothing()
-        return self._predictions[key]
-
-    def _smallest(self, hypothesis: Hypothesis, kept: Hypothesis) -> Hypothesis:
+    def _smallest(self, hypothesis: Hypothesis) -> Hypothesis:
         """One imitation can hide another, so leaving out goes on until nothing more can be spared."""
-        for suspect in sorted(hypothesis - kept, key=lambda suspect: suspect.group):
+        for suspect in sorted(hypothesis - self._kept, key=lambda suspect: suspect.group):
             if self.closes(hypothesis - {suspect}):
-                return self._smallest(hypothesis - {suspect}, kept)
+                return self._smallest(hypothesis - {suspect})
         return hypothesis
 
-    def _counterexamples(self, hypothesis: Hypothesis) -> list[ImageSample]:
-        for sample in self._progress.track(self._samples, 'Confirming the causes'):
-            if self.judge(hypothesis, [sample]).fails:
-                return [sample]
-        whole = self.judge(hypothesis, self._samples)
-        return [sample for sample in self._samples if sample.name in whole.ranked[-_WITNESSES:]] if whole.fails else []
-
-    def _search_pooled(self, candidates: Iterable[Hypothesis], kept: Hypothesis) -> Hypothesis | None:
-        """Several can pass a loose tolerance, so the nearest is taken."""
-        closing = list(filter(self.closes, candidates))
-        if not closing:
-            return None
-        needed = self._smallest(min(closing, key=self._gaps.__getitem__), kept)
-        return None if self.judge(needed, self._samples).fails else needed
-
-    def _contrast(self, suspect: Suspect, hypothesis: Hypothesis, samples: Samples) -> Contrast:
-        count = plural(len(samples), self._comparator.sample_noun)
-        method = f'On {count}, PyTorch imitated the other causes, then this one too.'
-        without, with_it = self.judge(hypothesis - {suspect}, samples), self.judge(hypothesis, samples)
-        return Contrast(method, without, with_it, 1 if self._is_exact else CLEAR)
+    def _search_pooled(self, tiers: Iterable[Sequence[Hypothesis]]) -> Hypothesis | None:
+        """Several candidates can pass a loose tolerance, so a whole tier is tried and the nearest is taken."""
+        closing: list[Hypothesis] = []
+        for tier in tiers:
+            closing += filter(self.closes, tier)
+            if closing:
+                needed = self._smallest(min(closing, key=self._gaps.__getitem__))
+                if not self.judge(needed, self.samples).fails:
+                    return needed
+        return None
 
     def _finding(
         self,
@@ -189,10 +132,5 @@ class Trials:
         rivals: Sequence[str],
         accept: Collection[str] = (),
     ) -> Finding:
-        contrast = self._contrast(suspect, hypothesis, samples)
+        contrast = self.contrast(suspect, hypothesis, samples, self._margin)
         return tested_finding(suspect.cause, suspect.where, contrast, rivals=rivals, accept=accept)
-
-    def _loss_alone(self, suspect: Suspect) -> float | None:
-        errors = len(self.errors)
-        alone = self.predictions(Hypothesis([suspect]), seeded_subset(self._samples, SAMPLES_FOR_A_LOSS))
-        return measure_loss(self._comparator, self._baseline, alone) if len(self.errors) == errors else None

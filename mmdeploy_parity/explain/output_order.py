@@ -43,8 +43,7 @@ def find_reordering(reference: Sequence[Arrays], outputs: Sequence[Arrays], name
     if count < 2 or len(outputs[0]) != count:
         return None
     names = names if len(names) == count else [f'output {index}' for index in range(count)]
-    errors = np.mean([_errors(*pair) for pair in islice(zip(reference, outputs), _SAMPLES_TO_FIT)], axis=0)
-    order = linear_sum_assignment(errors)[1].tolist()
+    order, errors = closest_order(reference, outputs)
     moved = [index for index, position in enumerate(order) if index != position]
     if not moved or any(errors[index, order[index]] >= min(0.5, errors[index, index] / 2) for index in moved):
         return None
@@ -52,8 +51,18 @@ def find_reordering(reference: Sequence[Arrays], outputs: Sequence[Arrays], name
     return Reordering(order, ', '.join(names[index] for index in moved), evidence)
 
 
-def _errors(ours: Arrays, theirs: Arrays) -> list[list[float]]:
-    return [[min(relative_l2(expected, found), 10) for found in theirs] for expected in ours]
+def closest_order(reference: Sequence[Arrays], outputs: Sequence[Arrays]) -> tuple[list[int], np.ndarray]:
+    """Return where the outputs come nearest to each of the reference's, and the error of every pairing."""
+    pairs = islice(zip(reference, outputs), _SAMPLES_TO_FIT)
+    errors = np.mean([[[_error(one, other) for other in theirs] for one in ours] for ours, theirs in pairs], axis=0)
+    return linear_sum_assignment(errors)[1].tolist(), errors
+
+
+def _error(expected: np.ndarray, found: np.ndarray) -> float:
+    if expected.size == found.size:
+        return min(relative_l2(expected, found), 10)
+    # The number of detections may differ, and then the rank and the type break the tie.
+    return 10 if (expected.ndim, expected.dtype.kind) == (found.ndim, found.dtype.kind) else 10.001
 
 
 def prove_reordering(

@@ -29,13 +29,14 @@ class SizeProbe:
     """Both models' results on crops of a sample."""
 
     probe: Probe
+    crops: list[ImageSample]
     reference: Outputs
     converted: Outputs
 
 
-def busiest(case: DetectorCase, outputs: Outputs) -> ImageSample:
+def _busiest(case: DetectorCase, samples: Sequence[ImageSample], outputs: Outputs) -> ImageSample:
     """Return the sample with the most detections, which makes the strongest probe."""
-    return max(outputs, key=lambda sample: int((outputs[sample].scores >= case.criteria.score_threshold).sum()))
+    return max(samples, key=lambda sample: int((outputs[sample.name].scores >= case.criteria.score_threshold).sum()))
 
 
 def have_one_shape(case: DetectorCase, samples: Sequence[ImageSample]) -> bool:
@@ -45,51 +46,53 @@ def have_one_shape(case: DetectorCase, samples: Sequence[ImageSample]) -> bool:
     return all(case.detector.feed(sample).shape == shape for sample in examined[1:])
 
 
-def probe_sizes(case: DetectorCase, reference: Outputs) -> SizeProbe:
+def probe_sizes(case: DetectorCase, samples: Sequence[ImageSample], reference: Outputs) -> SizeProbe:
     """Compare on other sizes and aspect ratios."""
-    sample = busiest(case, reference)
+    sample = _busiest(case, samples, reference)
     pixels = sample.read()
     crops = []
     for name, shares in _CROPS.items():
         height, width = (max(1, round(side * share)) for side, share in zip(pixels.shape, shares))
         path = write_image(case.scratch / f'{name}.png', pixels[:height, :width]).path
         crops.append(ImageSample(path, f'{sample.name} (cropped to {width}x{height})'))
-    ours = {crop: case.reference.run(crop, case.accepted_imitations) for crop in crops}
+    ours = case.run_reference(crops, case.accepted_imitations)
     theirs, errors = {}, []
     for crop in crops:
         try:
-            theirs[crop] = case.detector.run(crop, case.run_converted)
+            theirs[crop.name] = case.detector.run(crop, case.run_converted)
         except RunnerError as error:
-            theirs[crop] = Detections()
+            theirs[crop.name] = Detections()
             errors.append(str(error))
     summary = case.gap(ours, theirs)
     probe = _probe(case, f'other sizes of {sample.name}', summary, errors[0] if errors else None)
-    return SizeProbe(probe, ours, theirs)
+    return SizeProbe(probe, crops, ours, theirs)
 
 
-def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding | None, bool]:
+def probe_batch(
+    case: DetectorCase, samples: Sequence[ImageSample], converted: Outputs
+) -> tuple[Probe, Finding | None, bool]:
     """Compare images in a batch with each alone. Return the probe, any finding, and whether a batch crashed."""
-    batches = _batches(case, converted)
+    batches = _batches(case, samples, converted)
 
     def run_alone(row: _Row) -> Detections:
         return case.decode(row.sample, case.run_converted([row.tensor]))
 
     rows = [row for batch in batches for row in batch]
-    alone = {row.key: converted[row.key] if row.key in converted else run_alone(row) for row in rows}
+    alone = {row.name: converted[row.name] if row.name in converted else run_alone(row) for row in rows}
     together, error = dict.fromkeys(alone, Detections()), None
     try:
         for batch in batches:
             outputs = case.run_converted([np.concatenate([row.tensor for row in batch])])
-            together.update({row.key: case.decode(row.sample, _row(outputs, n)) for n, row in enumerate(batch)})
+            together.update({row.name: case.decode(row.sample, _row(outputs, n)) for n, row in enumerate(batch)})
     except RunnerError as caught:
         error = str(caught)
     summary = case.gap(alone, together)
     probe = _probe(case, 'a batch of two', summary, error)
     if probe.verdict != 'fail':
         return probe, None, False
-    pairs = '; '.join(' with '.join(row.key.name for row in batch) for batch in batches)
+    pairs = '; '.join(' with '.join(row.name for row in batch) for batch in batches)
     method = f'Ran in batches, and then each alone: {pairs}.'
-    again = {row.key: run_alone(row) for row in rows}
+    again = {row.name: run_alone(row) for row in rows}
     contrast = contrast_of(method, summary, case.gap(alone, again))
     rivals = [] if contrast.without_cause.passes else ['a model that is random, whatever the batch']
     finding = tested_finding(BatchCrosstalk(), 'batch axis', contrast, rivals=rivals, accept=case.accept)
@@ -99,37 +102,31 @@ def probe_batch(case: DetectorCase, converted: Outputs) -> tuple[Probe, Finding 
 
 
 class _Row(NamedTuple):
-    """An image in a batch. ``sample`` gives its metadata, and ``key`` tells it from that sample."""
+    """An image in a batch. ``sample`` gives its metadata, and ``name`` differs from that sample's if it was altered."""
 
-    key: ImageSample
+    name: str
     sample: ImageSample
     tensor: np.ndarray
 
 
-def _batches(case: DetectorCase, outputs: Outputs) -> list[list[_Row]]:
+def _batches(case: DetectorCase, samples: Sequence[ImageSample], outputs: Outputs) -> list[list[_Row]]:
     """Pair the busiest image and one with a large object, which a pyramid finds on other levels."""
 
     def largest_object(sample: ImageSample) -> float:
-        boxes = outputs[sample].boxes[outputs[sample].scores >= case.criteria.score_threshold]
+        boxes = outputs[sample.name].boxes[outputs[sample.name].scores >= case.criteria.score_threshold]
         return float(np.prod(boxes[:, 2:] - boxes[:, :2], axis=1).max(initial=0))
 
     def row_of(sample: ImageSample) -> _Row:
-        return _Row(sample, sample, case.detector.feed(sample))
+        return _Row(sample.name, sample, case.detector.feed(sample))
 
-    first = row_of(busiest(case, outputs))
-    others = sorted((sample for sample in outputs if sample != first.sample), key=largest_object, reverse=True)
+    first = row_of(_busiest(case, samples, outputs))
+    others = sorted((sample for sample in samples if sample != first.sample), key=largest_object, reverse=True)
     for other in map(row_of, others[: min(_SAMPLES_EXAMINED, 1 + len(others) // 3)]):
         if other.tensor.shape == first.tensor.shape and not np.array_equal(other.tensor, first.tensor):
             return [[other, first]]
     rows = [*map(row_of, others[:1]), first]
     # A plain mirror image has the same statistics, which would hide a layer that pools them over the batch.
-    return [
-        [
-            _Row(ImageSample(row.key.path, f'{row.key.name} (mirrored, faded)'), row.key, 0.7 * row.tensor[..., ::-1]),
-            row,
-        ]
-        for row in rows
-    ]
+    return [[_Row(f'{row.name} (mirrored, faded)', row.sample, 0.7 * row.tensor[..., ::-1]), row] for row in rows]
 
 
 def _probe(case: DetectorCase, name: str, summary: DetectionSummary, error: str | None) -> Probe:

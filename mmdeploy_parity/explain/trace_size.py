@@ -14,13 +14,11 @@ import cv2
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.errors import RunnerError
 from mmdeploy_parity.explain.case import DetectorCase, contrast_of, differs
+from mmdeploy_parity.explain.detector_ladder import DetectorLadder
 from mmdeploy_parity.explain.file_faults import trace
-from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.status import Contrast
 from mmdeploy_parity.explain.trace.layers import Layer
 from mmdeploy_parity.models.engine import Engine
-from mmdeploy_parity.models.onnx import OnnxEngine
-from mmdeploy_parity.models.rewritten import export_with
 from mmdeploy_parity.samples.images import ImageSample, write_image
 
 _MAX_SIZES_TRIED = 8
@@ -28,15 +26,22 @@ _MAX_SAMPLES_READ = 32
 
 
 def prove_size_dependence(
-    case: DetectorCase, ladder: Ladder, onnx_file: Path, departures: Sequence[Layer], others: Sequence[ImageSample]
+    case: DetectorCase,
+    ladder: DetectorLadder,
+    onnx_file: Path,
+    departures: Sequence[Layer],
+    others: Sequence[ImageSample],
 ) -> Contrast | None:
     """Return the experiment that proves it, if any. ``others`` suggest sizes when the traced one is unknown."""
     expected = ladder.rewritten_outputs
-    sample = next(one for one in ladder.samples if not case.compare(expected[one], ladder.converted[one]).agrees)
+    sample = next(
+        one for one in ladder.samples if not case.compare(expected[one.name], ladder.converted[one.name]).agrees
+    )
     resized = list(_resized(case, sample, [case.export_image] if case.export_image else others[:_MAX_SAMPLES_READ]))
     has_layer = any(not layer.stretch.selects for layer in departures)
-    for image, wanted in (ladder.run_rewritten(resized) if resized else {}).items():
-        gap = case.gap({image: wanted}, {image: _run(case, image, case.run_converted)})
+    wanted = ladder.run_rewritten(resized) if resized else {}
+    for image in resized:
+        gap = case.gap(wanted, {image.name: _run(case, image, case.run_converted)}, [image])
         if differs(gap) or not gap.matched:
             continue
         if has_layer:
@@ -62,17 +67,16 @@ def _resized(case: DetectorCase, sample: ImageSample, models: Sequence[ImageSamp
             yield write_image(case.scratch / f'size_{len(shapes)}.png', cv2.resize(pixels, model.read().shape[1::-1]))
 
 
-def _follows_the_trace(case: DetectorCase, ladder: Ladder, sample: ImageSample, resized: ImageSample) -> bool:
+def _follows_the_trace(case: DetectorCase, ladder: DetectorLadder, sample: ImageSample, resized: ImageSample) -> bool:
     """Whether an export traced at the sample's size is right on it, and one traced at the other is the file."""
 
     def traced_with(image: ImageSample) -> Detections:
-        file = export_with(case.export.deployment, image.path, case.scratch)
-        return _run(case, sample, OnnxEngine(file, case.detector.host.onnx_output_names))
+        return _run(case, sample, ladder.traced_with(image, case.scratch))
 
     with case.progress.step('Exporting at two sizes'):
         return (
-            case.compare(ladder.rewritten_outputs[sample], traced_with(sample)).agrees
-            and case.compare(ladder.converted[sample], traced_with(resized)).agrees
+            case.compare(ladder.rewritten_outputs[sample.name], traced_with(sample)).agrees
+            and case.compare(ladder.converted[sample.name], traced_with(resized)).agrees
         )
 
 

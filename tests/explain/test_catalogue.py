@@ -86,9 +86,9 @@ def test_the_configs_alone_show_ignored_settings_and_caps(tmp_path):
 def test_the_backbone_runs_once_an_image_for_all_experiments(tmp_path, monkeypatch):
     from mmdet.models import ResNet
 
-    from mmdeploy_parity.explain import detector
+    from mmdeploy_parity.explain.search import BoxTrials
 
-    calls, counts, forward, search = [], [], ResNet.forward, detector.search
+    calls, counts, forward, search = [], [], ResNet.forward, BoxTrials.find
 
     def counted_search(*arguments):
         calls.clear()
@@ -97,7 +97,7 @@ def test_the_backbone_runs_once_an_image_for_all_experiments(tmp_path, monkeypat
         return answer
 
     monkeypatch.setattr(ResNet, 'forward', lambda self, x: calls.append(1) or forward(self, x))
-    monkeypatch.setattr(detector, 'search', counted_search)
+    monkeypatch.setattr(BoxTrials, 'find', counted_search)
     assert len(Case.of('mask_rcnn', 'ort_masks').deploy(tmp_path / 'work', images=FEW_IMAGES).causes()) > 1
     assert counts == [len(FEW_IMAGES)]
 

@@ -9,7 +9,7 @@ from mmdet.models import YOLOXPAFPN
 from mmdet.registry import MODELS
 from onnx import numpy_helper
 
-from mmdeploy_parity.explain import detector
+from mmdeploy_parity.explain.search import BoxTrials
 from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, Case
 
 pytestmark = pytest.mark.slow
@@ -182,7 +182,7 @@ def test_weights_missing_from_the_checkpoint_are_named(tmp_path):
 
 
 def test_an_error_while_explaining_keeps_the_verdict(tmp_path, monkeypatch):
-    monkeypatch.setattr(detector, 'search', lambda *_: 1 / 0)
+    monkeypatch.setattr(BoxTrials, 'find', lambda *_: 1 / 0)
     outcome = Case.of('retinanet').deploy(tmp_path / 'work')
     assert (outcome.exit_code, outcome.stage['unexplained'], outcome.stage['error']) == (1, True, None)
     assert any('ZeroDivisionError' in note for note in outcome.stage['notes'])

@@ -1,18 +1,20 @@
 """The search for the smallest set of causes, on gaps whose answer is known by construction."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mmdeploy_parity.compare.comparator import Criteria
-from mmdeploy_parity.compare.matching import compare_image
+from mmdeploy_parity.compare.detections import DetectionComparator
 from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.explain.causes.imitated import Suspect
+from mmdeploy_parity.explain.imitating import ListedTrials, with_faults
 from mmdeploy_parity.explain.progress import Progress
-from mmdeploy_parity.explain.search import search
+from mmdeploy_parity.explain.search import BoxTrials
 from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.settings import Tolerance
 
 SAMPLES = [ImageSample(Path(str(index)), str(index)) for index in range(6)]
 
@@ -25,18 +27,13 @@ def boxes(shifts):
 def find(suspects, shifts, truth):
     """Search where ``shifts(sample number, hypothesis)`` moves the boxes, and ``truth`` is at work in the target."""
 
-    def compare(sample, hypothesis):
-        return compare_image(
-            boxes(shifts(int(sample.name), hypothesis)), boxes(shifts(int(sample.name), truth)), Criteria()
-        )
+    def run(sample, hypothesis):
+        return boxes(shifts(int(sample.name), hypothesis))
 
-    experiments = SimpleNamespace(
-        suspects=list(suspects),
-        features=SimpleNamespace(pinned=set()),
-        compare=compare,
-        agrees_after_rounding=lambda sample, hypothesis: compare(sample, hypothesis).agrees,
-    )
-    return search(experiments, SAMPLES, Progress())
+    baseline, target = ({sample.name: run(sample, on) for sample in SAMPLES} for on in (frozenset(), truth))
+    trials = BoxTrials(run, DetectionComparator(Criteria()), SAMPLES, baseline, target, Progress(), suspects=suspects)
+    trials.find()
+    return trials
 
 
 @given(st.lists(st.sets(st.integers(0, 5)), min_size=1, max_size=6), st.sets(st.integers(0, 5)))
@@ -71,3 +68,18 @@ def test_where_either_would_do_both_are_given():
 def test_a_gap_that_no_suspect_closes_stays_open():
     answer = find('ab', lambda _, on: [5 * ('a' in on), 5 * ('unknown' in on)], frozenset(['a', 'unknown']))
     assert (answer.needed, answer.closes) == ({'a'}, False)
+
+
+def test_under_a_loose_tolerance_pairs_of_faults_are_tried_only_if_no_single_one_closes_the_gap():
+    faults = [Suspect(None, '', None, group) for group in 'abc']
+    comparator, tried = DetectionComparator(Criteria(Tolerance(min_share=0.9))), set()
+
+    def run(sample, hypothesis):
+        tried.add(len(hypothesis))
+        return boxes([5 * (fault in hypothesis) for fault in faults])
+
+    for truth in (frozenset(faults[:1]), frozenset(faults[1:])):
+        baseline, target = ({sample.name: run(sample, on) for sample in SAMPLES} for on in (frozenset(), truth))
+        trials = ListedTrials(run, comparator, SAMPLES, baseline, target, Progress(), is_exact=False)
+        assert trials.find(*with_faults([frozenset()], faults)) == truth
+        assert max(tried) == len(truth)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.explanation import Explanation
+from mmdeploy_parity.explain.trials import confirm
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.programs.explain.blind_feed import best_scores, likely_feeds, score_error
 from mmdeploy_parity.programs.explain.case import Predictions, ProgramCase, Samples
@@ -28,7 +29,6 @@ from mmdeploy_parity.samples.images import ImageSample
 
 _FIRST_SAMPLES = 4
 _FIRST_SAMPLES_WHEN_LOOSE = 16
-_MAX_ROUNDS = 8
 _TELLING_BOXES = 3
 # Up to this misfit, a tensor still shows where the image lies in it.
 _RECOGNISABLE = 0.1
@@ -83,22 +83,21 @@ class ApplicationSearch:
         samples = case.worst(expected, _FIRST_SAMPLES if case.is_exact else _FIRST_SAMPLES_WHEN_LOOSE)
         if not self._seen(samples):
             self._place_by_scores(samples)
-        for _ in range(_MAX_ROUNDS):
+
+        def propose() -> ProgramDiagnosis | None:
             with case.progress.step("Imitating your program's faults"):
-                diagnosis = self._diagnosis(samples)
-            if diagnosis is None:
-                break
-            counterexample = case.counterexample(diagnosis.imitation)
-            if counterexample is None:
-                is_telling = self._seen(samples) or self._has_enough_boxes(diagnosis, samples)
-                rivals = [] if is_telling else ['many other feeds, since so few boxes are found']
-                explanation.findings = case.findings(diagnosis.right, diagnosis.faults, samples, rivals)
-                explanation.ladder = self._halves(diagnosis, samples)
-                explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
-                return diagnosis
-            if counterexample in samples:
-                break
-            samples.append(counterexample)
+                return self._diagnosis(samples)
+
+        def refute(diagnosis: ProgramDiagnosis) -> Samples:
+            return list(filter(None, [case.counterexample(diagnosis.imitation)]))
+
+        if diagnosis := confirm(propose, refute, samples, append=True):
+            is_telling = self._seen(samples) or self._has_enough_boxes(diagnosis, samples)
+            rivals = [] if is_telling else ['many other feeds, since so few boxes are found']
+            explanation.findings = case.findings(diagnosis.right, diagnosis.faults, samples, rivals)
+            explanation.ladder = self._halves(diagnosis, samples)
+            explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
+            return diagnosis
         if seen := self._seen(samples):
             self._explain_halves(samples, seen)
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,18 +12,20 @@ import numpy as np
 
 from mmdeploy_parity.detections import Detections, Mask
 from mmdeploy_parity.explain.explanation import Explanation
+from mmdeploy_parity.explain.trials import confirm
 from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.models.preprocessing import deployed_steps, step_kind
 from mmdeploy_parity.programs import wording
 from mmdeploy_parity.programs.explain.application import ProgramDiagnosis
 from mmdeploy_parity.programs.explain.case import Predictions, ProgramCase
 from mmdeploy_parity.programs.explain.faults import ProgramFault
-from mmdeploy_parity.programs.feed import AREA_OR_BILINEAR
+from mmdeploy_parity.programs.feed import AREA_OR_BILINEAR, Feed
 from mmdeploy_parity.programs.program import Program
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
 
 _FIRST_SAMPLES = 4
-_MAX_ROUNDS = 8
+_SAMPLES_FOR_A_PARTIAL_PROOF = 32
 
 
 def sdk_faults(right: Program, deployment: Deployment, *, pastes_masks: bool) -> list[ProgramFault]:
@@ -37,22 +39,25 @@ def sdk_faults(right: Program, deployment: Deployment, *, pastes_masks: bool) ->
         faults.append(ProgramFault('sdk_pad_value', f'The config has {feed.pad_value:g}.', feed=dict(pad_value=0.0)))
     if (model.get('data_preprocessor') or {}).get('rgb_to_bgr'):
         faults.append(ProgramFault('sdk_channel_order', '', feed=dict(rgb=False)))
+    faults += _resize_faults(feed, deployment)
+    if size := ((model.get('test_cfg') or {}).get('rpn') or {}).get('min_bbox_size'):
+        evidence = f'It drops boxes under {size:g} px.'
+        faults.append(ProgramFault('sdk_min_bbox_size', evidence, reading=dict(min_edge=size)))
+    if pastes_masks:
+        faults.append(ProgramFault('sdk_mask_paste', '', reading=dict(warps_masks=True)))
+    return faults
+
+
+def _resize_faults(feed: Feed, deployment: Deployment) -> Iterator[ProgramFault]:
     if ' ' in feed.interpolation:
-        faults.append(ProgramFault('sdk_resize_backend', '', feed=dict(interpolation=feed.interpolation.split()[1])))
+        yield ProgramFault('sdk_resize_backend', '', feed=dict(interpolation=feed.interpolation.split()[1]))
     letterbox = next((step for step in deployed_steps(deployment) if step_kind(step) == 'LetterResize'), None)
     if letterbox and feed.interpolation in (AREA_OR_BILINEAR, 'bilinear'):
         fit = 'inside' if letterbox.get('allow_scale_up', True) else 'shrink inside'
         one_step = dict(fit=fit, size=feed.canvas, rounding='float32', interpolation='bilinear', refit='none')
-        faults.append(ProgramFault('sdk_letterbox', '', feed=one_step, reading=dict(factor='ratio')))
+        yield ProgramFault('sdk_letterbox', '', feed=one_step, reading=dict(factor='ratio'))
     elif feed.fit == 'edges':
-        faults.append(ProgramFault('sdk_resize_rounding', '', feed=dict(rounding='float32')))
-    if size := ((model.get('test_cfg') or {}).get('rpn') or {}).get('min_bbox_size'):
-        faults.append(
-            ProgramFault('sdk_min_bbox_size', f'It drops boxes under {size:g} px.', reading=dict(min_edge=size))
-        )
-    if pastes_masks:
-        faults.append(ProgramFault('sdk_mask_paste', '', reading=dict(warps_masks=True)))
-    return faults
+        yield ProgramFault('sdk_resize_rounding', '', feed=dict(rounding='float32'))
 
 
 def explain_sdk(
@@ -66,24 +71,30 @@ def explain_sdk(
     samples = case.worst(expected, _FIRST_SAMPLES)
     subsets = [subset for size in range(len(faults) + 1) for subset in itertools.combinations(faults, size)]
     diagnoses = [ProgramDiagnosis(right, subset) for subset in subsets for right in rights]
-    for _ in range(_MAX_ROUNDS):
+
+    def propose() -> ProgramDiagnosis | None:
         with case.progress.step("Imitating the SDK's ways"):
-            diagnosis = next((one for one in diagnoses if case.closes(one.imitation, samples)), None)
-        counterexample = case.counterexample(diagnosis.imitation) if diagnosis else None
-        if diagnosis and counterexample is None:
-            explanation.findings += case.findings(diagnosis.right, diagnosis.faults, samples)
-            explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
-            return diagnosis
-        if counterexample is None or counterexample in samples:
-            break
-        samples.append(counterexample)
-    # While a gap remains, a cause is proven only by the images that it brings into full agreement.
-    differing = [one for one in case.worst(expected, 32) if case.differences(expected[one.name], case.target[one.name])]
+            return next((one for one in diagnoses if case.closes(one.imitation, samples)), None)
+
+    def refute(diagnosis: ProgramDiagnosis) -> list[ImageSample]:
+        return list(filter(None, [case.counterexample(diagnosis.imitation)]))
+
+    diagnosis = confirm(propose, refute, samples, append=True)
+    if diagnosis:
+        explanation.findings += case.findings(diagnosis.right, diagnosis.faults, samples)
+        explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
+    else:
+        explanation.findings += _partial_findings(case, diagnoses, expected)
+    return diagnosis
+
+
+def _partial_findings(case: ProgramCase, diagnoses: Sequence[ProgramDiagnosis], expected: Predictions) -> list[Finding]:
+    """While a gap remains, a cause is proven only by the images that it brings into full agreement."""
+    worst = case.worst(expected, _SAMPLES_FOR_A_PARTIAL_PROOF)
+    differing = [one for one in worst if case.differences(expected[one.name], case.target[one.name])]
     closed = [[sample for sample in differing if case.closes(one.imitation, [sample])] for one in diagnoses]
     diagnosis, agreeing = max(zip(diagnoses, closed), key=lambda pair: len(pair[1]))
-    if agreeing:
-        explanation.findings += replace(case, accept=()).findings(diagnosis.right, diagnosis.faults, agreeing)
-    return None
+    return replace(case, accept=()).findings(diagnosis.right, diagnosis.faults, agreeing) if agreeing else []
 
 
 @dataclass

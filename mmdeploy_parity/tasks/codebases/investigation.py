@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.explain.causes.codebase import ExportedModel
-from mmdeploy_parity.explain.causes.imitated import Suspect
+from mmdeploy_parity.explain.causes.imitated import LadderStepName, Suspect
 from mmdeploy_parity.explain.explanation import Search
-from mmdeploy_parity.explain.imitating import Hypothesis, Trials, hypotheses, with_faults
+from mmdeploy_parity.explain.imitating import Hypothesis, ListedTrials, hypotheses, with_faults
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.models.reference import ReferenceModel
 from mmdeploy_parity.models.wrapped import WrappedModel
@@ -43,7 +42,7 @@ class Case:
     faults: Sequence[Suspect]
 
 
-class Investigation:
+class CodebaseInvestigation:
     """Tries the known causes first. Only for what they leave does it look inside the file and the rewriters."""
 
     def __init__(self, case: Case, evidence: Evidence[Arrays], search: Search | None = None):
@@ -66,8 +65,8 @@ class Investigation:
             return {}, []
         # A model can be free of an accepted cause, and the file can show another form of one than was assumed.
         if accepted:
-            trials = self._trials(self._converted)
-            found = trials.search(hypotheses(accepted), kept=Hypothesis(accepted))
+            trials = self._trials(self._converted, kept=Hypothesis(accepted))
+            found = trials.find(hypotheses(accepted))
             if found is not None:
                 absent = {one.cause.id for one in accepted} - {one.cause.id for one in found}
                 notes = [f'This model does not have the accepted {cause_id}.' for cause_id in sorted(absent)]
@@ -83,12 +82,12 @@ class Investigation:
         trials, known = self._trials(self._converted), hypotheses(case.suspects)
         with search.progress.step(f'Trying {plural(len(self._everything), "possible cause")}'):
             # Nearly always the model has every cause that applies, so the file is examined before the other sets.
-            needed = trials.search([one for one in known if len(one) == len(known[0])])
+            needed = trials.find([one for one in known if len(one) == len(known[0])])
             departs = needed is None and has_file and self._file.departs(trials.witnesses)
             if departs:
-                trials = self._trials(self._file.rewritten(self._samples))
+                trials = self._trials(self._file.expected(self._samples))
             if needed is None:
-                needed = trials.search(with_faults(known, case.faults))
+                needed = trials.find(*with_faults(known, case.faults))
         self._conclude(trials, needed)
         search.save()
         if departs:
@@ -106,15 +105,15 @@ class Investigation:
 
     @cached_property
     def _file(self) -> ExportedFile:
-        return ExportedFile(self._case.subject, self._case.wrapped, self._evidence, self._search.progress)
+        return ExportedFile(self._case.export, self._case.wrapped, self._evidence, self._search.progress)
 
-    def _trials(self, target: Predictions) -> Trials:
+    def _trials(self, target: Predictions, kept: Hypothesis = frozenset()) -> ListedTrials:
         def run(sample: ImageSample, hypothesis: Hypothesis) -> Arrays:
             return self._case.reference.run(sample, [one.imitation for one in self._everything if one in hypothesis])
 
         comparator, baseline, progress = self._evidence.comparator, self._evidence.reference, self._search.progress
-        return Trials(
-            run, comparator, self._samples, baseline, target, progress, is_exact=self._is_exact, accept=self._accept
+        return ListedTrials(
+            run, comparator, self._samples, baseline, target, progress, is_exact=self._is_exact, kept=kept
         )
 
     def _differs(self, ours: Predictions, theirs: Predictions, samples: Sequence[ImageSample]) -> bool:
@@ -131,13 +130,13 @@ class Investigation:
         differing = list(filter(self._has_moved, self._samples))
         # Once one sample truly differs the verdict is decided, so the first is tried alone.
         for samples in filter(None, (differing[:1], differing[1:])):
-            if self._differs(reference, self._file.rewritten(samples), samples) or not self._file.is_exact(samples):
+            if self._differs(reference, self._file.expected(samples), samples) or not self._file.is_exact(samples):
                 return {}, []
             settled.update((sample.name, self._converted[sample.name]) for sample in samples)
         objects = plural(len(settled), self._evidence.comparator.sample_noun)
         return settled, [f'Peaks tie in {objects}. Each tie was decided as in the converted model.'] if settled else []
 
-    def _conclude(self, trials: Trials, needed: Hypothesis | None) -> None:
+    def _conclude(self, trials: ListedTrials, needed: Hypothesis | None) -> None:
         explanation = self._search.explanation
         imitated = {finding.id for finding in self._evidence.task.imitated()}
         suspects = [suspect for suspect in self._everything if suspect.cause.id not in imitated]
@@ -145,7 +144,7 @@ class Investigation:
             explanation.findings += trials.partial_findings(suspects, self._rivals_of_a_guess)
             explanation.notes += [f'Some experiments could not run: {min(trials.errors)}'] if trials.errors else []
             return
-        explanation.findings += trials.findings(needed, suspects, partial(self._rivals, trials, needed))
+        explanation.findings += trials.findings(needed, suspects, partial(self._rivals, trials, needed), self._accept)
         explanation.unexplained = any(finding.status == 'suspected' for finding in explanation.findings)
         of_program = {fault.cause.id for fault in self._case.faults}
         for finding in explanation.findings:
@@ -157,7 +156,7 @@ class Investigation:
     def _rivals_of_a_guess(self, suspect: Suspect) -> list[str]:
         return ['whatever else the program does'] if suspect in self._case.faults else []
 
-    def _rivals(self, trials: Trials, needed: Hypothesis, suspect: Suspect) -> list[str]:
+    def _rivals(self, trials: ListedTrials, needed: Hypothesis, suspect: Suspect) -> list[str]:
         """A fault of a program is only a guess at its code, which proves nothing if others give the same results."""
         if suspect not in self._case.faults:
             return []
@@ -176,35 +175,30 @@ class Investigation:
         explanation.notes += own.notes
         explanation.unexplained |= own.unexplained
         if not own.unexplained and all(finding.status == 'accepted' for finding in own.findings):
-            explanation.accepted_converted = self._file.rewritten(self._samples)
+            explanation.accepted_converted = self._file.expected(self._samples)
 
-    def _ladder(self, trials: Trials, needed: Hypothesis | None, departs: bool) -> list[LadderStep]:
+    def _ladder(self, trials: ListedTrials, needed: Hypothesis | None, departs: bool) -> list[LadderStep]:
         """Measure each step. While a gap is unexplained, every known cause outside the graph is taken to be there."""
         samples, present = trials.witnesses, hypotheses(self._case.suspects)[0] if needed is None else needed
 
         def up_to(*steps: str) -> Predictions:
-            chosen = (one for one in present if _step_of(one) in steps or one.cause.id in self._accept)
+            chosen = (
+                one for one in present if getattr(one.cause, 'step', None) in steps or one.cause.id in self._accept
+            )
             return trials.predictions(Hypothesis(chosen), samples)
 
         fed, hosted = up_to('preprocessing'), up_to('preprocessing', 'host post-processing')
         is_imitated = needed is not None and not departs
-        rewritten = trials.predictions(present, samples) if is_imitated else self._file.rewritten(samples)
-        runners = {
+        rewritten = trials.predictions(present, samples) if is_imitated else self._file.expected(samples)
+        pairs: dict[LadderStepName, tuple[Predictions, Predictions]] = {
             'preprocessing': (up_to(), fed),
             'rewritten functions': (hosted, rewritten),
             'exporter or runtime': (rewritten, self._converted),
             'host post-processing': (fed, hosted),
         }
-        names, steps = [sample.name for sample in samples], {}
-        for name, (ours, theirs) in runners.items():
-            gap = self._evidence.comparator.judge_experiment(names, ours, theirs)
-            steps[name] = LadderStep(step=name, differs=gap.fails, gap=gap.summary)
+        steps = self._file.measure(samples, pairs)
         departing = (layer.module for layer in self._search.explanation.layers if layer.departs)
         steps['exporter or runtime'].places = list(itertools.islice(departing, 3))
         if needed is None and steps['rewritten functions'].differs:
             steps['rewritten functions'].places = self._file.changing_rewriters(samples)
         return list(steps.values())
-
-
-def _step_of(suspect: Suspect) -> Any:
-    return getattr(suspect.cause, 'step', None)

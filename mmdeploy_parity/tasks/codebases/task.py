@@ -26,7 +26,7 @@ from mmdeploy_parity.models.wrapped import WrappedModel
 from mmdeploy_parity.results.accuracy import OwnMetric
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import Tolerance
-from mmdeploy_parity.tasks.codebases.investigation import Case, Investigation
+from mmdeploy_parity.tasks.codebases.investigation import Case, CodebaseInvestigation
 from mmdeploy_parity.tasks.codebases.metric import own_metrics
 from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.wrapper import WrapperTask
@@ -92,13 +92,13 @@ class CodebaseTask(WrapperTask[Arrays]):
     def settle_ties(self, evidence: Evidence[Arrays]) -> tuple[Mapping[str, Arrays], list[str]]:
         notes: list[str] = []
         with self.subject.run.guarding('The search for ties', notes):
-            return Investigation(self._case(evidence), evidence).settle()
+            return CodebaseInvestigation(self._case(evidence), evidence).settle()
         return {}, notes
 
     def explain(self, evidence: Evidence[Arrays], search: Search) -> None:
         # A program's task has other suspects than the wrapper's, whose own stage explains the model beneath it.
         if self.export.host == 'wrapper' or evidence.converted.model.processes_images:
-            Investigation(self._case(evidence), evidence, search).run()
+            CodebaseInvestigation(self._case(evidence), evidence, search).run()
 
     def own_metrics(
         self, predictions: Mapping[str, Mapping[str, Arrays]], samples: Sequence[ImageSample]

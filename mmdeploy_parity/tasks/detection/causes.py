@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
+from itertools import takewhile
 
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.compare.comparator import Judgement
@@ -11,8 +13,8 @@ from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.case import DetectorCase, Outputs, differs
 from mmdeploy_parity.explain.causes.fixed_shape import FixedInputShape
 from mmdeploy_parity.explain.causes.graph import CheckpointMismatch
-from mmdeploy_parity.explain.detector import Investigation
-from mmdeploy_parity.explain.experiments import Experiments, FeatureCache, Hypothesis
+from mmdeploy_parity.explain.detector import DetectorInvestigation
+from mmdeploy_parity.explain.experiments import FeatureCache, detector_trials
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.file_shape import Refusal, find_refusal
 from mmdeploy_parity.explain.status import Contrast, tested_finding
@@ -22,28 +24,17 @@ from mmdeploy_parity.results.detections import DetectionSummary
 from mmdeploy_parity.results.explanation import Finding
 
 
-def by_sample(evidence: Evidence[Detections]) -> tuple[Outputs, Outputs]:
-    """Return the reference's detections and the converted model's, keyed as the experiments key them."""
-    reference = {sample: evidence.reference[sample.name] for sample in evidence.samples}
-    return reference, {sample: evidence.converted.predictions[sample.name] for sample in evidence.samples}
-
-
 def settle_proposal_ties(
     case: DetectorCase, evidence: Evidence[Detections]
 ) -> tuple[Mapping[str, Detections], list[str]]:
     """Where a tie among proposals is all that separates the two models, let PyTorch decide it the other way."""
     if not rounding_variants(case.reference.model):
         return {}, []
-    reference, converted = by_sample(evidence)
-    experiments = Experiments(case, case.accepted_imitations, reference, converted, FeatureCache())
-    settled = {}
-    for sample in evidence.samples:
-        # Once one image truly differs the verdict is decided, and each further one would cost ten runs.
-        if not experiments.agrees_after_rounding(sample, Hypothesis()):
-            break
-        found = experiments.output(sample, Hypothesis())
-        if found is not reference[sample]:
-            settled[sample.name] = found
+    reference, converted = evidence.reference, evidence.converted.predictions
+    trials = detector_trials(case, case.accepted_imitations, evidence.samples, reference, converted, FeatureCache())
+    # Once one image truly differs the verdict is decided, and each further one would cost ten runs.
+    agreeing = trials.predictions(frozenset(), takewhile(partial(trials.agrees, frozenset()), evidence.samples))
+    settled = {name: found for name, found in agreeing.items() if found is not reference[name]}
     images = plural(len(settled), 'image')
     note = f'Proposals tie in {images}. PyTorch was run with each tie decided as in the converted model.'
     return settled, [note] if settled else []
@@ -55,18 +46,17 @@ def explain_detector(case: DetectorCase, evidence: Evidence[Detections], search:
     Args:
         mismatch: A sentence on the checkpoint's weights that did not load, if there are any.
     """
-    explanation = search.explanation
-    reference, converted = by_sample(evidence)
-    refusal = find_refusal(case, converted)
+    explanation, samples = search.explanation, evidence.samples
+    reference, converted = evidence.reference, evidence.converted.predictions
+    refusal = find_refusal(case, samples, converted)
     if refusal:
-        # The other causes are sought where the file gives results.
-        taken = [sample for sample in converted if sample not in refusal.samples]
         refused_gap = case.gap(reference, converted, refusal.samples)
-        reference = {**{sample: reference[sample] for sample in taken}, **refusal.reference}
-        converted = {**{sample: converted[sample] for sample in taken}, **refusal.converted}
-    investigation = Investigation(case, reference, converted, explanation, search.save)
+        # The other causes are sought where the file gives results.
+        samples = [*(sample for sample in samples if sample not in refusal.samples), *refusal.copies]
+        reference, converted = {**reference, **refusal.reference}, {**converted, **refusal.converted}
+    investigation = DetectorInvestigation(case, samples, reference, converted, search)
     try:
-        if refusal and not differs(case.gap(reference, converted)):
+        if refusal and not differs(case.gap(reference, converted, samples)):
             explanation.unexplained = False
         else:
             investigation.run()
@@ -76,10 +66,9 @@ def explain_detector(case: DetectorCase, evidence: Evidence[Detections], search:
         if mismatch:
             _mention_checkpoint(explanation, mismatch)
     if investigation.reconciled and all(finding.status == 'accepted' for finding in explanation.findings):
-        imitated, undone = investigation.reconciled
-        explanation.accepted_reference = {sample.name: found for sample, found in imitated.items()}
+        explanation.accepted_reference, undone = investigation.reconciled
         if undone is not converted:
-            explanation.accepted_converted = {sample.name: found for sample, found in undone.items()}
+            explanation.accepted_converted = undone
 
 
 def _fixed_shape(
@@ -89,7 +78,7 @@ def _fixed_shape(
     ours, theirs = reconciled or (refusal.reference, refusal.converted)
     method = "Refused images were run again, resized so that their input has the file's shape."
     # That the file runs is the effect. Whether its results are then right is a matter of the other causes.
-    ran = case.gap(ours, theirs, refusal.converted)
+    ran = case.gap(ours, theirs, refusal.copies)
     contrast = Contrast(method, Judgement('fail', '', refused_gap, math.inf), Judgement('pass', '', ran, 0.0))
     evidence = f'It takes {width}x{height}, and refuses {plural(len(refusal.samples), "image")}.'
     finding = tested_finding(FixedInputShape(), 'input', contrast, evidence=evidence)

@@ -17,7 +17,6 @@ from mmdeploy_parity.results.explanation import Probe
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.tasks.deployed import Subject
-from mmdeploy_parity.tasks.detection.causes import by_sample
 
 _OTHER_SIZES = 'Other input sizes: the images all give one.'
 _BATCH = 'A batch of several images, which the model can take.'
@@ -30,7 +29,8 @@ class Prober:
         self._receipt = receipt
         self._subject = subject
         self._case = case
-        self._reference, self._converted = by_sample(evidence)
+        self._samples = evidence.samples
+        self._reference, self._converted = evidence.reference, evidence.converted.predictions
         # Probes are held to the fp32 rule that every box agrees. A share means nothing on two images.
         self._can_probe = evidence.converted.model.rounding == 'fp32' and case.engine is not None
         self._is_program = evidence.converted.model.processes_images
@@ -63,7 +63,7 @@ class Prober:
         self._probing.not_checked.append(otherwise)
 
     def _probe_sizes(self) -> bool:
-        if not have_one_shape(self._case, list(self._reference)):
+        if not have_one_shape(self._case, self._samples):
             return True
         if not self._can_probe:
             return False
@@ -71,17 +71,14 @@ class Prober:
             reason = 'The images all have one size, and no other was tried. Run the check again with this tolerance.'
             self._probing.if_judged_again.append(Limit(verdict='inconclusive', reason=reason))
             return False
-        found = probe_sizes(self._case, self._reference)
+        found = probe_sizes(self._case, self._samples, self._reference)
         self._probing.probes.append(found.probe)
         if found.probe.verdict == 'fail':
             reason = (
                 f'The test images agree, but all have one size, and {found.probe.name} do not. {found.probe.reason}'
             )
-            reference = {crop.name: detections for crop, detections in found.reference.items()}
-            converted = {crop.name: detections for crop, detections in found.converted.items()}
-            self._probing.failed = FailedProbe(
-                Limit(verdict='fail', reason=reason), list(found.reference), reference, converted
-            )
+            limit = Limit(verdict='fail', reason=reason)
+            self._probing.failed = FailedProbe(limit, found.crops, found.reference, found.converted)
             self._agrees = False
         return found.probe.verdict != 'inconclusive'
 
@@ -94,7 +91,7 @@ class Prober:
     def _probe_batch(self) -> bool:
         if not self._can_probe:
             return False
-        probe, finding, crashes = probe_batch(self._case, self._converted)
+        probe, finding, crashes = probe_batch(self._case, self._samples, self._converted)
         self._probing.probes.append(probe)
         if finding is None:
             return probe.verdict != 'inconclusive'
@@ -110,7 +107,7 @@ class Prober:
         return True
 
     def _look_for_masks(self) -> None:
-        pairs = zip(self._reference.values(), self._converted.values())
+        pairs = ((self._reference[sample.name], self._converted[sample.name]) for sample in self._samples)
         if not any(ours.masks and len(theirs) and not theirs.masks for ours, theirs in pairs):
             return
         if self._is_program:
