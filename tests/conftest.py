@@ -33,17 +33,22 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(scope='session')
-def exported(tmp_path_factory):
-    """Return a function that gives a zoo model's stock ONNX export, which is made once."""
-    from tests.zoo import EXPORT_IMAGE, Case
-
+def shared_folder(tmp_path_factory):
+    """A folder that all test processes see."""
     base = tmp_path_factory.getbasetemp()
     shared = (base.parent if os.environ.get('PYTEST_XDIST_WORKER') else base) / 'exports'
     shared.mkdir(exist_ok=True)
+    return shared
+
+
+@pytest.fixture(scope='session')
+def exported(shared_folder):
+    """Return a function that gives a zoo model's stock ONNX export, which is made once."""
+    from tests.zoo import EXPORT_IMAGE, Case
 
     def export(model, deploy='ort_dynamic'):
-        file = shared / f'{model}_{deploy}' / 'end2end.onnx'
-        with FileLock(shared / f'{model}_{deploy}.lock'):
+        file = shared_folder / f'{model}_{deploy}' / 'end2end.onnx'
+        with FileLock(shared_folder / f'{model}_{deploy}.lock'):
             if not file.exists():
                 Case.of(model, deploy).deploy(file.parent, '--no-explain', images=[EXPORT_IMAGE])
         return file

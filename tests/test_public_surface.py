@@ -39,7 +39,8 @@ CAUSE_IDS = """
     input_normalized_twice input_not_normalized input_order input_size_changed keep_ratio_dropped keep_top_k
     keypoint_indices_dropped mask_resized_nearest mask_resized_on_host mask_thr_fixed min_bbox_size_ignored
     module_missing multi_label nms_options_ignored nms_pre_ignored nms_pre_per_anchor nms_type_ignored operator_mismatch
-    operator_unsupported output_order pad_enlarged padding_not_cropped per_class_cap pre_top_k preprocessor_differs
+    operator_unsupported
+    opset_unsupported output_order pad_enlarged padding_not_cropped per_class_cap pre_top_k preprocessor_differs
     quant_diffuse_error quant_sensitive_layer roi_align_min_size rpn_dummy_proposal rpn_nms_across_levels rpn_score_thr
     score_thr_after_centerness sdk_align_corners sdk_blur_kernel sdk_box_padding sdk_center_crop sdk_channel_order
     sdk_clip sdk_crop sdk_dark_dropped sdk_interpolation sdk_letterbox sdk_mask_paste sdk_mask_race sdk_min_bbox_size

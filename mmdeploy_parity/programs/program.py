@@ -65,7 +65,8 @@ class Program:
         """Return the detections in the image's pixels, with the masks or the keypoints that a YOLO model gives."""
         place, (candidates, further) = self.feed.place_size(image_size), self._decode(outputs)
         restored = replace(candidates, boxes=self.reading.restore(candidates.boxes, place))
-        kept = self.reading.select(candidates)
+        with np.errstate(all='ignore'):  # Outputs that are not finite fail by themselves.
+            kept = self.reading.select(candidates)
         found = restored.take(kept)
         if keeps_suppressed:
             found = replace(found, suppressed=restored.take(np.setdiff1d(np.arange(len(restored)), kept)))

@@ -109,7 +109,7 @@ def _geometry(case: ProgramCase, program: Program, samples: Samples) -> list[Pro
 
 
 class _Scene(NamedTuple):
-    """An image's pairs of a target's box and a candidate with its score. ``rows`` says which of the target's each is."""
+    """An image's pairs of a target's box and a candidate with its score. ``rows`` numbers the target's boxes."""
 
     total: int
     rows: np.ndarray

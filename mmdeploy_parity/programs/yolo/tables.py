@@ -130,6 +130,9 @@ def _score_columns(seen: Observation, columns: np.ndarray, objectness: int, grid
         scores = next((n for n in range(count) if _ends_scores(columns[..., n : n + 2], grid)), count)
     if not objectness < scores <= count or not are_scores(columns[..., :scores]):
         return None
+    is_guess = scores < count and seen.prototypes is None and not seen.metadata.keypoints
+    if is_guess and not _ends_scores(columns[..., scores : scores + 2], grid):  # These may be more classes.
+        return None
     further = _further_columns(seen, columns[..., scores:])
     return None if further is None else dict(classes=scores - objectness, **further)
 

@@ -9,7 +9,7 @@ import pytest
 from examples.similarity import convolution, pictures
 from mmdeploy_parity.check.run import open_run
 from mmdeploy_parity.drivers.simulate import load_build
-from mmdeploy_parity.drivers.tensor_samples import FileSamples
+from mmdeploy_parity.drivers.tensor_samples import FileSamples, Inputs
 from mmdeploy_parity.errors import InputError
 from tests.tensor_cases import IMAGENET, Net, TensorCase, calibration_pixels, each, finding, images, nhwc, plain
 
@@ -52,7 +52,7 @@ def as_bytes(array):
 def read_samples(case, inputs):
     with open_run(case.folder / 'report') as run:
         built = load_build(run, case.folder / 'model.onnx', case.folder / 'rknn.json')
-        return built, FileSamples(run, built, [inputs], []).samples
+        return built, FileSamples(run, built, Inputs.find([inputs], built.input_names), []).samples
 
 
 def test_an_image_is_prepared_by_the_stated_input_and_fed_as_its_own_pixels(tmp_path):
@@ -60,7 +60,7 @@ def test_an_image_is_prepared_by_the_stated_input_and_fed_as_its_own_pixels(tmp_
     cv2.imwrite(str(tmp_path / 'tall.png'), np.full((64, 24, 3), (10, 20, 30), np.uint8))
     built, (sample,) = read_samples(case, tmp_path / 'tall.png')
     (inputs,), (fed,) = sample.inputs(), built.pixel_feed(sample.inputs())
-    assert sample.letterbox == (1, 0.25)
+    assert (sample.placement.resized, sample.placement.offset) == ((12, 32), (0, 0))
     np.testing.assert_allclose(inputs[0, :, 0, 0], (np.array([10, 20, 30]) - IMAGENET['mean']) / IMAGENET['std'], 1e-6)
     assert (fed.dtype, fed[0, 31, 11].tolist(), fed[0, 0, 12].tolist()) == (np.uint8, [10, 20, 30], [114] * 3)
 
@@ -72,7 +72,7 @@ def test_an_image_is_prepared_by_the_stated_input_and_fed_as_its_own_pixels(tmp_
         (dict(channel_order='grb'), "'rgb' or 'bgr'"),
         (dict(mean=[1, 2]), 'has 3 channels'),
         (dict(std=[1, 0, 1]), 'greater than 0'),
-        (dict(resize='crop'), "'stretch' or 'letterbox'"),
+        (dict(resize='crop'), "'stretch', 'letterbox', 'letterbox_center' or 'center_crop'"),
     ],
 )
 def test_a_bad_statement_is_refused_with_advice(stated, advice, tmp_path):
