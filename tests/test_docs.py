@@ -1,6 +1,7 @@
 """The manual's commands run, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -45,14 +46,31 @@ def test_the_walk_throughs_with_a_detector(step, exit_code, tmp_path, monkeypatc
     assert len(printed[printed.index('FAIL') :].splitlines()) <= 15
 
 
+def run_without_openmmlab(command, folder, *others):
+    program = without_packages(*others) + 'from mmdeploy_parity.cli.main import run_program; run_program()'
+    return subprocess.run([sys.executable, '-c', program, *command[1:]], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_the_walk_through_with_a_yolo(tmp_path, monkeypatch):
+    (_, script, folder), repair, application = commands(START)[3:6]
+    (tmp_path / 'zoo').symlink_to(ROOT / 'zoo')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, 'argv', [script, folder])
+    runpy.run_path(str(ROOT / script), run_name='__main__')
+    repaired, checked = run_without_openmmlab(repair, tmp_path), run_without_openmmlab(application, tmp_path, 'torch')
+    assert (repaired.returncode, checked.returncode) == (0, 1)
+    assert_shown(blocks(START, 'text')[3], repaired.stdout)
+    assert_shown(blocks(START, 'text')[4], checked.stdout)
+
+
 @pytest.mark.slow
 def test_the_walk_through_without_openmmlab(tmp_path):
-    (_, script, folder), (_, *arguments) = commands(START)[3:]
+    (_, script, folder), command = commands(START)[6:]
     subprocess.run([sys.executable, ROOT / script, folder], cwd=tmp_path, check=True)
-    program = without_packages('torch') + 'from mmdeploy_parity.cli.main import run_program; run_program()'
-    done = subprocess.run([sys.executable, '-c', program, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    done = run_without_openmmlab(command, tmp_path, 'torch')
     assert done.returncode == 0
-    assert_shown(blocks(START, 'text')[3], done.stdout)
+    assert_shown(blocks(START, 'text')[5], done.stdout)
 
 
 def test_the_causes_command(capsys):
