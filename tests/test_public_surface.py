@@ -39,14 +39,13 @@ CAUSE_IDS = """
     input_normalized_twice input_not_normalized input_order input_size_changed keep_ratio_dropped keep_top_k
     keypoint_indices_dropped mask_resized_nearest mask_resized_on_host mask_thr_fixed min_bbox_size_ignored
     module_missing multi_label nms_options_ignored nms_pre_ignored nms_pre_per_anchor nms_type_ignored operator_mismatch
-    operator_unsupported
-    opset_unsupported output_order pad_enlarged padding_not_cropped per_class_cap pre_top_k preprocessor_differs
-    quant_diffuse_error quant_sensitive_layer roi_align_min_size rpn_dummy_proposal rpn_nms_across_levels rpn_score_thr
-    score_thr_after_centerness sdk_align_corners sdk_blur_kernel sdk_box_padding sdk_center_crop sdk_channel_order
-    sdk_clip sdk_crop sdk_dark_dropped sdk_interpolation sdk_letterbox sdk_mask_paste sdk_mask_race sdk_min_bbox_size
-    sdk_normalize sdk_pad_channel sdk_pad_value sdk_padding_dropped sdk_peak_not_refined sdk_resize_backend
-    sdk_resize_edge sdk_resize_rounding sdk_steps_dropped sdk_udp sdk_udp_refinement selection_ties shared_quant_scale
-    sigmoid_tail slide_mode_dropped softmax_double_slice test_pipeline_differs traced_shape_constant
+    operator_unsupported opset_unsupported output_order pad_enlarged padding_not_cropped per_class_cap pre_top_k
+    preprocessor_differs quant_diffuse_error quant_sensitive_layer roi_align_min_size rpn_dummy_proposal
+    rpn_nms_across_levels rpn_score_thr score_thr_after_centerness sdk_align_corners sdk_blur_kernel sdk_box_padding
+    sdk_center_crop sdk_channel_order sdk_clip sdk_crop sdk_dark_dropped sdk_interpolation sdk_letterbox sdk_mask_paste
+    sdk_mask_race sdk_min_bbox_size sdk_normalize sdk_pad_channel sdk_pad_value sdk_padding_dropped sdk_peak_not_refined
+    sdk_resize_backend sdk_resize_edge sdk_resize_rounding sdk_steps_dropped sdk_udp sdk_udp_refinement selection_ties
+    shared_quant_scale sigmoid_tail slide_mode_dropped softmax_double_slice test_pipeline_differs traced_shape_constant
     yolov3_nms_pre_ignored yolov3_thresholds_ignored
 """
 COMMON = (
@@ -60,7 +59,8 @@ WITH_CONFIGS = (
 FLAGS = {
     'deploy': f'{WITH_CONFIGS} --work-dir --dump-info --show --log-level --calib-dataset-cfg --quant --uri',
     'check': f'{WITH_CONFIGS} --model',
-    'tensors': f'{COMMON} --inputs --rknn --fed --bundle --recorded --task --decode',
+    'tensors': f'{COMMON} --inputs --rknn --fed --bundle --recorded --task --decode --model-input --anchors --nms-iou '
+    '--score-threshold --image-root --max-map-drop --app --results',
     'judge': '--tolerance --score-threshold --max-map-drop --after --report-dir --verbose',
     'causes': '--help',
     'doctor': '--rknn-python',
@@ -80,7 +80,7 @@ def test_the_module_that_saved_configs_import_is_there(name):
 
 def test_every_released_cause_keeps_its_id_and_has_a_summary_that_fits_a_row():
     summaries = {cause.id: cause.summary for cause in all_causes()}
-    assert len(CAUSE_IDS.split()) == 102
+    assert len(CAUSE_IDS.split()) == 103
     assert all(0 < len(summaries[cause_id]) <= 55 for cause_id in CAUSE_IDS.split())
 
 
@@ -96,6 +96,7 @@ def test_check_module_takes_its_released_arguments():
 
     released = 'rknn onnx_file fed report_dir accept explain fix fix_builds fix_seconds bundle recorded rknn_python'
     released += ' task decode explain_seconds max_accepted_loss verbose'
+    released += ' model_input anchors nms_iou score_threshold app results image_root max_map_drop'
     parameters = list(inspect.signature(check_module).parameters)
     assert parameters[:2] == ['module', 'samples']
     assert set(released.split()) <= set(parameters)

@@ -1,5 +1,10 @@
 """The zoo's models of other codebases, and changes to their configs."""
 
+import subprocess
+import sys
+
+import cv2
+import numpy as np
 from mmengine import Config
 
 from tests.zoo import ROOT, ZOO, Case
@@ -49,3 +54,16 @@ def findings(stages):
 
 def metric(stage, name):
     return next(row['values'] for row in stage['metrics'] if row['name'] == name)
+
+
+def script_check(stages):
+    """Return what the report says of infer.py, after its path."""
+    (text,) = (item['text'] for stage in stages for item in stage['attachments'] if item['title'] == 'infer.py')
+    return text.partition('\n')[2] or text
+
+
+def run_script(script, folder):
+    """Return the lines that infer.py prints for an image of 2000 by 4."""
+    cv2.imwrite(str(folder / 'sliver.png'), np.full((4, 2000, 3), 128, np.uint8))
+    command = [sys.executable, script, folder / 'sliver.png', '--score-threshold=-100']
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
