@@ -4,7 +4,7 @@ import cv2
 import pytest
 from skimage import data
 
-from tests.codebases.cases import APPS, case_of, findings, metric, on_rknn, with_step
+from tests.codebases.cases import APPS, case_of, findings, metric, on_rknn, run_script, script_check, with_step
 from tests.zoo import Case
 from tools.imagenet_resnet import save_checkpoint
 
@@ -48,6 +48,11 @@ def test_it_agrees_in_onnx_runtime_and_is_repaired_for_the_sdk(stock):
     assert list(metric(report['stages'][1], 'accuracy/top5').values()) == [100, 100, 100]
     assert all(cause['can_fix'] for cause in report['stages'][1]['causes'])
     assert (report['repair']['verdict'], report['notices']) == ('pass', [])
+
+
+def test_its_script_is_checked_and_names_the_best_five(stock, tmp_path):
+    assert script_check(stock[0].report['stages']).startswith('Checked')
+    assert len(run_script(stock[1].with_name('infer.py'), tmp_path)) == 5
 
 
 def test_pillows_bicubic_resize_is_lost_in_the_sdk(resnet, stock, photos, tmp_path):

@@ -18,6 +18,8 @@ from tests.codebases.cases import (
     findings,
     metric,
     on_rknn,
+    run_script,
+    script_check,
     with_codec,
     with_step,
 )
@@ -51,6 +53,8 @@ def test_a_dropped_flip_test_is_proven_and_put_into_the_graph(case, tmp_path):
     assert (outcome.exit_code, repair['price']['notes']) == (0, ['The network runs twice.'])
     before, after = (metric(stages[0], 'coco/AP') for stages in (outcome.report['stages'], repair['stages']))
     assert before['ONNX'] < before['PyTorch'] == pytest.approx(after['ONNX'])
+    assert script_check(repair['stages']).startswith('Checked')
+    assert run_script(tmp_path / 'out/fixed/infer.py', tmp_path)
 
 
 @pytest.mark.parametrize(

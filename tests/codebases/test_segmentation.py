@@ -3,7 +3,17 @@ import onnx
 import pytest
 import torch
 
-from tests.codebases.cases import APPS, SCORES, SEGMENTOR, findings, metric, on_rknn, with_step
+from tests.codebases.cases import (
+    APPS,
+    SCORES,
+    SEGMENTOR,
+    findings,
+    metric,
+    on_rknn,
+    run_script,
+    script_check,
+    with_step,
+)
 from tests.zoo import FEW_IMAGES, IMAGES, ZOO, Case, run
 
 pytestmark = pytest.mark.slow
@@ -27,6 +37,8 @@ def test_the_stock_export_is_explained_scored_drawn_and_repaired(tmp_path):
     repair = outcome.report['repair']
     assert (outcome.exit_code, repair['applied']) == (0, [ARGMAX])
     assert 'score for each class' in repair['price']['notes'][0]
+    assert all(script_check(checked).startswith('Checked') for checked in (stages, repair['stages']))
+    assert run_script(tmp_path / 'out/fixed/infer.py', tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +97,7 @@ def test_a_head_with_one_channel_is_thresholded_after_the_resize_once_repaired(t
         tmp_path / 'out', '--sdk', '--fix', images=FEW_IMAGES[:3]
     )
     assert (findings(outcome.report['stages']), outcome.exit_code) == ([('fail', {ARGMAX})] * 2, 0)
+    assert script_check(outcome.report['repair']['stages']).startswith('Checked')
 
 
 def test_an_accepted_cause_joins_the_reference_only_where_it_is(scoring_segmentor, tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ def test_it_loads_mmdeploys_own_operators(tmp_path):
     assert 'Operators: for grid_sampler, register ' in attachment(stage, 'Input and output contract')
     done = subprocess.run([sys.executable, script_of(stage), SOME_IMAGES[0]], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith(str(SOME_IMAGES[0]))
+    assert done.stdout.startswith(str(SOME_IMAGES[0])) and done.stdout.rstrip().endswith(' pixels')
 
 
 def test_a_step_that_cannot_be_written_is_named(exported, tmp_path):

@@ -34,6 +34,7 @@ def test_box_and_mask_map_are_those_of_mmdets_test_loop(exported, tmp_path):
         assert round(pytorch['by_size']['medium'], 3) == expected[f'coco/{row["metric"]}_mAP_m']
         assert set(onnx['by_class']) == {'box', 'disc', 'wedge'}
         assert row['drop_interval'][0] <= row['drop'] <= row['drop_interval'][1]
+    assert not any('no masks' in item['text'] for item in outcome.stage['attachments'])
     assert 'Mask mAP' in (tmp_path / 'report' / 'report.html').read_text(encoding='utf-8')
 
 
