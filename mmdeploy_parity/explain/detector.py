@@ -160,7 +160,7 @@ class DetectorInvestigation:
         return True
 
     def _prove_sigmoid_tail(self, ladder: DetectorLadder, onnx_file: Path) -> bool:
-        """Undo it in the file. The error depends on a logit's last bit, so PyTorch cannot imitate it."""
+        """Run the file with an exact Sigmoid. PyTorch cannot imitate the error, which depends on a logit's last bit."""
         case = self._case
         exact = file_faults.with_exact_sigmoid(case, onnx_file)
         if exact is None:
@@ -235,7 +235,7 @@ class DetectorInvestigation:
 
 
 def _telling_samples(trials: BoxTrials, suspect: str) -> Samples:
-    """While a gap remains, fewer differences may be chance. Bringing a whole image into agreement is not."""
+    """Return an image that agrees only with the suspect, or else the witnesses. Fewer differences may be chance."""
     for sample in [*trials.witnesses, *trials.samples[:_IMAGES_FOR_A_PARTIAL_PROOF]]:
         after = trials.compare(trials.needed, sample)
         if after.agrees and after.matches and not trials.compare(trials.needed - {suspect}, sample).agrees:

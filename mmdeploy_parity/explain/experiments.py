@@ -68,7 +68,7 @@ def _size(value: Any) -> int:
 
 
 def _copied(value: Any) -> Any:
-    """Some heads post-process in place."""
+    """Copy the cached tensors, since some heads post-process in place."""
     if isinstance(value, torch.Tensor):
         return value.clone()
     return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value

@@ -91,7 +91,7 @@ class ListedTrials(Trials[Suspect]):
         return list(findings.values())
 
     def partial_findings(self, suspects: Sequence[Suspect], rivals_of: Rivals) -> list[Finding]:
-        """While a gap remains, a cause is proven only by the samples that it brings into full agreement."""
+        """Return the findings while a gap remains. A cause is then proven only by samples that it makes agree."""
         best = min(self._gaps, key=lambda hypothesis: (self._gaps[hypothesis], len(hypothesis)))
         closed: list[ImageSample] = []
         for candidate in (best, next(iter(self._gaps))) if self._is_exact else ():
@@ -107,14 +107,14 @@ class ListedTrials(Trials[Suspect]):
         return findings
 
     def _smallest(self, hypothesis: Hypothesis) -> Hypothesis:
-        """One imitation can hide another, so leaving out goes on until nothing more can be spared."""
+        """Leave out suspects until none can be spared. One imitation can hide another, so each removal starts anew."""
         for suspect in sorted(hypothesis - self._kept, key=lambda suspect: suspect.group):
             if self.closes(hypothesis - {suspect}):
                 return self._smallest(hypothesis - {suspect})
         return hypothesis
 
     def _search_pooled(self, tiers: Iterable[Sequence[Hypothesis]]) -> Hypothesis | None:
-        """Several candidates can pass a loose tolerance, so a whole tier is tried and the nearest is taken."""
+        """Try a whole tier and take the nearest candidate, since several can pass a loose tolerance."""
         closing: list[Hypothesis] = []
         for tier in tiers:
             closing += filter(self.closes, tier)

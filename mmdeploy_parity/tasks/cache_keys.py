@@ -39,14 +39,14 @@ class ContentKeys(CacheKeys):
         return StoredSample(str(sample.path), self._digests[sample.path])
 
     def of_sample(self, sample: ImageSample) -> str:
-        """The path counts only under a loader of the user's, which may also read what lies beside the file."""
+        """Digest an image. Its path counts too under a user's loader, which may read what lies beside the file."""
         content = self.identify(sample).sha256
         given = self._start(sample) if self._start else {}
         path = None if self._loads_only_the_file else str(sample.path)
         return fingerprint.digest_of(content, {**given, 'img_path': path})
 
     def of_reference(self, imitations: Sequence[Imitation], host: object) -> str | None:
-        """What an imitation does is read from the deploy config and from ``host``, so both are part of the key."""
+        """Digest the reference. Imitations read the deploy config and ``host``, so with any, those count too."""
         if self._base is None:
             return None
         steps = self._reference.steps(imitations)

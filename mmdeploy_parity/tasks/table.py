@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mmdeploy_parity.explain.causes import registered  # noqa: F401
+from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.tasks.classification.task import ClassificationTask
 from mmdeploy_parity.tasks.deployed import DeployedTask
 from mmdeploy_parity.tasks.detection.task import DetectionTask
@@ -32,3 +33,8 @@ CODEBASES = {
     'mmpose': Support(PoseTask, 'PoseParity'),
     'mmpretrain': Support(ClassificationTask, 'ClassificationParity'),
 }
+
+# Where a detector has a cause of the same id, the catalogue keeps the detector's.
+for _cause in (*SegmentationTask.causes, *PoseTask.causes, *ClassificationTask.causes):
+    if _cause.id not in CAUSES.module_dict:
+        CAUSES.register_module(_cause.id, module=type(_cause))

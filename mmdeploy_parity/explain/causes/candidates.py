@@ -12,7 +12,6 @@ import torch
 from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, UNLIMITED, HeadCause, RestoredCause, intercept
 from mmdeploy_parity.explain.causes.export import HOST_NMS, MMYOLO_HEAD, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, before_nms, top_indices, with_settings
-from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.upstream.patching import replaced
 
 _DENSE_HEADS = f'{MMDET_REWRITERS}/dense_heads'
@@ -47,7 +46,6 @@ def _keep_best_anchors(head: Head, count: int, ranked_classes: slice) -> Abstrac
     return intercept(module, '_predict_by_feat_single', around)
 
 
-@CAUSES.register_module('nms_pre_per_anchor')
 class NmsPrePerAnchor(_CandidateCause):
     id = 'nms_pre_per_anchor'
     summary = 'nms_pre counts anchors, not pairs of anchor and class'
@@ -67,7 +65,6 @@ class NmsPrePerAnchor(_CandidateCause):
             yield
 
 
-@CAUSES.register_module('softmax_double_slice')
 class SoftmaxDoubleSlice(_CandidateCause):
     id = 'softmax_double_slice'
     summary = 'The last class is left out when anchors are ranked'
@@ -86,7 +83,6 @@ class SoftmaxDoubleSlice(_CandidateCause):
         return _keep_best_anchors(head, head.test_cfg.nms_pre, slice(-1))
 
 
-@CAUSES.register_module('nms_pre_ignored')
 class NmsPreIgnored(_CandidateCause):
     id = 'nms_pre_ignored'
     summary = 'nms_pre is ignored, so more boxes reach NMS'
@@ -100,7 +96,6 @@ class NmsPreIgnored(_CandidateCause):
         return with_settings(head.live_cfg, nms_pre=UNLIMITED)
 
 
-@CAUSES.register_module('yolov3_nms_pre_ignored')
 class Yolov3NmsPreIgnored(NmsPreIgnored):
     id = 'yolov3_nms_pre_ignored'
     summary = 'nms_pre is ignored, so more boxes reach NMS'
@@ -110,7 +105,6 @@ class Yolov3NmsPreIgnored(NmsPreIgnored):
         return export.head('YOLOV3Head')
 
 
-@CAUSES.register_module('yolov3_thresholds_ignored')
 class Yolov3ThresholdsIgnored(_CandidateCause):
     id = 'yolov3_thresholds_ignored'
     summary = 'score_thr and conf_thr are ignored'
@@ -130,7 +124,6 @@ class Yolov3ThresholdsIgnored(_CandidateCause):
         return f'the export ignores {" and ".join(ignored)}' if ignored else None
 
 
-@CAUSES.register_module('score_thr_after_centerness')
 class ScoreThrAfterCenterness(_CandidateCause):
     id = 'score_thr_after_centerness'
     summary = 'score_thr is applied after centerness, not before'
@@ -147,7 +140,6 @@ class ScoreThrAfterCenterness(_CandidateCause):
         return before_nms(head, lambda candidates: candidates[candidates.scores > head.test_cfg.score_thr])
 
 
-@CAUSES.register_module('multi_label')
 class MultiLabel(_CandidateCause):
     id = 'multi_label'
     summary = 'Every class of an anchor is a candidate'
@@ -178,7 +170,6 @@ class MultiLabel(_CandidateCause):
         return intercept(head.module, 'predict_by_feat', around)
 
 
-@CAUSES.register_module('custom_activation_ignored')
 class CustomActivationIgnored(_CandidateCause):
     id = 'custom_activation_ignored'
     summary = "Scores skip the loss's own activation"
@@ -203,7 +194,6 @@ def _root_of_scores(candidates: Instances) -> Instances:
     return candidates
 
 
-@CAUSES.register_module('head_override_ignored')
 class HeadOverrideIgnored(HeadCause):
     id = 'head_override_ignored'
     summary = "The head's own post-processing is left out"

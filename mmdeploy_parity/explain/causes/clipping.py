@@ -18,7 +18,6 @@ from mmdeploy_parity.explain.causes.detector import (
 from mmdeploy_parity.explain.causes.export import MMYOLO_HEAD, SOLO_HEADS, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.padding import padding_is_recognisable
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.upstream.patching import replaced
 
 _UNCLIPPED_IN_EXPORT_ALONE = ('CondInstBboxHead', 'RTMDetHead', 'RTMDetInsHead')
@@ -38,7 +37,6 @@ _REWRITTEN_DETECTORS = (
 )
 
 
-@CAUSES.register_module('clip_to_padded')
 class ClipToPadded(DetectorCause):
     id = 'clip_to_padded'
     summary = 'Boxes are clipped to the padded input, not the image'
@@ -98,7 +96,6 @@ class ClipToPadded(DetectorCause):
             yield
 
 
-@CAUSES.register_module('boxes_not_clipped')
 class BoxesNotClipped(RestoredCause):
     id = 'boxes_not_clipped'
     summary = 'Boxes are not clipped to the image'
@@ -147,7 +144,6 @@ class BoxesNotClipped(RestoredCause):
         return intercept(head.module, 'predict_by_feat', around)
 
 
-@CAUSES.register_module('clamp_negative_coords')
 class ClampNegativeCoords(DetectorCause):
     id = 'clamp_negative_coords'
     summary = 'Negative coordinates are set to 0'

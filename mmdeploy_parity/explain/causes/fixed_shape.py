@@ -11,10 +11,8 @@ from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.explain.causes.preprocessing import SOURCE, WHERE, letterboxed, longest_edge
 from mmdeploy_parity.models.preprocessing import Steps, deployed_steps, reference_steps, step_kind
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 
 
-@CAUSES.register_module('fixed_input_shape')
 class FixedInputShape(Cause):
     id = 'fixed_input_shape'
     summary = 'The file refuses images of other proportions'
@@ -52,7 +50,6 @@ def _dynamic_axes(ir_config: Mapping) -> dict[str, dict[int, str]]:
     return axes
 
 
-@CAUSES.register_module('pad_enlarged')
 class PadEnlarged(DetectorCause):
     id = 'pad_enlarged'
     summary = 'Images are padded further than in PyTorch'

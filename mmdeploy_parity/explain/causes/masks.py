@@ -20,7 +20,6 @@ from mmdeploy_parity.explain.causes.detector import (
 from mmdeploy_parity.explain.causes.export import ExportedDetector, head_kind, last_stage
 from mmdeploy_parity.explain.causes.seams import with_settings
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 
 HOST = 'mmdeploy/codebase/mmdet/deploy/object_detection_model.py'
 
@@ -55,7 +54,6 @@ def _uncropped_condinst(model: Any) -> AbstractContextManager:
     return intercept(model.mask_head, '_predict_by_feat_single', around)
 
 
-@CAUSES.register_module('mask_thr_fixed')
 class MaskThrFixed(DetectorCause):
     id = 'mask_thr_fixed'
     summary = 'Masks are cut at 0.5, not at mask_thr_binary'
@@ -75,7 +73,6 @@ class MaskThrFixed(DetectorCause):
         return f'mmdeploy cuts masks at 0.5, not at mask_thr_binary={export.heads[-1].test_cfg.mask_thr_binary:g}'
 
 
-@CAUSES.register_module('mask_resized_nearest')
 class MaskResizedNearest(DetectorCause):
     id = 'mask_resized_nearest'
     summary = 'Masks are enlarged by repeating pixels'
@@ -110,7 +107,6 @@ class MaskResizedNearest(DetectorCause):
         return Imitation(self.id, patch=lambda model: intercept(model, 'predict', around))
 
 
-@CAUSES.register_module('empty_box_mask')
 class EmptyBoxMask(DetectorCause):
     id = 'empty_box_mask'
     summary = 'The mask of an empty box covers the whole image'
@@ -136,7 +132,6 @@ class EmptyBoxMask(DetectorCause):
         return Imitation(self.id, patch=lambda _: intercept(fcn_mask_head, '_do_paste_mask', paste))
 
 
-@CAUSES.register_module('cascade_mask_logit_mean')
 class CascadeMaskLogitMean(DetectorCause):
     id = 'cascade_mask_logit_mean'
     summary = 'Mask logits are averaged, not probabilities'

@@ -20,7 +20,6 @@ from mmdeploy_parity.explain.causes.detector import (
 from mmdeploy_parity.explain.causes.export import DEAF_TO_NMS_TYPE, HOST_NMS, MMYOLO_HEAD, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms, top_indices, with_settings
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 
 _SOURCE = 'mmdeploy/mmcv/ops/nms.py'
 _SETTINGS = 'codebase_config.post_processing'
@@ -40,7 +39,6 @@ class _NmsCause(RestoredCause):
         return export.nms_head
 
 
-@CAUSES.register_module('class_agnostic_ignored')
 class ClassAgnosticIgnored(_NmsCause):
     id = 'class_agnostic_ignored'
     summary = 'NMS runs within each class, not over all classes'
@@ -61,7 +59,6 @@ class ClassAgnosticIgnored(_NmsCause):
         return 'the export ignores class_agnostic=True'
 
 
-@CAUSES.register_module('nms_options_ignored')
 class NmsOptionsIgnored(_NmsCause):
     id = 'nms_options_ignored'
     summary = 'NMS ignores all settings but iou_threshold'
@@ -85,7 +82,6 @@ class NmsOptionsIgnored(_NmsCause):
         ]
 
 
-@CAUSES.register_module('nms_type_ignored')
 class NmsTypeIgnored(_NmsCause):
     id = 'nms_type_ignored'
     summary = "Plain NMS replaces the model's own kind"
@@ -110,7 +106,6 @@ class NmsTypeIgnored(_NmsCause):
         return f'the export runs plain NMS in place of {head.test_cfg.nms.type}'
 
 
-@CAUSES.register_module('per_class_cap')
 class PerClassCap(_NmsCause):
     id = 'per_class_cap'
     summary = 'Each class keeps at most max_output_boxes_per_class'
@@ -158,7 +153,6 @@ def model_cap(head: Head) -> int:
     return cap if cap > 0 and not is_yolox else UNLIMITED
 
 
-@CAUSES.register_module('keep_top_k')
 class KeepTopK(_NmsCause):
     id = 'keep_top_k'
     summary = 'An image keeps at most keep_top_k boxes'
@@ -187,7 +181,6 @@ class KeepTopK(_NmsCause):
         return head.test_cfg.get('max_per_img', export.post_processing.get('keep_top_k', -1))
 
 
-@CAUSES.register_module('pre_top_k')
 class PreTopK(DetectorCause):
     id = 'pre_top_k'
     summary = 'At most pre_top_k anchors reach NMS'
@@ -237,7 +230,6 @@ class PreTopK(DetectorCause):
         return Imitation(self.id, patch=patch)
 
 
-@CAUSES.register_module('min_bbox_size_ignored')
 class MinBboxSizeIgnored(RestoredCause):
     id = 'min_bbox_size_ignored'
     summary = 'Boxes under min_bbox_size are kept'

@@ -23,7 +23,6 @@ from mmdeploy_parity.models.preprocessing import (
     top_level_steps,
 )
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 
 WHERE = 'test_pipeline'
 SOURCE = 'mmdeploy/codebase/mmdet/deploy/object_detection.py'
@@ -51,7 +50,6 @@ class AnyPipelineDiffers(ImitatedCause):
         return Repair(model_cfg={'test_pipeline': reference_steps(export.deployment)})
 
 
-@CAUSES.register_module('test_pipeline_differs')
 class PipelineDiffers(AnyPipelineDiffers, DetectorCause):
     source = SOURCE
     nesting = -1
@@ -81,7 +79,6 @@ class AnyKeepRatioDropped(ImitatedCause):
     warning = 'input_shape makes the export ignore keep_ratio=True, so images will be stretched'
 
 
-@CAUSES.register_module('keep_ratio_dropped')
 class KeepRatioDropped(AnyKeepRatioDropped, _FixedShape):
     advice = 'Run with --fix, which keeps the proportions and pads, or export with dynamic axes.'
 
@@ -142,7 +139,6 @@ class AnyInputSizeChanged(ImitatedCause):
         return NoRepair("Only another input_shape would mend it, and that changes the model's input.")
 
 
-@CAUSES.register_module('input_size_changed')
 class InputSizeChanged(AnyInputSizeChanged, _FixedShape):
     def locate(self, export: ExportedDetector) -> str | None:
         steps = top_level_steps(export.deployment)

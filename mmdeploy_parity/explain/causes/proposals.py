@@ -21,7 +21,6 @@ from mmdeploy_parity.explain.causes.detector import (
 from mmdeploy_parity.explain.causes.export import ExportedDetector, Head
 from mmdeploy_parity.explain.causes.seams import Instances, after_nms, before_nms
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 
 
 class _ProposalCause(RestoredCause):
@@ -32,7 +31,6 @@ class _ProposalCause(RestoredCause):
         return export.head('RPNHead')
 
 
-@CAUSES.register_module('rpn_nms_across_levels')
 class RpnNmsAcrossLevels(_ProposalCause):
     id = 'rpn_nms_across_levels'
     summary = 'Proposals of all pyramid levels share one NMS'
@@ -49,7 +47,6 @@ class RpnNmsAcrossLevels(_ProposalCause):
         return before_nms(head, merge_levels)
 
 
-@CAUSES.register_module('rpn_score_thr')
 class RpnScoreThr(_ProposalCause):
     id = 'rpn_score_thr'
     summary = 'Low-scoring proposals are dropped'
@@ -74,7 +71,6 @@ class RpnScoreThr(_ProposalCause):
         return head.test_cfg.get('score_thr', export.post_processing.get('score_threshold', 0))
 
 
-@CAUSES.register_module('rpn_dummy_proposal')
 class RpnDummyProposal(_ProposalCause):
     id = 'rpn_dummy_proposal'
     summary = 'A row of zeros is taken for a proposal'
@@ -94,7 +90,6 @@ class RpnDummyProposal(_ProposalCause):
         return after_nms(head, append_zeros)
 
 
-@CAUSES.register_module('argmax_class_box')
 class ArgmaxClassBox(RestoredCause):
     id = 'argmax_class_box'
     summary = 'Every class gets the box of the top class'
@@ -121,7 +116,6 @@ class ArgmaxClassBox(RestoredCause):
         return intercept(head.module, '_predict_by_feat_single', around)
 
 
-@CAUSES.register_module('roi_align_min_size')
 class RoiAlignMinSize(DetectorCause):
     id = 'roi_align_min_size'
     summary = 'RoiAlign enlarges thin proposals'
@@ -163,7 +157,6 @@ def _aligned_layers(model: Any) -> dict[str, Any]:
     return {path: module for path, module in model.named_modules() if isinstance(module, RoIAlign) and module.aligned}
 
 
-@CAUSES.register_module('sigmoid_tail')
 class SigmoidTail(Cause):
     id = 'sigmoid_tail'
     summary = 'An inexact Sigmoid reorders weak proposals'

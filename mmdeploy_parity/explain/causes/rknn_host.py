@@ -9,12 +9,10 @@ from mmdeploy_parity.explain.causes.detector import UNLIMITED, RestoredCause
 from mmdeploy_parity.explain.causes.export import HOST_NMS, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.masks import HOST
 from mmdeploy_parity.explain.causes.seams import with_settings
-from mmdeploy_parity.registry import CAUSES
 
 _IOU_THRESHOLD, _SCORE_THRESHOLD = 0.5, 0.05
 
 
-@CAUSES.register_module('host_nms_defaults')
 class HostNmsDefaults(RestoredCause):
     id = 'host_nms_defaults'
     summary = "The host's NMS ignores the model's test_cfg"

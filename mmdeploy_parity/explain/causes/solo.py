@@ -13,10 +13,8 @@ from mmdeploy_parity.explain.causes.detector import MMDET_REWRITERS, HeadCause, 
 from mmdeploy_parity.explain.causes.export import SOLO_HEADS, ExportedDetector, Head
 from mmdeploy_parity.explain.causes.masks import HOST, nearest_to_image
 from mmdeploy_parity.explain.causes.seams import Instances
-from mmdeploy_parity.registry import CAUSES
 
 
-@CAUSES.register_module('best_class_only')
 class BestClassOnly(RestoredCause):
     id = 'best_class_only'
     summary = 'A grid cell proposes only its best class'
@@ -36,7 +34,6 @@ class BestClassOnly(RestoredCause):
         return intercept(head.module, '_predict_by_feat_single', around)
 
 
-@CAUSES.register_module('mask_resized_on_host')
 class MaskResizedOnHost(HeadCause):
     id = 'mask_resized_on_host'
     summary = 'Masks are resized and cut in another way'

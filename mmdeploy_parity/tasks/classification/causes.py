@@ -18,14 +18,12 @@ from mmdeploy_parity.explain.causes.codebase import (
 )
 from mmdeploy_parity.models.codebase import step_name
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.tasks.codebases import causes as shared
 from mmdeploy_parity.tasks.codebases.steps import Normalisation, Renormalise, SdkCenterCrop, SdkResize
 
 _SDK_HEADS = ('LinearClsHead', 'ConformerHead', 'MultiLabelLinearClsHead')
 
 
-@CAUSES.register_module('preprocessor_differs')
 class PreprocessorDiffers(CodebaseCause):
     id = 'preprocessor_differs'
     summary = 'Images are normalised by another data_preprocessor'
@@ -55,7 +53,6 @@ class PreprocessorDiffers(CodebaseCause):
         return Renormalise(own, Normalisation.of_settings(settings) if settings else own)
 
 
-@CAUSES.register_module('sdk_interpolation')
 class SdkInterpolation(MendedInPipeline):
     id = 'sdk_interpolation'
     summary = 'The SDK always resizes bilinearly'
@@ -79,7 +76,6 @@ def _filter(step: dict[str, Any]) -> str:
     return step.get('interpolation', 'bilinear')
 
 
-@CAUSES.register_module('sdk_resize_edge')
 class SdkResizeEdge(MendedInPipeline):
     id = 'sdk_resize_edge'
     summary = 'The SDK resizes to another edge length'
@@ -108,7 +104,6 @@ class SdkResizeEdge(MendedInPipeline):
         return 'Resize sets the shorter edge, and no longer applies keep_ratio after that.'
 
 
-@CAUSES.register_module('sdk_center_crop')
 class SdkCropRounding(SdkOnlyCause):
     id = 'sdk_center_crop'
     summary = "The SDK's centre crop lies a pixel off"
@@ -155,7 +150,7 @@ def sdk_crash_warning(export: ExportedModel) -> str | None:
 
 
 def mend_head(export: ExportedModel) -> list[str]:
-    """The graph gives final scores, so any head's outputs can be read as a linear one's."""
+    """Name a linear head in the place of one that the SDK lacks. The graph gives final scores for any head."""
     if not sdk_lacks_head(export.pipeline):
         return []
     last = export.pipeline['pipeline']['tasks'][-1]

@@ -1,4 +1,4 @@
-"""Causes that more than one codebase has. Some ids are a detector's too, and are registered with those."""
+"""Causes that more than one codebase has. Some ids are a detector's too, and take their words from there."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ from mmdeploy_parity.explain.causes.codebase import (
 from mmdeploy_parity.graph.names import module_path
 from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.tasks.codebases.steps import Normalisation, Renormalise, SdkResize
 from mmdeploy_parity.upstream.patching import replaced
 
@@ -38,7 +37,6 @@ class PipelineDiffers(preprocessing.AnyPipelineDiffers, CodebaseCause):
         return [Imitation(self.id, edit_steps=lambda _: export.codebase.wrapper_steps())]
 
 
-@CAUSES.register_module('adaptive_pool_approximated')
 class AdaptivePoolApproximated(CodebaseCause):
     id = 'adaptive_pool_approximated'
     summary = 'Adaptive pooling becomes one fixed kernel'
@@ -98,7 +96,6 @@ def _with_kernels(kernels: dict[str, list[int]], model: Any) -> Iterator[None]:
         yield
 
 
-@CAUSES.register_module('sdk_normalize')
 class SdkNormalize(MendedInPipeline):
     id = 'sdk_normalize'
     summary = 'The SDK has another mean, std or colour order'

@@ -1,4 +1,4 @@
-"""An export beside PyTorch under mmdeploy's rewriters, which is what it should compute."""
+"""Compare an exported file with PyTorch under mmdeploy's rewriters, which is what the file should compute."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class ExportedFile(Ladder[Arrays]):
         return changing + untestable
 
     def _size_fault(self, graph: Any, failing: ImageSample, search: Search) -> SizeFault:
-        """A size that the trace has frozen looks like a faulty layer, until the model is traced at another."""
+        """Export again at the failing sample's size, which tells a size frozen by the trace from a faulty layer."""
         task, traced_with = self._evidence.task, self._evidence.task.export_sample
         if all(axis.dim_value for axis in graph_inputs(graph)[0].type.tensor_type.shape.dim[2:]):
             return SizeFault()

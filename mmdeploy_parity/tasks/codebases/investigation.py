@@ -124,7 +124,7 @@ class CodebaseInvestigation:
         return alone.fails or bool(getattr(alone.summary, 'tied', 0))
 
     def _settle_peaks(self) -> tuple[Predictions, list[str]]:
-        """Where the raw outputs differ by rounding alone, another peak is a tie and no fault."""
+        """Take the converted model's peaks where the raw outputs differ by rounding alone, since those are ties."""
         reference = self._evidence.reference
         settled: dict[str, Arrays] = {}
         differing = list(filter(self._has_moved, self._samples))
@@ -157,7 +157,7 @@ class CodebaseInvestigation:
         return ['whatever else the program does'] if suspect in self._case.faults else []
 
     def _rivals(self, trials: ListedTrials, needed: Hypothesis, suspect: Suspect) -> list[str]:
-        """A fault of a program is only a guess at its code, which proves nothing if others give the same results."""
+        """Name the other faults of a program that give the same results. Any such rival leaves a fault unproven."""
         if suspect not in self._case.faults:
             return []
         others = [other for other in self._case.faults if other.cause.id != suspect.cause.id and other not in needed]

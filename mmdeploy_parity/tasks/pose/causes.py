@@ -17,7 +17,6 @@ from mmdeploy_parity.explain.causes.codebase import (
 from mmdeploy_parity.models.codebase import step_name
 from mmdeploy_parity.models.preprocessing import Steps
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.tasks.codebases import causes as shared
 from mmdeploy_parity.tasks.pose.codebase import Pose
 from mmdeploy_parity.tasks.pose.crop import SdkCrop, WidenBox
@@ -51,7 +50,6 @@ def _restoring_outputs(export: ExportedModel, price: str, name: str, indices: An
     return restoring(export, price, {f'codebase_config.restore.{name}': list(indices)})
 
 
-@CAUSES.register_module('flip_test_dropped')
 class FlipTestDropped(CodebaseCause):
     id = 'flip_test_dropped'
     summary = "The mirror image's result is not averaged in"
@@ -71,7 +69,6 @@ class FlipTestDropped(CodebaseCause):
         return _restoring_outputs(export, 'The network runs twice.', 'flip_indices', meta['flip_indices'])
 
 
-@CAUSES.register_module('keypoint_indices_dropped')
 class KeypointIndicesDropped(CodebaseCause):
     id = 'keypoint_indices_dropped'
     summary = 'output_keypoint_indices is ignored'
@@ -91,7 +88,6 @@ class KeypointIndicesDropped(CodebaseCause):
         return _restoring_outputs(export, '', 'keypoint_indices', export.model.test_cfg['output_keypoint_indices'])
 
 
-@CAUSES.register_module('sdk_box_padding')
 class SdkBoxPadding(MendedInPipeline):
     id = 'sdk_box_padding'
     summary = 'The SDK always enlarges boxes by 1.25'
@@ -111,7 +107,6 @@ class SdkBoxPadding(MendedInPipeline):
         return f'Boxes are enlarged by {own:g}.'
 
 
-@CAUSES.register_module('sdk_udp')
 class SdkUdp(SdkOnlyCause):
     id = 'sdk_udp'
     summary = 'The SDK crops without UDP, and decodes with it'
@@ -125,7 +120,6 @@ class SdkUdp(SdkOnlyCause):
         return [editing(self.id, (AFFINE,), lambda step: dict(step, use_udp=False))]
 
 
-@CAUSES.register_module('sdk_crop')
 class SdkWholePixelCrop(SdkOnlyCause):
     id = 'sdk_crop'
     summary = 'The SDK crops on whole pixels'
@@ -160,7 +154,6 @@ def _sdk_uses_dark(export: ExportedModel) -> bool:
     return export.sdk_params.get('post_process') == 'unbiased'
 
 
-@CAUSES.register_module('sdk_dark_dropped')
 class SdkDarkDropped(MendedInPipeline):
     id = 'sdk_dark_dropped'
     summary = 'The SDK decodes without DARK'
@@ -183,7 +176,6 @@ class SdkDarkDropped(MendedInPipeline):
         return "post_process is 'unbiased'."
 
 
-@CAUSES.register_module('sdk_blur_kernel')
 class SdkBlurKernel(MendedInPipeline):
     id = 'sdk_blur_kernel'
     summary = 'The SDK ignores blur_kernel_size'
@@ -208,7 +200,6 @@ class SdkBlurKernel(MendedInPipeline):
         return export.sdk_params.get('modulate_kernel', _SDK_KERNEL)
 
 
-@CAUSES.register_module('sdk_peak_not_refined')
 class SdkPeakNotRefined(SdkOnlyCause):
     id = 'sdk_peak_not_refined'
     summary = 'The SDK leaves some peaks unrefined'
@@ -222,7 +213,6 @@ class SdkPeakNotRefined(SdkOnlyCause):
         return [Imitation(self.id, patch=lambda model: leaving_peaks(model.head.decoder, sdk_leaves))]
 
 
-@CAUSES.register_module('sdk_udp_refinement')
 class SdkUdpRefinement(SdkOnlyCause):
     id = 'sdk_udp_refinement'
     summary = 'The SDK refines peaks near an edge wrongly'

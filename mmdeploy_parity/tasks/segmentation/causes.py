@@ -20,7 +20,6 @@ from mmdeploy_parity.explain.causes.detector import intercept
 from mmdeploy_parity.models.codebase import step_name
 from mmdeploy_parity.models.preprocessing import Steps
 from mmdeploy_parity.models.reference import Imitation
-from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.repair.codebases import RESIZES_SCORES
 from mmdeploy_parity.tasks.codebases import causes as shared
 from mmdeploy_parity.upstream.patching import replaced
@@ -62,7 +61,6 @@ class InputSizeChanged(preprocessing.AnyInputSizeChanged, _FixedShape):
         return shared.PIPELINE if resize and not resize.get('keep_ratio') else None
 
 
-@CAUSES.register_module('slide_mode_dropped')
 class SlideModeDropped(CodebaseCause):
     id = 'slide_mode_dropped'
     summary = 'The whole image replaces sliding windows'
@@ -101,7 +99,6 @@ def _has_stock_wrapper(export: ExportedModel) -> bool:
     return export.options.get('model_type') != RESIZES_SCORES
 
 
-@CAUSES.register_module('argmax_before_resize')
 class ArgmaxBeforeResize(CodebaseCause):
     id = 'argmax_before_resize'
     summary = 'Labels are resized, not scores'
@@ -156,7 +153,6 @@ def _pads(export: ExportedModel) -> bool:
     return bool(getattr(export.model.data_preprocessor, 'test_cfg', None))
 
 
-@CAUSES.register_module('padding_not_cropped')
 class PaddingNotCropped(CodebaseCause):
     id = 'padding_not_cropped'
     summary = 'The padding is not cropped off the result'
@@ -188,7 +184,6 @@ class PaddingNotCropped(CodebaseCause):
         return _resizing_scores(export)
 
 
-@CAUSES.register_module('sdk_padding_dropped')
 class SdkPaddingDropped(SdkOnlyCause):
     id = 'sdk_padding_dropped'
     summary = 'The SDK does not pad the image'
@@ -205,7 +200,6 @@ class SdkPaddingDropped(SdkOnlyCause):
         return restoring(export, 'The graph pads and crops.', {'codebase_config.restore.padding': True})
 
 
-@CAUSES.register_module('sdk_steps_dropped')
 class SdkStepsDropped(SdkOnlyCause):
     id = 'sdk_steps_dropped'
     summary = 'The SDK skips the steps after the first Resize'
@@ -223,7 +217,6 @@ class SdkStepsDropped(SdkOnlyCause):
         return [Imitation(self.id, edit_steps=first_and_last)]
 
 
-@CAUSES.register_module('sdk_align_corners')
 class SdkAlignCorners(SdkOnlyCause):
     id = 'sdk_align_corners'
     summary = 'The SDK resizes scores without align_corners'
