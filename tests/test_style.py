@@ -8,18 +8,6 @@ from tests.test_portability import SOURCES
 LOGGERS = {'log_error', 'explain_error', 'print_exc'}
 
 MOST_BRANCHES = 14
-# This list may only shrink: split a function rather than add it here.
-TOO_MANY_BRANCHES = {
-    'check/checker.py:measure',
-    'drivers/repair/configs.py:_fit_build',
-    'explain/detector.py:run',
-    'programs/sdk/faults.py:sdk_faults',
-    'programs/sdk/faults.py:explain_sdk',
-    'tasks/codebases/dangers.py:known_dangers',
-    'tasks/codebases/metric.py:own_metrics',
-    'tasks/detection/causes.py:explain_detector',
-    'tasks/detection/fingerprint.py:code_digest',
-}
 
 
 def count_branches(node):
@@ -40,8 +28,7 @@ def test_no_function_has_too_many_branches():
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef) and count_branches(node) > MOST_BRANCHES
     }
-    assert not found - TOO_MANY_BRANCHES, 'Split these functions into named steps.'
-    assert not TOO_MANY_BRANCHES - found, 'These are within the limit now. Take them off the list.'
+    assert not found, 'Split these functions into named steps.'
 
 
 def is_broad(kinds):
