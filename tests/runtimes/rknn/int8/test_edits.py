@@ -15,8 +15,10 @@ from mmdeploy_parity.results.tensors import TensorSummary
 from mmdeploy_parity.runtimes.rknn.edited import replace_with_edited
 from mmdeploy_parity.runtimes.rknn.repair.edits import EditedBuild
 from mmdeploy_parity.runtimes.rknn.repair.int8.choice import choose
+from mmdeploy_parity.runtimes.rknn.repair.int8.clipping import offer_ranges
 from mmdeploy_parity.runtimes.rknn.repair.int8.draft import Draft
 from mmdeploy_parity.runtimes.rknn.repair.int8.emulated import tune
+from mmdeploy_parity.runtimes.rknn.repair.int8.equalise import Gate
 from mmdeploy_parity.runtimes.rknn.repair.int8.focus import fold_focus
 from mmdeploy_parity.runtimes.rknn.repair.int8.trials import Candidate, Trial
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
@@ -154,3 +156,15 @@ def test_the_cheapest_pass_with_the_same_outputs_is_chosen(others, chosen, reaso
 def test_without_a_pass_the_nearest_build_is_chosen_and_said_to_be_no_pass():
     choice = choose([trial('int8', 'fail', 0, 50, gap=3), trial('fp16', 'fail', 1, 100, gap=np.inf)])
     assert (choice.chosen.candidate.name, choice.reason.startswith('No build passes')) == ('int8', True)
+
+
+def test_an_undecided_fp16_build_is_chosen_over_a_costlier_undecided_one():
+    trials = [trial('fp16', 'inconclusive', 1, 100, gap=2), trial('mixed', 'inconclusive', 0.55, 130, gap=0.6)]
+    assert (trials[0].judgement.leans_to_fail, choose(trials).chosen.candidate.name) == (True, 'fp16')
+
+
+def test_no_range_opens_a_scaled_channel_that_its_gate_shuts(tmp_path):
+    draft = draft_of(lambda: uneven.uneven(nn.Hardswish), tmp_path)
+    (name,) = draft.layers.activations
+    offers = offer_ranges(draft.layers, [name], {name: Gate([], -150.0)}, {}, {name: (-900.0, 5.0)}, [])
+    assert {low for low, _ in offers[name]} == {-150}

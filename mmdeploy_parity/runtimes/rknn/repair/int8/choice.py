@@ -28,7 +28,7 @@ def choose(trials: Sequence[Trial], notes: Sequence[str] = ()) -> Choice:
     fp16 = next(filter(_is_fp16, trials), None)
     by_cost = sorted(trials, key=lambda trial: _AS_COSTLY if trial is fp16 else _cost(trial, fp16))
     passing = [trial for trial in by_cost if trial.judgement.passes]
-    unrefuted = [trial for trial in by_cost if not (trial.judgement.fails or trial.judgement.leans_to_fail)]
+    unrefuted = list(filter(_is_unrefuted, by_cost))
     nearest = min(by_cost, key=lambda trial: trial.judgement.gap)
     chosen = min(passing or unrefuted or [nearest], key=_is_cut)
     sentences = [_why(chosen, passing), *_open_question(by_cost[: by_cost.index(chosen)]), *notes]
@@ -50,6 +50,11 @@ def as_option(trial: Trial) -> BuildOption:
 
 def _is_fp16(trial: Trial) -> bool:
     return not trial.candidate.edited.build.quantises
+
+
+def _is_unrefuted(trial: Trial) -> bool:
+    """fp16 is held to tighter limits, so it can be over them and still be closer than any int8 build."""
+    return not trial.judgement.fails and (_is_fp16(trial) or not trial.judgement.leans_to_fail)
 
 
 def _is_cut(trial: Trial) -> bool:

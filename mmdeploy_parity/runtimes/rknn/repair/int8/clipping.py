@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from mmdeploy_parity.runtimes.rknn.int8.analysis import Analysis
 from mmdeploy_parity.runtimes.rknn.int8.layers import Layers
-from mmdeploy_parity.runtimes.rknn.repair.int8.equalise import NEGATIVE_SHARE
+from mmdeploy_parity.runtimes.rknn.repair.int8.equalise import NEGATIVE_SHARE, Gate
 from mmdeploy_parity.runtimes.rknn.toolkit.build import Range
 
 CLIPPED_TENSORS = 64
@@ -21,7 +21,7 @@ _SCORE_LOGITS = (-7.0, 3.0)
 def offer_ranges(
     layers: Layers,
     worst: Collection[str],
-    gated: Mapping[str, Sequence[str]],
+    gated: Mapping[str, Gate],
     given: Mapping[str, Range],
     defaults: Mapping[str, Range],
     scores: Sequence[str],
@@ -37,7 +37,7 @@ def offer_ranges(
     # A large value there can be what holds a score at 0, where it has no gradient. An end-to-end detector suppresses
     # the neighbours of an object so, and finds it twice if the value is cut off.
     of_scores = layers.branches_to(scores)
-    of_gates = {name for tensors in gated.values() for name in tensors}
+    of_gates = {name for gate in gated.values() for name in gate.tensors}
     for name, (low, high) in defaults.items():
         if name in scores:
             offers[name] = [(max(low, _SCORE_LOGITS[0]), max(high, _SCORE_LOGITS[1]))]
@@ -48,17 +48,18 @@ def offer_ranges(
         if name in of_gates:
             offers[name] = [(max(low, _GATE_RANGE[0]), min(high, _GATE_RANGE[1]))]
         else:
-            offers[name] = _cut_ranges(layers, name, (low, high), shares, is_gated=name in gated)
+            offers[name] = _cut_ranges(layers, name, (low, high), shares, gated.get(name))
     for name in given.keys() & offers.keys():
         offers[name] = [*offers[name], given[name]]
     return offers
 
 
-def _cut_ranges(layers: Layers, name: str, default: Range, shares: Sequence[float], *, is_gated: bool) -> list[Range]:
+def _cut_ranges(layers: Layers, name: str, default: Range, shares: Sequence[float], gate: Gate | None) -> list[Range]:
     """Return a range for each share of the default. An activation that follows lets the negative end go sooner."""
     low, high = default
-    if is_gated:
-        floors = {max(low, -NEGATIVE_SHARE * high), max(low, min(-NEGATIVE_SHARE * high, _GATE_RANGE[0]))}
+    if gate:
+        highest = min(-NEGATIVE_SHARE * high, gate.floor)
+        floors = {max(low, highest), max(low, min(highest, _GATE_RANGE[0]))}
         return [(floor, share * high) for floor in sorted(floors) for share in shares]
     if layers.is_only_activated(name):
         return [(max(low, layers.activations[name].floor), share * high) for share in shares]

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -26,8 +27,21 @@ NEGATIVE_SHARE = 0.5
 _WORTH_A_GATE, _WORTH_AN_EDIT = 0.04, 0.01
 # Rounding just before a detector's scores moves them all one way, which does more harm than noise of that size.
 _BIAS_WEIGHT = 8
+# Below this, hard swish is 0 and has no gradient, so the ranking cannot see what a cut would do.
+_SHUT = -3.0
 _MOST_GATES = 10
 _TENSORS_TRIED = 48
+
+
+class Gate(NamedTuple):
+    """An activation that was rewritten.
+
+    Attributes:
+        floor: The lowest scaled input that it needs. Cut off any higher, a channel that is shut would open.
+    """
+
+    tensors: list[str]
+    floor: float
 
 
 @dataclass(frozen=True)
@@ -36,12 +50,12 @@ class Equalised:
 
     Attributes:
         tensors: Those that the factors were chosen for.
-        gated: The input of each activation that was rewritten, with the tensors of its gate.
+        gated: The input of each activation that was rewritten, with its gate.
     """
 
     model: onnx.ModelProto
     tensors: list[str]
-    gated: dict[str, list[str]]
+    gated: dict[str, Gate]
 
 
 def equalise(model: onnx.ModelProto, analysis: Analysis) -> Equalised:
@@ -68,7 +82,10 @@ def equalise(model: onnx.ModelProto, analysis: Analysis) -> Equalised:
             factors, remaining, is_set[free] = trial, remaining - gain, True
             chosen.append(name)
     editor = _Editor(model, layers, groups, factors)
-    gated = {name: editor.gate(name, layers.activations[name]) for name in _gated(layers, groups, factors)}
+    gated = {}
+    for name in _gated(layers, groups, factors):
+        floor = (np.maximum(analysis.extremes[name][0], _SHUT) / factors[groups.of(name)]).min()
+        gated[name] = Gate(editor.gate(name, layers.activations[name]), float(floor))
     return Equalised(editor.graph.to_model(), chosen, gated)
 
 
