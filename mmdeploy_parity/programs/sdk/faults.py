@@ -20,6 +20,7 @@ from mmdeploy_parity.programs.explain.application import ProgramDiagnosis
 from mmdeploy_parity.programs.explain.case import Predictions, ProgramCase
 from mmdeploy_parity.programs.explain.faults import ProgramFault
 from mmdeploy_parity.programs.feed import AREA_OR_BILINEAR, Feed
+from mmdeploy_parity.programs.instances import mask_from_box
 from mmdeploy_parity.programs.program import Program
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
@@ -111,18 +112,13 @@ class MaskCase(ProgramCase):
         small: Any = tuple(cells[dets[:, 4] > 0])
         found = program.reading.read(replace(found, masks=small), place)
         small = found.masks
-        paste = _warped if program.reading.warps_masks else _interpolated
-        pasted = (paste(mask, box, place.image) > self.mask_threshold for mask, box in zip(small, found.boxes))
+        if program.reading.warps_masks:
+            pasted = [_warped(mask, box, place.image) > self.mask_threshold for mask, box in zip(small, found.boxes)]
+        else:
+            pasted = [
+                mask_from_box(mask, box, place.image, self.mask_threshold)[2] for mask, box in zip(small, found.boxes)
+            ]
         return replace(found, masks=tuple(map(Mask.from_bitmap, pasted)))
-
-
-def _interpolated(mask: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Paste as mmdet does: bilinear, with zeros around the mask."""
-    weights = []
-    for start, end, pixels, cells in zip(box[:2], box[2:], size, mask.shape[::-1]):
-        positions = (np.arange(pixels) + 0.5 - start) / max(end - start, 1e-6) * cells - 0.5
-        weights.append(np.maximum(1 - np.abs(positions[:, None] - np.arange(cells)), 0))
-    return weights[1] @ mask @ weights[0].T
 
 
 def _warped(mask: np.ndarray, box: np.ndarray, size: tuple[int, int]) -> np.ndarray:
