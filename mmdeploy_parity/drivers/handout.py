@@ -27,7 +27,7 @@ from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.store.owner import OwnedFolder
 from mmdeploy_parity.tasks.tensors import TensorTask
 
-_OTHER = 'the ONNX model as it was checked'
+_OTHER = 'the checked ONNX model'
 
 
 def hand_out(run: Run, beside: OwnedFolder | None, result: StageResult, evidence: Evidence) -> None:
