@@ -4,7 +4,7 @@ FOLDER has a folder for each model, with model.onnx, its int8 settings in rknn.j
 
     task         detection, classification or text
     inputs       the folder of test images
-    decode       for a detector, the name of a function in decoders.py
+    decode       for a detector or text, the name of a function in decoders.py
     annotations  optional: a COCO file, which adds AP
     deploy       optional: the arguments of the command ``deploy``, which then takes the place of ``tensors``
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -41,11 +40,8 @@ def classes(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> dict
     return dict(kept=kept, total=len(ours), drift=float(np.abs(ours - theirs).max(1).mean()))
 
 
-def texts(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> dict[str, float]:
-    def read(scores: np.ndarray) -> list[int]:
-        return [symbol for symbol, _ in groupby(scores[0].argmax(1)) if symbol]
-
-    return dict(kept=sum(read(ours) == read(theirs) for ours, theirs in zip(expected, found)), total=len(expected))
+def texts(expected: Sequence[list[int]], found: Sequence[list[int]]) -> dict[str, float]:
+    return dict(kept=sum(ours == theirs for ours, theirs in zip(expected, found)), total=len(expected))
 
 
 def average_precision(annotations: Path, images: Sequence[Path], found: Sequence[dict]) -> float:

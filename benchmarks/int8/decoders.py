@@ -1,8 +1,9 @@
-"""Decoders for detectors whose square input holds the image at its top left, as ``--decode`` takes them."""
+"""Decoders, as ``--decode`` takes them. A detector's square input holds the image at its top left."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import cv2
 import numpy as np
@@ -68,3 +69,12 @@ def rtmdet(outputs: Outputs, shape: Shape, side: int = 320) -> dict:
     cells, strides = _cells(side)
     boxes = np.c_[cells * strides - distances[:, :2], cells * strides + distances[:, 2:]]
     return _after_nms(boxes, 1 / (1 + np.exp(-logits)), side, shape)
+
+
+def ppocr(outputs: Outputs, shape: Shape) -> list[int]:
+    """Collapse CTC's steps. The last symbol is the space, which does not count at the end of a line."""
+    scores = outputs[0][0]
+    symbols = [int(symbol) for symbol, _ in groupby(scores.argmax(1)) if symbol]
+    while symbols[-1:] == [scores.shape[1] - 1]:
+        symbols.pop()
+    return symbols

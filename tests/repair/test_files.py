@@ -43,7 +43,7 @@ def test_two_models_in_one_folder_and_a_photograph_among_the_calibration_data(tm
     arguments = case.arguments('--fix')
     arguments[1] = shutil.copy(arguments[1], tmp_path / 'second.onnx')
     assert run(*arguments) == 0
-    assert visible(fixed) == {'second.onnx', 'second.rknn', 'rknn.json', 'calibration'}
+    assert visible(fixed) == {'second.onnx', 'second.rknn', 'rknn.json', 'convert.py', 'calibration'}
     assert EXPORT_IMAGE.name in visible(fixed / 'calibration')
 
     # The repair's own calibration data is now an input, which another repair would replace.

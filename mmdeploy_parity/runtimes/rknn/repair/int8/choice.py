@@ -24,11 +24,11 @@ class Choice:
 
 
 def choose(trials: Sequence[Trial], notes: Sequence[str] = ()) -> Choice:
-    """Take the cheapest build that passes and keeps the outputs. Failing that, the one that comes nearest."""
+    """Take the cheapest build that passes and keeps the outputs. Failing that, the one that loses least."""
     fp16 = next(filter(_is_fp16, trials), None)
     by_cost = sorted(trials, key=lambda trial: _AS_COSTLY if trial is fp16 else _cost(trial, fp16))
     passing = [trial for trial in by_cost if trial.judgement.passes]
-    unrefuted = list(filter(_is_unrefuted, by_cost))
+    unrefuted = sorted(filter(_is_unrefuted, by_cost), key=lambda trial: harmed_share(trial.judgement.summary) or 0)
     nearest = min(by_cost, key=lambda trial: trial.judgement.gap)
     chosen = min(passing or unrefuted or [nearest], key=_is_cut)
     sentences = [_why(chosen, passing), *_open_question(by_cost[: by_cost.index(chosen)]), *notes]
