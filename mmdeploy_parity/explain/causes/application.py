@@ -59,7 +59,7 @@ class AppThreshold(ProgramCause):
     id = 'app_threshold'
     summary = 'The program drops boxes at a higher score'
     description = 'The program drops boxes at a score that the verdict still covers.'
-    advice = 'Lower its threshold or, if that is meant, give score_threshold (--score-threshold) that value.'
+    advice = "Lower its threshold or, if that is meant, raise the check's score threshold to the same value."
 
 
 class AppNms(ProgramCause):

@@ -81,7 +81,8 @@ def test_dumps_in_another_order_prove_output_order(bundled, tmp_path):
     case, outputs = bundled
     outcome = case.check('--recorded', dump([row[::-1] for row in outputs], tmp_path))
     assert (outcome.exit_code, outcome.causes(), outcome.stage['unexplained']) == (1, {'output_order'}, False)
-    assert case.check('--recorded', tmp_path, '--accept', 'output_order').exit_code == 0
+    accepting = '--recorded', tmp_path, '--accept', 'output_order'
+    assert [case.check(*accepting, *more).exit_code for more in ((), ('--max-accepted-loss', '1'))] == [1, 0]
 
 
 def test_bad_folders_are_refused(bundled, tmp_path):
