@@ -12,6 +12,9 @@ from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker, reusing_workers
 # Two test processes share the machine, and the zoo's models are too small to gain from threads.
 os.environ.setdefault('OMP_NUM_THREADS', '1')
 
+# The manual shows output at this width. readline would hand another to the processes that pytest starts.
+os.environ['COLUMNS'] = '100'
+
 # The tests neither read nor fill the user's cache.
 os.environ['MMDEPLOY_PARITY_CACHE'] = tempfile.mkdtemp(prefix='mmdeploy_parity_cache_')
 atexit.register(shutil.rmtree, os.environ['MMDEPLOY_PARITY_CACHE'], ignore_errors=True)

@@ -74,7 +74,8 @@ def test_outputs_in_another_order(tmp_path):
     ('samples', 'options', 'advice'),
     [
         ([], {}, 'list of samples'),
-        (['image.jpg'], {}, 'not str'),
+        ([('image.jpg',)], {}, 'not str'),
+        (['image.jpg'], {}, 'size='),
         ([torch.zeros(1, 5, 8, 8)], {}, 'cannot run on sample 0'),
         ([torch.zeros(1, 3, 8, 8), torch.zeros(1, 3, 4, 4)], {}, 'dynamic axes'),
         (SAMPLES, dict(bundle='bundle'), 'as rknn'),
