@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -11,6 +12,9 @@ from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker, reusing_workers
 
 # Two test processes share the machine, and the zoo's models are too small to gain from threads.
 os.environ.setdefault('OMP_NUM_THREADS', '1')
+
+# At the default, passes over the objects of torch and OpenMMLab take a fifth of the time.
+gc.set_threshold(100_000)
 
 # The manual shows output at this width. readline would hand another to the processes that pytest starts.
 os.environ['COLUMNS'] = '100'

@@ -6,14 +6,14 @@ from pathlib import Path
 import onnx
 import pytest
 
-from tests.zoo import ZOO, Case
+from tests.zoo import ZOO, Case, thorough_among
 
 EXPECTED = json.loads((ZOO / 'expected.json').read_text())
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope='module', params=EXPECTED)
+@pytest.fixture(scope='module', params=thorough_among(EXPECTED, 'cascade_mask_rcnn'))
 def converted(request, tmp_path_factory):
     expected, folder = EXPECTED[request.param], tmp_path_factory.mktemp('case')
     case = Case.of(expected['model'], Path(expected['deploy']).stem).changed(folder, model=expected.get('overrides'))

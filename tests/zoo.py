@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from mmdeploy_parity.cli.main import main
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -95,3 +97,8 @@ def scaled_pipeline(model, scale):
     for step in steps:
         step.update({key: scale for key in ('scale', 'size') if key in step})
     return steps
+
+
+def thorough_among(names, *costly):
+    """Return the names as parameters, of which only `make test-all` runs the costly ones."""
+    return [pytest.param(name, marks=[pytest.mark.thorough] * (name in costly)) for name in names]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,10 @@ from mmdeploy_parity.cli.doctor import command as doctor
 
 _COMMANDS = dict(deploy=deploy, check=check, tensors=tensors, judge=judge, causes=causes, doctor=doctor)
 _EXIT_CODES = 'Exit codes: 0 pass, 1 fail, 2 bad input, 3 inconclusive.'
+
+
+# At Python's default of 700, passes over the objects of torch and OpenMMLab take up to a fifth of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -40,4 +45,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run_program(arguments: Sequence[str] | None = None) -> None:
     """Be the whole process: a request to terminate cleans up as Ctrl-C does."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     sys.exit(main(arguments))

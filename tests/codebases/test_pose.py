@@ -157,6 +157,7 @@ def test_a_direct_call_is_judged_by_the_config_as_it_was_given(tmp_path):
     assert Outcome(None, tmp_path / 'out_parity').causes() == {'flip_test_dropped'}
 
 
+@pytest.mark.thorough
 def test_two_ranks_give_the_report_of_one(heatmap_file, tmp_path):
     case = HEATMAP.changed(tmp_path, model=FLIP)
     alone = case.check([heatmap_file], tmp_path / 'alone', images=KEYPOINTS)

@@ -7,7 +7,7 @@ import torch
 
 from mmdeploy_parity.repair.faithful.deform import deform_conv
 from tests.advice import deploy_and_follow
-from tests.zoo import FEW_IMAGES, Case
+from tests.zoo import FEW_IMAGES, Case, thorough_among
 
 # model: (deploy config's changes, the causes that are repaired, the one that lies in mmdeploy's wrapper)
 CASES = {
@@ -22,7 +22,7 @@ CASES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('model', CASES)
+@pytest.mark.parametrize('model', thorough_among(CASES, 'condinst'))
 def test_the_graph_is_repaired_and_the_wrappers_masks_are_accepted(model, tmp_path, capfd):
     changes, repaired, on_host = CASES[model]
     case = Case.of(model, 'ort_masks').changed(tmp_path, deploy=changes)

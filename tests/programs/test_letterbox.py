@@ -96,7 +96,7 @@ def test_the_script_decodes_a_raw_head(model, shape, changes, with_a_small_image
     assert (outcome.exit_code, outcome.stage['runtime']) == (0, 'application')
 
     careless = Path(shutil.copy(script, script.with_name('careless.py')))
-    careless.write_text(script.read_text().replace('boxes.clip(0, np.tile(image.shape[1::-1], 2))', 'boxes'))
+    careless.write_text(script.read_text().replace('boxes.clip(0, np.tile(image_size, 2))', 'boxes'))
     outcome = case.check(files, tmp_path / 'report', '--app', f'{careless}:detect_onnx', images=FEW_IMAGES)
     assert (outcome.causes(), outcome.stage['unexplained']) == ({'app_clip'}, False)
 

@@ -157,6 +157,7 @@ def test_a_folder_of_someone_elses_is_not_written_to(tmp_path):
     assert (tmp_path / 'work' / 'fixed' / 'end2end.onnx').read_text() == 'mine'
 
 
+@pytest.mark.thorough
 def test_rtmdet_int8_is_letterboxed_and_calibrated_through_its_own_pipeline(tmp_path):
     flags = ['--fix', '--quant-image-dir', ZOO / 'calibration']
     outcome = Case.of('rtmdet', 'rknn_int8_rtmdet').deploy(tmp_path / 'work', *flags)
@@ -166,6 +167,7 @@ def test_rtmdet_int8_is_letterboxed_and_calibrated_through_its_own_pipeline(tmp_
     assert [(stage['precision'], stage['causes']) for stage in repair['stages']] == [('fp32', []), ('int8', [])]
 
 
+@pytest.mark.thorough
 def test_stock_int8_calibration_gets_the_right_channel_order(tmp_path):
     outcome = Case.of('rtmdet', 'rknn_int8_rtmdet').deploy(tmp_path / 'work', '--fix')
     assert outcome.exit_code == 0

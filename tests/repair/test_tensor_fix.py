@@ -46,7 +46,10 @@ def attachment(repair, title):
 
 @pytest.mark.parametrize(
     ('name', 'cause', 'place'),
-    [('similarity_overflow', 'fp16_overflow', 'stages.3.0'), ('fused_head_int8', 'shared_quant_scale', 'Concat')],
+    [
+        pytest.param('similarity_overflow', 'fp16_overflow', 'stages.3.0', marks=pytest.mark.thorough),
+        ('fused_head_int8', 'shared_quant_scale', 'Concat'),
+    ],
 )
 def test_the_zoos_cases_are_explained_and_repaired(name, cause, place, tmp_path):
     outcome = TensorCase(shutil.copytree(ZOO / 'tensors' / name, tmp_path / name)).check('--fix')
