@@ -16,7 +16,7 @@ from mmdeploy_parity.report.terminal import output_to_log
 from tests.zoo import ROOT, Case
 
 SOURCES = {
-    str(file.relative_to(ROOT)): ast.parse(file.read_bytes(), feature_version=(3, 9))
+    file.relative_to(ROOT).as_posix(): ast.parse(file.read_bytes(), feature_version=(3, 9))
     for file in (ROOT / 'mmdeploy_parity').rglob('*.py')
 }
 # The RKNN toolkit exists only for Linux.
