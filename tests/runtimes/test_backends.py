@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -142,6 +143,24 @@ def test_tensorrts_way_builds_in_a_child_and_allows_for_tf32(tmp_path, monkeypat
     stage = case.deploy(tmp_path / 'out', images=SOME_IMAGES).stage
     assert (stage['verdict'], stage['precision'], stage['tolerance']['max_score_delta']) == ('pass', 'fp32', 0.01)
     assert any('TF32' in sentence for sentence in stage['not_checked'])
+
+
+@pytest.mark.parametrize(
+    ('device', 'capability', 'override', 'rounding'),
+    [
+        ('cpu', (8, 6), '', 'fp32'),
+        ('cuda', (7, 5), '', 'fp32'),
+        ('cuda:0', (8, 6), '', 'fp16'),
+        ('cuda', (8, 6), '0', 'fp32'),
+    ],
+)
+def test_torchscript_allows_for_tf32_where_a_gpu_uses_it(device, capability, override, rounding, monkeypatch):
+    """There is no GPU, so only its answer about itself is made up."""
+    monkeypatch.setattr(torch.cuda, 'get_device_capability', lambda _: capability)
+    monkeypatch.setenv('NVIDIA_TF32_OVERRIDE', override)
+    deployment = SimpleNamespace(backend='torchscript', backend_precision='fp32', device=device)
+    model = backends.backend_type('torchscript')(deployment, None, None, None).model_of([Path('end2end.pt')], None)
+    assert (model.rounding, 'TF32' in ' '.join(model.not_checked())) == (rounding, rounding == 'fp16')
 
 
 def test_a_core_ml_package_is_a_folder(tmp_path):
