@@ -14,7 +14,7 @@ Size = tuple[int, int]
 Colour = tuple[float, ...]
 Canvas = Union[Size, Literal['square', 'next multiple'], None]
 Fit = Literal['none', 'stretch', 'edges', 'inside', 'shrink inside', 'cover']
-Rounding = Literal['nearest', 'half to even', 'down', 'float32']
+Rounding = Literal['nearest', 'half to even', 'down', 'float32', 'twice']
 
 ROUNDINGS = ('nearest', 'half to even', 'down')
 OPENCV_INTERPOLATIONS = {
@@ -38,10 +38,11 @@ class Placement(NamedTuple):
     canvas: Size
     tensor: Size
     offset: Size
+    ratio: float | None = None  # Where boxes are scaled by the ratio from before the edges were rounded.
 
     @property
     def factor(self) -> np.ndarray:
-        return np.divide(self.resized, self.image)
+        return np.full(2, self.ratio) if self.ratio else np.divide(self.resized, self.image)
 
     @property
     def input_area(self) -> np.ndarray:
@@ -57,7 +58,8 @@ class Feed:
         fit: How the image is brought to ``size``. With ``edges``, as in mmdet, the longer edge of ``size`` limits the
             image's longer edge, whichever way that lies. With ``inside``, the width limits the width, and
             ``shrink inside`` also leaves a smaller image as it is. With ``cover``, no edge is shorter than its size.
-        rounding: Of the resized image's edges.
+        rounding: Of the resized image's edges. With ``twice``, as in mmdet's FixShapeResize, the image is fitted
+            again to the rounded size, and its boxes keep the first ratio.
         refit: How a second, bilinear resize brings the image into a canvas of a fixed size, as mmyolo's letterbox does.
         crop: What is cut from the centre of the resized image. Such a feed has no canvas.
         canvas: What the image is padded to with ``colour``.
@@ -103,7 +105,8 @@ class Feed:
         canvas = self._canvas(*resized)
         width, height = (math.ceil(edge / self.divisor) * self.divisor for edge in canvas)
         offset = self._offset(resized[0], width), self._offset(resized[1], height)
-        return Placement(original, resized, canvas, (width, height), offset)
+        ratio = min(np.divide(self.size, original)) if (self.fit, self.rounding) == ('inside', 'twice') else None
+        return Placement(original, resized, canvas, (width, height), offset, ratio)
 
     def resize(self, image: np.ndarray, size: Size) -> np.ndarray:
         """Return an image at the size that `place` gives it."""
@@ -181,7 +184,7 @@ def _fitted(image: Size, fit: Fit, size: Size, rounding: Rounding) -> Size:
     else:
         ratio = min(size[0] / image[0], size[1] / image[1], 1 if fit == 'shrink inside' else math.inf)
     width, height = (max(_scaled(edge, ratio, rounding), 1) for edge in image)
-    return width, height
+    return _fitted(image, 'edges', (width, height), 'nearest') if rounding == 'twice' else (width, height)
 
 
 def _scaled(edge: int, ratio: float, rounding: Rounding) -> int:

@@ -6,7 +6,11 @@ from collections.abc import Sequence
 
 from mmdeploy_parity.programs.feed import AREA_OR_BILINEAR, Feed, Fit
 
-_ROUNDINGS = {'down': 'down', 'half to even': 'to the nearest, and halves to even'}
+_ROUNDINGS = {
+    'down': 'down',
+    'half to even': 'to the nearest, and halves to even',
+    'twice': 'to the nearest, and then scale the original to fit that size in the same way',
+}
 
 
 def numbers(values: Sequence[float]) -> str:

@@ -16,7 +16,14 @@ from mmdeploy_parity.programs.model_input import per_channel
 
 # mmyolo's differ from mmdet's only in training.
 _PREPROCESSORS = ('DetDataPreprocessor', 'PPYOLOEDetDataPreprocessor', 'YOLOv5DetDataPreprocessor')
-_FIRST_RESIZES = ('Resize', 'ResizeEdge', 'YOLOv5KeepRatioResize', 'RandomCenterCropPad')
+_FIRST_RESIZES = (
+    'Resize',
+    'FixScaleResize',
+    'FixShapeResize',
+    'ResizeEdge',
+    'YOLOv5KeepRatioResize',
+    'RandomCenterCropPad',
+)
 
 
 def read_feed(steps: Steps, deployment: Deployment) -> Feed:
@@ -72,6 +79,18 @@ def _resizing(feed: Feed, step: Mapping[str, Any]) -> Feed:
         raise UnwritableError(f'the interpolation {interpolation}')
     size = _pair(step['scale'])
     return replace(feed, fit='edges' if step.get('keep_ratio') else 'stretch', size=size, interpolation=interpolation)
+
+
+def _resizing_down(feed: Feed, step: Mapping[str, Any]) -> Feed:
+    resized = _resizing(feed, step)
+    return replace(resized, rounding='down') if step.get('keep_ratio') else resized
+
+
+def _resizing_to_shape(feed: Feed, step: Mapping[str, Any]) -> Feed:
+    resized = _resizing(feed, {**step, 'scale': (step['width'], step['height'])})
+    if not step.get('keep_ratio'):
+        return resized
+    return replace(resized, fit='inside', rounding='twice', canvas=resized.size, colour=_pad_colour(step))
 
 
 def _keeping_ratio(feed: Feed, step: Mapping[str, Any]) -> Feed:
@@ -132,6 +151,8 @@ def _centring(feed: Feed, step: Mapping[str, Any]) -> Feed:
 _READERS = dict(
     LoadImageFromFile=_loading,
     Resize=_resizing,
+    FixScaleResize=_resizing_down,
+    FixShapeResize=_resizing_to_shape,
     ResizeEdge=_resizing_edge,
     YOLOv5KeepRatioResize=_keeping_ratio,
     LetterResize=_letterboxing,

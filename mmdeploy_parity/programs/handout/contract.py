@@ -64,6 +64,8 @@ def _way_back(feed: Feed, clip: str | None) -> list[str]:
         steps.append('add what was cut off at the left and the top')
     if feed.anchor != 'top left':
         steps.append('subtract the padding at the left and the top')
-    if feed.fit != 'none':
+    if feed.rounding == 'twice':
+        steps.append('divide by the ratio of the first resize')
+    elif feed.fit != 'none':
         steps.append('divide by resized size / image size, in x and in y')
     return [*steps, _LAST_CLIPS[clip]] if clip in _LAST_CLIPS else steps
