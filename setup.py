@@ -44,6 +44,7 @@ setup(
     ],
     extras_require={
         'tensors': TENSORS,
+        # The toolkit's pins can replace torch and NumPy. `mmdeploy-parity install-rknn` keeps it apart.
         'rknn': [*TENSORS, 'rknn-toolkit2>=2.3'],
     },
     entry_points={'console_scripts': ['mmdeploy-parity = mmdeploy_parity.cli.main:run_program']},

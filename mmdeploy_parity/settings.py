@@ -6,10 +6,11 @@ from collections.abc import Mapping, ValuesView
 from pathlib import Path
 from typing import Annotated, Any, Literal, Optional, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from mmdeploy_parity.default_limits import DEFAULT_LIMITS, STRICT_LIMITS, TASK_LIMITS
 from mmdeploy_parity.errors import InputError, suggest
+from mmdeploy_parity.toolkit_environment import installed_toolkit_python
 
 Step = Literal['torch2onnx', 'onnx2rknn', 'to_backend']
 Precision = Literal['fp32', 'fp16', 'int8']
@@ -17,6 +18,7 @@ Precision = Literal['fp32', 'fp16', 'int8']
 Fraction = Annotated[float, Field(ge=0, le=1)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, (str, Path)) else value)
+OrInstalledToolkit = AfterValidator(lambda python: python or installed_toolkit_python())
 
 DEFAULT_EXPLAIN_SECONDS = 300
 
@@ -168,6 +170,6 @@ class ParitySettings(Settings):
     recorded: Optional[Path] = None
     report_dir: Optional[Path] = None
     quant_image_dir: Optional[Path] = None
-    rknn_python: Optional[Path] = None
+    rknn_python: Annotated[Optional[Path], OrInstalledToolkit, Field(validate_default=True)] = None
     model_cfg: Optional[Path] = None
     checkpoint: Optional[str] = None

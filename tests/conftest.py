@@ -21,6 +21,8 @@ os.environ['COLUMNS'] = '100'
 
 # The tests neither read nor fill the user's cache.
 os.environ['MMDEPLOY_PARITY_CACHE'] = tempfile.mkdtemp(prefix='mmdeploy_parity_cache_')
+# Nor do they use a toolkit that the user has installed apart.
+os.environ['XDG_DATA_HOME'] = os.environ['MMDEPLOY_PARITY_CACHE']
 atexit.register(shutil.rmtree, os.environ['MMDEPLOY_PARITY_CACHE'], ignore_errors=True)
 
 settings.register_profile('seeded', derandomize=True, database=None, deadline=None, max_examples=150)

@@ -6,7 +6,8 @@ import venv
 import pytest
 
 from mmdeploy_parity.cli.doctor.environment import Environment, Import, inspect
-from mmdeploy_parity.cli.doctor.traps import NEEDS, diagnose, diagnose_toolkit
+from mmdeploy_parity.cli.doctor.toolkit import diagnose_toolkit
+from mmdeploy_parity.cli.doctor.traps import NEEDS, diagnose
 from tests.zoo import run
 
 
@@ -65,8 +66,8 @@ HEALTHY = {
     ('versions', 'errors', 'mend'),
     [
         (dict(onnx='1.18.0'), {}, 'onnx==1.16.2'),
-        (dict(numpy='2.2.6'), {'torch': 'RuntimeError: Numpy is not available'}, 'numpy<2'),
-        (dict(torch='2.5.1'), {}, 'torch<=2.4.0'),
+        ({'numpy': '2.2.6', 'rknn-toolkit2': ''}, {'torch': 'RuntimeError: Numpy is not available'}, 'numpy<2'),
+        (dict(torch='2.5.1'), {}, 'mmdeploy-parity install-rknn'),
         ({}, {'mmdeploy.apis': "ModuleNotFoundError: No module named 'pkg_resources'"}, 'setuptools<80'),
         ({}, {'mmcv.ops': "ModuleNotFoundError: No module named 'mmcv._ext'"}, 'uninstall -y mmcv mmcv-lite'),
         ({}, {'mmdet': 'AssertionError: MMCV==2.2.0 is used but incompatible.'}, 'mmcv==2.1.0'),
@@ -77,6 +78,19 @@ HEALTHY = {
 def test_each_trap_gets_its_own_mend_and_no_other(versions, errors, mend):
     imports = {need.module: Import(error=errors.get(need.module)) for need in NEEDS}
     env = Environment('python', {**HEALTHY, **versions}, imports)
-    findings = diagnose(env) + diagnose_toolkit(env, required=False)
+    findings = diagnose(env) + diagnose_toolkit(env, is_apart=False)
     (command,) = {finding.mend for finding in findings if finding.severity == 'problem'}
     assert mend in command
+
+
+@pytest.mark.parametrize('versions', [{}, {'rknn-toolkit2': '2.3.2', 'numpy': '2.2.6'}])
+def test_no_mend_for_the_toolkit_changes_the_users_own_packages(versions):
+    env = Environment('python', dict(versions, torch='2.6.0'))
+    assert {finding.mend for finding in diagnose_toolkit(env, is_apart=False)} == {'mmdeploy-parity install-rknn'}
+    assert all(finding.mend.startswith('python -m pip install') for finding in diagnose_toolkit(env, is_apart=True))
+
+
+def test_windows_is_told_no_way_to_install_the_toolkit(monkeypatch):
+    monkeypatch.setattr(sys, 'platform', 'win32')
+    (finding,) = diagnose_toolkit(Environment('python'), is_apart=False)
+    assert (finding.severity, finding.mend, 'only for Linux' in finding.text) == ('note', None, True)

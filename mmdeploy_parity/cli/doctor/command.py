@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmdeploy_parity.errors import InputError, ParityError, describe
+from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.files import absolute
+from mmdeploy_parity.toolkit_environment import installed_toolkit_python
 
 if TYPE_CHECKING:
     from mmdeploy_parity.cli.doctor.environment import Environment
@@ -23,17 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from mmdeploy_parity.cli.doctor.environment import inspect
-    from mmdeploy_parity.cli.doctor.traps import NEEDS, diagnose, diagnose_toolkit
+    from mmdeploy_parity.cli.doctor.toolkit import diagnose_toolkit, try_toolkit
+    from mmdeploy_parity.cli.doctor.traps import NEEDS, diagnose
 
-    named = options.rknn_python
+    named = options.rknn_python or str(installed_toolkit_python() or '')
     try:
         other = inspect(str(absolute(named)) if os.path.dirname(named) else named) if named else None
         here = inspect(sys.executable, [need.module for need in NEEDS])
     except InputError as error:
         print(f'Error: {describe(error)}', file=sys.stderr)
         return 2
-    toolkit = other or here
-    findings = diagnose(here) + (diagnose_toolkit(toolkit, required=other is not None) or _try_toolkit(toolkit))
+    toolkit, is_apart = other or here, other is not None
+    findings = diagnose(here)
+    findings += diagnose_toolkit(toolkit, is_apart=is_apart) or try_toolkit(toolkit, is_apart=is_apart)
 
     _print_versions(here, other)
     return 1 if _print_findings(findings) else 0
@@ -61,18 +63,3 @@ def _print_findings(findings: list[Problem]) -> int:
     problems = sum(finding.severity == 'problem' for finding in findings)
     print(f'\n{problems or "No"} problem{"s" * (problems != 1)} found.')
     return problems
-
-
-def _try_toolkit(env: Environment) -> list[Problem]:
-    """Start the toolkit as a run would."""
-    from mmdeploy_parity.cli.doctor.traps import Problem
-    from mmdeploy_parity.report.terminal import output_to_log
-    from mmdeploy_parity.runtimes.rknn.toolkit.client import Worker
-
-    try:
-        with output_to_log(Path(os.devnull)), Worker(Path(env.python)) as worker:
-            worker.call('configure', config={'target_platform': 'rk3588'})
-    except ParityError as error:
-        mend = '"setuptools<80"' if 'pkg_resources' in str(error) else 'rknn-toolkit2'
-        return [Problem('problem', describe(error), env.pip(f'install {mend}'))]
-    return []

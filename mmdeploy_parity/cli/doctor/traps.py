@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -31,16 +32,20 @@ class Need(NamedTuple):
 
 
 _MMDEPLOY = 'deploy and check'
+# The library in onnx 1.16.2 does not load on Windows.
+_ONNX = 'install "onnx==1.16.1"' if sys.platform == 'win32' else 'install "onnx==1.16.2"'
+# Left to itself, pip brings NumPy 2, for which torch 2.1 and mmcv were not built.
+_NUMPY_1 = '"numpy<2" "opencv-python<4.12"'
 NEEDS = (
     Need('numpy', 'numpy', 'every command', 'install "numpy<2"'),
-    Need('onnx', 'onnx', 'every command', 'install "onnx==1.16.2"'),
+    Need('onnx', 'onnx', 'every command', _ONNX),
     Need('onnxruntime', 'onnxruntime', 'every command', 'install onnxruntime'),
     Need('opencv-python', 'cv2', 'images', 'install "opencv-python<4.12"'),
-    Need('torch', 'torch', _MMDEPLOY, 'install "torch==2.1.2" "torchvision==0.16.1"'),
-    Need('mmengine', 'mmengine', _MMDEPLOY, 'install mmengine'),
+    Need('torch', 'torch', _MMDEPLOY, 'install "torch==2.1.2" "torchvision==0.16.2" "numpy<2"'),
+    Need('mmengine', 'mmengine', _MMDEPLOY, f'install mmengine {_NUMPY_1}'),
     # It compiles its operators against the torch that is installed.
-    Need('mmcv', 'mmcv.ops', _MMDEPLOY, 'install --no-build-isolation --no-cache-dir "mmcv==2.1.0"'),
-    Need('mmdet', 'mmdet', 'detectors', 'install "mmdet==3.3.0"'),
+    Need('mmcv', 'mmcv.ops', _MMDEPLOY, f'install --no-build-isolation --no-cache-dir "mmcv==2.1.0" {_NUMPY_1}'),
+    Need('mmdet', 'mmdet', 'detectors', 'install "mmdet==3.3.0" "numpy<2"'),
     # With its dependencies it would take protobuf back to 3.20.
     Need('mmdeploy', 'mmdeploy.apis', _MMDEPLOY, 'install --no-deps "mmdeploy==1.3.1"'),
 )
@@ -89,7 +94,7 @@ def _broken(env: Environment) -> Iterator[Problem]:
         yield Problem('problem', 'OpenCV needs libGL, which this system lacks.', mend, ('libGL',))
     if env.has('numpy', '>=2') and (env.has('torch', '<2.3') or anything_fails('numpy')):
         text = f'NumPy is {env.versions["numpy"]}, but packages here were built for NumPy 1.'
-        yield Problem('problem', text, env.pip('install "numpy<2" "opencv-python<4.12"'), ('numpy', 'Numpy'))
+        yield Problem('problem', text, env.pip(f'install {_NUMPY_1}'), ('numpy', 'Numpy'))
     if anything_fails('pkg_resources'):
         text = 'pkg_resources is missing: mmdeploy imports it, and new releases of setuptools leave it out.'
         yield Problem('problem', text, env.pip('install "setuptools<80"'), ('pkg_resources',))
@@ -120,7 +125,7 @@ def _limited(env: Environment) -> Iterator[Problem]:
         text = (
             f'mmdeploy cannot partition a model with onnx {env.versions["onnx"]}, and RKNN detectors are partitioned.'
         )
-        yield Problem('problem', text, env.pip('install "onnx==1.16.2"'))
+        yield Problem('problem', text, env.pip(_ONNX))
     if not env.has('onnxconverter-common', '<1.15'):
         text = 'ONNX Runtime fp16 needs onnxconverter-common 1.14. Later ones write detectors that do not load.'
         yield Problem('note', text, env.pip('install --no-deps "onnxconverter-common==1.14.0"'))
@@ -130,21 +135,3 @@ def _limited(env: Environment) -> Iterator[Problem]:
         if env.has(package) and not env.has(package, versions) and package not in too_old(env.versions):
             text = f'{package} {env.versions[package]} has not been tried ({versions} has). Causes may go unexplained.'
             yield Problem('note', text)
-
-
-def diagnose_toolkit(env: Environment, *, required: bool) -> list[Problem]:
-    """Return what the versions show to be wrong with the environment that runs the RKNN toolkit."""
-    if not env.has('rknn-toolkit2'):
-        other = next((name for name in ('rknn-toolkit', 'rknn-toolkit-lite2') if env.has(name)), None)
-        text = f'rknn-toolkit2 is not installed{f" ({other} is another package)" if other else ""}. RKNN needs it.'
-        if not required:
-            text += ' It can have an environment of its own, named with --rknn-python.'
-        return [Problem('problem' if required else 'note', text, env.pip('install rknn-toolkit2'))]
-    findings = []
-    if env.has('numpy', '>=2'):
-        mend = env.pip('install "numpy<2" "opencv-python<4.12"')
-        findings.append(Problem('problem', 'The RKNN toolkit needs NumPy 1.', mend))
-    if env.has('torch', '>=2.5'):
-        text = 'The RKNN toolkit needs torch 2.4 or earlier. It can have an environment of its own (--rknn-python).'
-        findings.append(Problem('problem', text, env.pip('install "torch<=2.4.0"')))
-    return findings

@@ -178,8 +178,8 @@ class Worker:
         reply = json.loads(line)
         if reply.get('absent'):
             raise InputError(
-                f'{self._process.python} cannot import the RKNN toolkit ({reply["error"]}). Install rknn-toolkit2, '
-                'or name an interpreter that has it with --rknn-python.'
+                f'{self._process.python} cannot import the RKNN toolkit ({reply["error"]}). '
+                'Run mmdeploy-parity install-rknn, or name an interpreter that has it with --rknn-python.'
             )
         if 'error' in reply:
             raise self._process.failure(f'The RKNN toolkit failed in "{name}": {reply["error"][:600]}')
