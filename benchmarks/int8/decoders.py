@@ -12,7 +12,6 @@ Outputs = Sequence[np.ndarray]
 Shape = tuple[int, int]
 
 _LOWEST_SCORE = 0.05
-_STRIDES = (8, 16, 32)
 
 
 def _in_image(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, side: int, shape: Shape) -> dict:
@@ -21,7 +20,7 @@ def _in_image(boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, side: i
     return dict(boxes=boxes, scores=scores, labels=labels)
 
 
-def _after_nms(boxes: np.ndarray, classes: np.ndarray, side: int, shape: Shape, overlap: float = 0.6) -> dict:
+def after_nms(boxes: np.ndarray, classes: np.ndarray, side: int, shape: Shape, overlap: float = 0.6) -> dict:
     """Give each box its best class, and keep those that an NMS within each class leaves."""
     scores, labels = classes.max(1), classes.argmax(1)
     rectangles = np.c_[boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]
@@ -29,25 +28,25 @@ def _after_nms(boxes: np.ndarray, classes: np.ndarray, side: int, shape: Shape, 
     return _in_image(boxes[kept], scores[kept], labels[kept], side, shape)
 
 
-def _corners(centres: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def corners(centres: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.c_[centres - sizes / 2, centres + sizes / 2]
 
 
-def _cells(side: int) -> tuple[np.ndarray, np.ndarray]:
+def grid_cells(side: int, levels: Sequence[int] = (8, 16, 32)) -> tuple[np.ndarray, np.ndarray]:
     """Return the column and row of each cell of all levels, and its stride."""
-    grids = [np.mgrid[: side // stride, : side // stride][::-1].reshape(2, -1).T for stride in _STRIDES]
-    strides = [np.full((len(grid), 1), stride) for grid, stride in zip(grids, _STRIDES)]
+    grids = [np.mgrid[: side // stride, : side // stride][::-1].reshape(2, -1).T for stride in levels]
+    strides = [np.full((len(grid), 1), stride) for grid, stride in zip(grids, levels)]
     return np.concatenate(grids), np.concatenate(strides)
 
 
 def yolov5(outputs: Outputs, shape: Shape, side: int = 640) -> dict:
     rows = outputs[0][0]
-    return _after_nms(_corners(rows[:, :2], rows[:, 2:4]), rows[:, 4:5] * rows[:, 5:], side, shape)
+    return after_nms(corners(rows[:, :2], rows[:, 2:4]), rows[:, 4:5] * rows[:, 5:], side, shape)
 
 
 def yolov8(outputs: Outputs, shape: Shape, side: int = 640) -> dict:
     rows = outputs[0][0].T
-    return _after_nms(_corners(rows[:, :2], rows[:, 2:4]), rows[:, 4:], side, shape)
+    return after_nms(corners(rows[:, :2], rows[:, 2:4]), rows[:, 4:], side, shape)
 
 
 def yolo26(outputs: Outputs, shape: Shape, side: int = 640) -> dict:
@@ -57,18 +56,18 @@ def yolo26(outputs: Outputs, shape: Shape, side: int = 640) -> dict:
 
 
 def yolox(outputs: Outputs, shape: Shape, side: int = 416) -> dict:
-    rows, (cells, strides) = outputs[0][0], _cells(side)
-    boxes = _corners((rows[:, :2] + cells) * strides, np.exp(rows[:, 2:4]) * strides)
-    return _after_nms(boxes, rows[:, 4:5] * rows[:, 5:], side, shape, overlap=0.45)
+    rows, (cells, strides) = outputs[0][0], grid_cells(side)
+    boxes = corners((rows[:, :2] + cells) * strides, np.exp(rows[:, 2:4]) * strides)
+    return after_nms(boxes, rows[:, 4:5] * rows[:, 5:], side, shape, overlap=0.45)
 
 
 def rtmdet(outputs: Outputs, shape: Shape, side: int = 320) -> dict:
     """Read mmdeploy's partition at the head: the logits of three levels, and then their distances."""
     maps = [output[0].reshape(output.shape[1], -1).T for output in outputs]
     logits, distances = np.concatenate(maps[:3]), np.concatenate(maps[3:])
-    cells, strides = _cells(side)
+    cells, strides = grid_cells(side)
     boxes = np.c_[cells * strides - distances[:, :2], cells * strides + distances[:, 2:]]
-    return _after_nms(boxes, 1 / (1 + np.exp(-logits)), side, shape)
+    return after_nms(boxes, 1 / (1 + np.exp(-logits)), side, shape)
 
 
 def ppocr(outputs: Outputs, shape: Shape) -> list[int]:

@@ -1,0 +1,1 @@
+"""Score the verdicts, the causes and the repairs on models that others have published."""
