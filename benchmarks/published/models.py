@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from benchmarks.int8 import decoders as yolo
 from benchmarks.published import decoders
 
 _IMAGENET_MEAN, _IMAGENET_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
+_ULTRALYTICS_8_4 = dict(is_cut=True, crashing_rules=('seperate_conv_rs_split',))
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Model:
         size: The input's height and width.
         is_cut: Whether the build ends at the last convolutions and the host runs the rest, as int8 needs for YOLO.
         samples: ``photographs``, or rendered ``pages``, ``lines`` or ``turned lines`` of text.
-        config: Further arguments of the toolkit's ``config``.
+        crashing_rules: The rules of the toolkit's optimiser that crash on the model unless it is cut.
     """
 
     source: str
@@ -32,7 +33,7 @@ class Model:
     decode: Callable | None = None
     is_cut: bool = False
     samples: str = 'photographs'
-    config: dict[str, Any] = field(default_factory=dict)
+    crashing_rules: tuple[str, ...] = ()
 
     @property
     def is_on_hub(self) -> bool:
@@ -68,7 +69,7 @@ MODELS = {
     ),
     'ppocr-direction': _ocr('ch_ppocr_mobile_v2.0_cls_infer.onnx', 'classification', (48, 192), 'turned lines'),
     'ppocr3-detection': _ocr('ch_PP-OCRv3_det_infer.onnx', 'segmentation', (160, 192), 'pages'),
-    'yolov8n': _detector('yolov8n.onnx', 320, yolo.yolov8, is_cut=True),
+    'yolov8n': _detector('yolov8n.onnx', 320, yolo.yolov8, **_ULTRALYTICS_8_4),
     'nanodet-m': _detector(
         'nanodet_m_320.onnx', 320, decoders.distributions, ('bgr', _IMAGENET_MEAN[::-1], _IMAGENET_STD[::-1])
     ),
@@ -76,7 +77,7 @@ MODELS = {
         'picodet_s_320_coco.onnx', 320, decoders.distributions, ('rgb', _IMAGENET_MEAN, _IMAGENET_STD)
     ),
     'resnet18-tv': _timm('resnet18.tv_in1k', 'classification'),
-    'yolov8n-seg': _detector('yolov8n-seg.onnx', 320, partial(decoders.yolov8_boxes, classes=80), is_cut=True),
+    'yolov8n-seg': _detector('yolov8n-seg.onnx', 320, partial(decoders.yolov8_boxes, classes=80), **_ULTRALYTICS_8_4),
     'ppocr3-recognition': _ocr('ch_PP-OCRv3_rec_infer.onnx', 'text', (48, 192), 'lines'),
     'mobilenetv2': _timm('mobilenetv2_100.ra_in1k', 'classification'),
     'mobilenetv3-small': _timm('mobilenetv3_small_100.lamb_in1k', 'classification'),
