@@ -21,12 +21,14 @@ from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import check_ids
 from mmdeploy_parity.files import absolute, require_file
 from mmdeploy_parity.models.module import evaluating
+from mmdeploy_parity.models.state import preserving
 from mmdeploy_parity.programs.model_input import ModelInput
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.results.report import Report
 from mmdeploy_parity.runtimes.own import Runtime
 from mmdeploy_parity.runtimes.rknn.toolkit.client import reusing_workers
 from mmdeploy_parity.settings import ParitySettings, parse_settings
+from mmdeploy_parity.tasks.module_stream import ModuleStream
 from mmdeploy_parity.tasks.own import Task
 from mmdeploy_parity.versions import require_recent
 
@@ -66,7 +68,7 @@ def check_module(
     """Compare a module with its ONNX export and its RKNN build, print the summary, and write the report.
 
     Args:
-        module: It runs in evaluation mode, and is left as it was.
+        module: It runs in evaluation mode, on the samples in turn, and is left as it was.
         samples: For each sample, the arguments of ``forward``: a tensor or an array, a tuple of them, or a dict by
             input name. Or else paths: of images, of their folder, or of a COCO file.
         rknn: The toolkit's settings, as a file or as a mapping of the same form. Without them only ONNX is checked.
@@ -101,7 +103,7 @@ def check_module(
 
     Raises:
         InputError: If an argument cannot be used.
-        ParityError: If the export fails, or ONNX Runtime cannot run it.
+        ParityError: If the export fails with no repair to follow, or ONNX Runtime cannot run it.
     """
     require_recent('torch')
     _refuse_conflicts(module, rknn, has_board=bool(bundle or recorded), fixes_blindly=fix and not explain)
@@ -119,12 +121,17 @@ def check_module(
         samples = stand_in_for_pictures(file, ModelInput().overridden(options.model_input).size)
     budget = Budget(fix_builds, fix_seconds) if fix else None
     reads = _paths_among(file, rknn, recorded, results, *pictures, (app or '').rpartition(':')[0])
-    with open_run(Path(report_dir), reads=reads) as run, reusing_workers(), evaluating(module):
+    with (
+        open_run(Path(report_dir), reads=reads) as run,
+        reusing_workers(),
+        preserving(module, weights=True),
+        evaluating(module),
+    ):
         arguments = ModuleSamples(module, samples, fed, file)
-        check = ModuleCheck(module, arguments, pictures, file, rknn, board, settings, options)
+        check = ModuleCheck(ModuleStream(module), arguments, pictures, file, rknn, board, settings, options)
         if budget:
             repairing = Repairing(run, run.folder.path, budget, written_names((file or Path(OWN_EXPORT)).name))
-            repairing.repair(ModuleConversion(check, check.check(run)))
+            repairing.repair(ModuleConversion(check, run))
         else:
             mention_earlier_repair(run, run.folder.path)
             check.check(run)
@@ -135,6 +142,8 @@ def check_module(
 def _refuse_conflicts(module: object, rknn: object, *, has_board: bool, fixes_blindly: bool) -> None:
     if not isinstance(module, torch.nn.Module):
         raise InputError(f'module must be a torch.nn.Module, not {type(module).__name__}.')
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        raise InputError('The module has lazy layers with no weights yet. Load its checkpoint, or call it once.')
     if not rknn and (rknn is not None or has_board):
         raise InputError("Give the toolkit's settings as rknn, such as dict(config=dict(target_platform='rk3588')).")
     if fixes_blindly:

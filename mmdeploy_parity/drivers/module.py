@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.drivers.every_shape import at_every_shape, shapes_of
@@ -31,7 +29,7 @@ from mmdeploy_parity.drivers.simulate import (
 )
 from mmdeploy_parity.drivers.tensor_samples import check_fed, check_inputs
 from mmdeploy_parity.errors import InputError
-from mmdeploy_parity.models.module import export_module
+from mmdeploy_parity.models.module import Exporter, export_module
 from mmdeploy_parity.models.onnx import OnnxEngine, load_graph
 from mmdeploy_parity.runtimes.onnx_call import FedOnnxModel
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
@@ -41,6 +39,7 @@ from mmdeploy_parity.settings import ParitySettings, Step
 from mmdeploy_parity.store.owner import OwnedFolder
 from mmdeploy_parity.tasks.meaning import Meaning
 from mmdeploy_parity.tasks.module import ModuleTask
+from mmdeploy_parity.tasks.module_stream import ModuleStream
 
 OWN_EXPORT = 'run/model.onnx'
 
@@ -53,7 +52,7 @@ class ModuleCheck:
         pictures: The image files, folders or COCO file that take the place of ``samples``. Those then serve the export.
     """
 
-    module: torch.nn.Module
+    stream: ModuleStream
     samples: ModuleSamples
     pictures: Sequence[str | Path]
     onnx_file: Path | None
@@ -63,6 +62,7 @@ class ModuleCheck:
     options: PlainOptions
     meaning: Meaning = field(default_factory=Meaning)
     plain: PlainModel | None = None
+    is_described: bool = False
 
     def check(self, run: Run) -> Simulation | None:
         """Check the user's export, or else a new one."""
@@ -76,6 +76,7 @@ class ModuleCheck:
 
     def _describe(self, run: Run, file: Path) -> Sequence[LaterStage]:
         """Settle the samples and what the outputs mean, and return the stages of the user's programs."""
+        self.is_described = True
         if self.pictures:
             self.plain = open_plain_model(run, file, self.rknn, self.options, self.settings, self.pictures)
             self.samples.samples, self.meaning = self.plain.files.samples, self.plain.meaning
@@ -89,17 +90,20 @@ class ModuleCheck:
         require_labels(self.settings, self.meaning)
         return []
 
-    def check_fresh_export(self, run: Run, folder: OwnedFolder, name: str, opset: int | None) -> Simulation | None:
+    def check_fresh_export(self, run: Run, folder: OwnedFolder, name: str, exporter: Exporter) -> Simulation | None:
         """Export again, in the form of the user's file, and check that. No board has recorded its outputs."""
         shipped = folder, f'{Path(name).stem}.rknn'
-        return replace(self, board=Board())._check_file(run, self._export(run, folder, name, opset), shipped)
+        file = self._export(run, folder, name, exporter)
+        if not self.is_described:  # The first export has crashed.
+            self._describe(run, file)
+        return replace(self, board=Board())._check_file(run, file, shipped)
 
-    def _export(self, run: Run, folder: OwnedFolder, name: str, opset: int | None = None) -> Path:
+    def _export(self, run: Run, folder: OwnedFolder, name: str, exporter: Exporter | None = None) -> Path:
         first = run.usable(self.samples.samples)[0]
-        count = len(ModuleTask(self.module, self.meaning).reference_outputs(first))
+        count = len(ModuleTask(self.stream, self.meaning).reference_outputs(first))
         like = load_graph(self.onnx_file, weights=False) if self.onnx_file else None
         with run.terminal.step('Exporting the model'), folder.writing(name) as partial:
-            export_module(self.module, first.inputs(), self.samples.input_names, count, partial, like, opset)
+            export_module(self.stream.module, first.inputs(), self.samples.input_names, count, partial, like, exporter)
         return folder.path / name
 
     def _load_build(self, run: Run, file: Path) -> RknnModel | None:
@@ -117,9 +121,9 @@ class ModuleCheck:
         built = self._load_build(run, file)
         engine, names = OnnxEngine(file), self.samples.input_names
         inputs = [meta.name for meta in engine.inputs]
-        task = ModuleTask(
-            self.module, self.meaning, _positions(inputs, names), names=names, is_fresh=not self.onnx_file
-        )
+        positions, is_fresh = _positions(inputs, names), not self.onnx_file
+        task = ModuleTask(self.stream, self.meaning, positions, names=names, is_fresh=is_fresh, may_branch=not built)
+        self.stream.include(self.samples.samples)
         for sample in run.usable(self.samples.samples):
             require_shapes(sample, task, engine)
         checker, exported = Checker(task, self.samples.samples, run, self.settings), OnnxModel([file])
@@ -170,7 +174,7 @@ class ModuleCheck:
             first = shapes_of(samples[0].inputs())
             listed = [tuple({**dict(enumerate(first)), **dict(zip(positions, row))}.values()) for row in built.shapes]
             samples = at_every_shape(samples, listed, run)
-        task = ModuleTask(self.module, self.meaning, positions, _positions(built.output_names, whole.output_names))
+        task = ModuleTask(self.stream, self.meaning, positions, _positions(built.output_names, whole.output_names))
         return Checker(task, samples, run, self.settings)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -26,9 +27,19 @@ from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Finding, LadderStep
 from mmdeploy_parity.store.spool import Spool
 
+Calls = Sequence[tuple[Forward, Arrays]]
+
 _SAMPLES_TO_TRACE = 8
 _LAYERS_TO_ISOLATE = 6
 _FROZEN_SIZE = 'a size that the trace has frozen, which a sample of the size that you exported at would rule out'
+
+
+class Suspicion(NamedTuple):
+    """A cause that is not yet proven."""
+
+    cause: type[Cause]
+    where: str
+    evidence: str
 
 
 @dataclass(frozen=True)
@@ -37,12 +48,16 @@ class TracedModel:
 
     Attributes:
         to_trace: The positions of the samples, with those that show the gap first.
+        state: The paths of the attributes that a call changes.
+        frozen_in: Returns what a trace is shown to freeze in a layer, as a cause with its place and its evidence.
     """
 
     module: torch.nn.Module
     graph: onnx.ModelProto
-    calls: Sequence[tuple[Forward, Arrays]]
+    calls: Calls
     to_trace: Sequence[int]
+    state: Collection[str] = ()
+    frozen_in: Callable[[Layer], Suspicion | None] = lambda _: None
 
 
 @dataclass(frozen=True)
@@ -71,9 +86,14 @@ def explain_export(
     Returns:
         PyTorch's outputs while it imitates the accepted causes, if any of those was found.
     """
-    explanation, progress = search.explanation, search.progress
-    progress.plan('the layer trace', 'the proof by grafting')
-    grafting = _Grafting(model, search, size)
+    return report_grafts(Grafting(model, search, size), judge, search)
+
+
+def report_grafts(
+    grafting: Grafting, judge: Callable[[Sequence[Arrays]], Judgement], search: Search
+) -> Sequence[Arrays] | None:
+    """Put the layers' errors and causes into the explanation. It takes and returns what `explain_export` does."""
+    explanation, progress, size = search.explanation, search.progress, grafting.size
     explanation.layers = grafting.tracer.errors()
     search.save()
     if size.experiment:
@@ -94,7 +114,7 @@ def explain_export(
     return _with_accepted(grafting, findings)
 
 
-def _with_accepted(grafting: _Grafting, findings: Sequence[Finding]) -> Sequence[Arrays] | None:
+def _with_accepted(grafting: Grafting, findings: Sequence[Finding]) -> Sequence[Arrays] | None:
     """Return PyTorch's outputs while it imitates the accepted causes, or None if there is none."""
     accepted = {finding.id for finding in findings if finding.status == 'accepted'}
     kinds = [kind for kind in grafting.kinds if kind.id in accepted]
@@ -107,7 +127,7 @@ def _report_place(layers: Sequence[Layer], explanation: Explanation) -> None:
     explanation.notes.append(NO_FAULTY_OPERATOR)
 
 
-def _report_traced_size(grafting: _Grafting, contrast: Contrast, search: Search) -> Sequence[Arrays] | None:
+def _report_traced_size(grafting: Grafting, contrast: Contrast, search: Search) -> Sequence[Arrays] | None:
     layers = grafting.groups.get(TracedShapeConstant)
     where = layers[0].module if layers else '(the model itself)'
     evidence = 'An export traced at the size that it runs at is right, and one traced at another behaves as the file.'
@@ -124,11 +144,13 @@ class _UnknownCause(Cause):
     id = ''
 
 
-class _Grafting:
+class Grafting:
     """The ways in which a file departs from its model, by cause, and PyTorch's imitation of each."""
 
     def __init__(self, model: TracedModel, search: Search, size: SizeFault):
-        self._model, self._progress, self._size = model, search.progress, size
+        self._model, self._progress, self.size = model, search.progress, size
+        self._progress.plan('the layer trace', 'the proof by grafting')
+        self._suspicions: dict[type[Cause], Suspicion] = {}
         self._calls = [model.calls[position] for position in model.to_trace[:_SAMPLES_TO_TRACE]]
         self._operators: list[FaultyOperator | None] = []
         self.groups: dict[type[Cause], list[Layer]] = {}
@@ -136,6 +158,8 @@ class _Grafting:
         self._missing = (
             [] if size.experiment else missing_modules(model.module, model.graph, *self._calls[0], search.progress)
         )
+        # Nor is one that computes nothing in the state that it was traced in.
+        self._missing = [path for path in self._missing if not any(one.startswith(f'{path}.') for one in model.state)]
         with skipping(model.module, self._missing):
             self.tracer = Tracer(model.module, model.graph, *self._calls[0])
             for call in search.progress.track(self._calls, 'Tracing the layers'):
@@ -145,11 +169,13 @@ class _Grafting:
         self.kinds: list[type[Cause]] = [*self.groups, *([ModuleMissing] if self._missing else [])]
 
     def _classify(self, layer: Layer) -> type[Cause]:
-        if holds_other_weights(self._model.module, layer):
+        if holds_other_weights(self._model.module, layer, self._model.state):
             return CheckpointMismatch
-        if self._size.experiment or layer.module in self._size.modules:
+        if self.size.experiment or layer.module in self.size.modules:
             return TracedShapeConstant
-        if self._size.is_open:
+        if frozen := self._model.frozen_in(layer):
+            return self._suspicions.setdefault(frozen.cause, frozen).cause
+        if self.size.is_open:
             return OperatorMismatch
         # Each takes an export, and a network repeats its layers.
         if len(self._operators) >= _LAYERS_TO_ISOLATE:
@@ -162,7 +188,7 @@ class _Grafting:
         """``whole`` is the gap while PyTorch imitates every kind, and ``partial`` while it leaves out this one."""
         where, evidence, method = self._describe(kind)
         contrast = Contrast(method, partial, whole) if whole.passes else None
-        rivals = [_FROZEN_SIZE] if kind is OperatorMismatch and self._size.is_open else []
+        rivals = [_FROZEN_SIZE] if kind is OperatorMismatch and self.size.is_open else []
         finding = tested_finding(kind(), where, contrast, evidence=evidence, rivals=rivals, accept=search.accept)
         operator = next(filter(None, self._operators), None)
         return operator.describe_in(finding) if operator and kind is OperatorMismatch else finding
@@ -182,13 +208,15 @@ class _Grafting:
         fault = 'is right only at the traced size' if kind is TracedShapeConstant else 'is wrong on correct inputs'
         evidence = f'{layers[0].stretch.main_node} {fault}'
         evidence += f', as are {plural(len(layers) - 1, "later layer")}.' if layers[1:] else '.'
-        return layers[0].module, evidence, f"PyTorch computed {plural(len(layers), 'layer')} with the file's own nodes."
+        _, where, evidence = self._suspicions.get(kind, (kind, layers[0].module, evidence))
+        return where, evidence, f"PyTorch computed {plural(len(layers), 'layer')} with the file's own nodes."
 
-    def imitating(self, kinds: Collection[type[Cause]]) -> Sequence[Arrays]:
-        model = self._model
+    def imitating(self, kinds: Collection[type[Cause]], calls: Calls | None = None) -> Sequence[Arrays]:
+        """Return PyTorch's outputs for each sample. ``calls`` takes the place of the model's own."""
+        model, calls = self._model, calls or self._model.calls
         layers = [layer for kind in kinds for layer in self.groups.get(kind, [])]
         with skipping(model.module, self._missing if ModuleMissing in kinds else []):
-            return Spool(_grafted(model, self.tracer, layers, *call) for call in self._progress.timed(model.calls))
+            return Spool(_grafted(model, self.tracer, layers, *call) for call in self._progress.timed(calls))
 
 
 def _grafted(model: TracedModel, tracer: Tracer, layers: Sequence[Layer], forward: Forward, inputs: Arrays) -> Arrays:

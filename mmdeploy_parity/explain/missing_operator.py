@@ -8,7 +8,7 @@ from pathlib import Path
 from mmdeploy_parity.errors import MissingOperatorError
 from mmdeploy_parity.explain.causes.graph import OperatorUnsupported
 from mmdeploy_parity.explain.status import decide_status
-from mmdeploy_parity.graph.names import module_path
+from mmdeploy_parity.graph.names import node_module
 from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.results.explanation import Finding
 
@@ -16,7 +16,7 @@ from mmdeploy_parity.results.explanation import Finding
 def name_missing_operator(error: MissingOperatorError, file: Path, modules: Collection[str]) -> Finding:
     """The experiment is the load itself, in which ONNX Runtime names the operator."""
     nodes = [node for node in load_graph(file, weights=False).graph.node if node.op_type == error.operator]
-    paths = list(dict.fromkeys(_full_path(module_path(node.name, modules), modules) for node in nodes))
+    paths = list(dict.fromkeys(_full_path(node_module(node, modules), modules) for node in nodes))
     where, *others = [path for path in paths if path] or ['the graph']
     more = f' It is also in {", ".join(others[:3])}{", ..." if others[3:] else ""}.' if others else ''
     cause = OperatorUnsupported()

@@ -5,10 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+import onnx
+
 from mmdeploy_parity.graph.parts import FixedGraph
+from mmdeploy_parity.models.onnx import DYNAMO_SCOPES, node_metadata
 
 # The exporter numbers the later calls of one module: conv, conv_1, conv_2.
 _CALL_NUMBER = re.compile(r'_\d+$')
+# The dynamo exporter writes a Python list of paths. Some of its versions number a later call: conv@1.
+_QUOTED_PATH = re.compile(r"'([^'@]*)(?:@\d+)?'")
 
 
 def module_path(node_name: str, modules: Collection[str] = ()) -> str:
@@ -28,6 +33,24 @@ def module_path(node_name: str, modules: Collection[str] = ()) -> str:
     return '.'.join(parts)
 
 
+def dynamo_module(node: onnx.NodeProto) -> str | None:
+    """Return the path of the module that the dynamo exporter has noted. None for another exporter's node."""
+    # The modules come from the outermost inward, and the operation is last.
+    paths = _QUOTED_PATH.findall(node_metadata(node).get(DYNAMO_SCOPES, ''))
+    return paths[-2] if paths[1:] else None
+
+
+def node_module(node: onnx.NodeProto, modules: Collection[str] = ()) -> str:
+    """Return the path of the module that a node comes from, whichever exporter made it."""
+    path = dynamo_module(node)
+    if path is None:
+        return module_path(node.name, modules)
+    # A convolution into which a batch norm was folded is noted under the norm, and keeps its own weight's name.
+    weights = [name.removesuffix('.weight') for name in node.input[1:2] if name.endswith('.weight')]
+    is_folded = node.op_type != 'BatchNormalization' and 'batch_norm' in node_metadata(node)[DYNAMO_SCOPES]
+    return weights[0] if weights and is_folded else path
+
+
 class Names:
     """Says where in the model a tensor is."""
 
@@ -39,7 +62,7 @@ class Names:
         node = self._graph.nodes[self._graph.producer[tensor]]
         # Old exporters number their nodes, but still name the weights.
         weights = [name.removesuffix('.weight') for name in node.input if name.endswith('.weight')]
-        return module_path(node.name, self._modules) or ''.join(weights[:1])
+        return node_module(node, self._modules) or ''.join(weights[:1])
 
     def node(self, tensor: str) -> str:
         node = self._graph.nodes[self._graph.producer[tensor]]

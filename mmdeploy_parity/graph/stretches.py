@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from mmdeploy_parity.errors import RunnerError, describe
 from mmdeploy_parity.graph.walk import node_inputs
-from mmdeploy_parity.models.onnx import open_session
+from mmdeploy_parity.models.onnx import OnnxEngine, open_session
 
 # After these, the order of a tensor's rows depends on the data, and rounding can change it.
 _SELECTING_OPERATORS = frozenset({'NonMaxSuppression', 'NonZero', 'TopK'})
@@ -50,6 +50,17 @@ class GraphIndex:
     def working_nodes(self) -> list[onnx.NodeProto]:
         """The nodes that compute data, and not shapes or constants."""
         return [node for node in self.nodes if node.output[0] in self.data]
+
+    def shapes(self, tensors: Collection[str], inputs: Sequence[np.ndarray]) -> dict[str, tuple[int, ...]]:
+        """Run the whole graph, and return the shapes of some tensors."""
+        asked = {name: f'{name}/its_shape' for name in tensors}
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        for name, shape in asked.items():
+            model.graph.node.append(helper.make_node('Shape', [name], [shape]))
+            model.graph.output.append(helper.make_empty_tensor_value_info(shape))
+        found = OnnxEngine(model, list(asked.values()), optimise=False)(inputs)
+        return {name: tuple(shape.tolist()) for name, shape in zip(asked, found)}
 
     def stretch(self, target: str, cuts: Collection[str]) -> Stretch:
         """Return the nodes that compute ``target`` from the nearest tensors among ``cuts``."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,56 @@ import onnx
 import torch
 
 from mmdeploy_parity.errors import ConversionError, InputError, describe
-from mmdeploy_parity.models.onnx import opset_of
+from mmdeploy_parity.models.onnx import is_from_dynamo, opset_of
+from mmdeploy_parity.models.state import preserving
+from mmdeploy_parity.models.writes import writing_through
 
 OPSET = 17 if torch.__version__ >= (1, 13) else 16
+_EXPORT_ARGUMENTS = inspect.signature(torch.onnx.export).parameters
+HAS_DYNAMO = 'dynamic_shapes' in _EXPORT_ARGUMENTS
+
+
+class ExportError(ConversionError):
+    """``torch.onnx.export`` has raised.
+
+    Attributes:
+        blames_opset: Whether its message speaks of the opset, so that a higher one may help.
+    """
+
+    def __init__(self, error: Exception):
+        super().__init__(f'torch.onnx.export failed: {describe(error)}')
+        self.blames_opset = 'opset' in str(error).lower()
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """A way to call ``torch.onnx.export``.
+
+    Attributes:
+        dynamo: Whether it goes through ``torch.export``, and not through a trace.
+        scripted: The paths of the modules that are compiled with ``torch.jit.script`` first. They keep their branches.
+        keeps_writes: Whether the trace is shown where each write to a view arrives.
+    """
+
+    opset: int = OPSET
+    dynamo: bool = False
+    scripted: tuple[str, ...] = ()
+    keeps_writes: bool = False
+
+    @classmethod
+    def of(cls, graph: onnx.ModelProto | None) -> Exporter:
+        """Return the way in which a file was made, as nearly as this version of torch can."""
+        if graph is None:
+            return cls()
+        if HAS_DYNAMO and is_from_dynamo(graph):
+            return cls(opset_of(graph), dynamo=True)
+        return cls(opset_of(graph) if HAS_DYNAMO else min(OPSET, opset_of(graph)))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        if self.dynamo:
+            return dict(opset_version=self.opset, dynamo=True, external_data=False)
+        return dict(opset_version=self.opset, **({'dynamo': False} if 'dynamo' in _EXPORT_ARGUMENTS else {}))
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -71,36 +119,50 @@ def export_module(
     outputs: int,
     file: Path,
     like: onnx.ModelProto | None = None,
-    opset: int | None = None,
+    exporter: Exporter | None = None,
 ) -> None:
-    """Export with plain ``torch.onnx.export``, at the shapes of ``inputs``.
+    """Export with plain ``torch.onnx.export``, at the shapes of ``inputs``. The module is left as it was.
 
     Args:
-        like: An earlier export, whose output names, dynamic axes and opset this one gets.
-        opset: Takes the place of that one's.
+        like: An earlier export, whose output names, dynamic axes and exporter this one gets.
+        exporter: Takes the place of that one's.
     """
-    opset = opset or (min(OPSET, opset_of(like)) if like else OPSET)
+    exporter = exporter or Exporter.of(like)
     output_names, axes = _outputs_and_axes(outputs, like)
     # The exporter numbers unnamed tensors, but refuses a number as a name.
-    aliases = {name: f'tensor_{name}' for name in (*names, *output_names) if name.isdigit()}
-    # The tracing exporter is the one that names nodes after modules.
-    options = {'dynamo': False} if 'dynamo' in inspect.signature(torch.onnx.export).parameters else {}
+    numbers = [name for name in (*names, *output_names) if name.isdigit()]
+    # Dynamo names them after operators, and lets an output take a name that an inner tensor has.
+    aliases = {name: f'tensor_{name}' for name in (*numbers, *(output_names if exporter.dynamo else ()))}
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
-        torch.onnx.export(
-            module,
-            _tensors(module, inputs),
-            str(file),
-            input_names=[aliases.get(name, name) for name in names],
-            output_names=[aliases.get(name, name) for name in output_names],
-            dynamic_axes={aliases.get(name, name): named for name, named in axes.items() if named},
-            opset_version=opset,
-            **options,
-        )
+        with _prepared(module, _tensors(module, inputs), exporter) as model:
+            torch.onnx.export(
+                model,
+                _tensors(module, inputs),
+                str(file),
+                input_names=[aliases.get(name, name) for name in names],
+                output_names=[aliases.get(name, name) for name in output_names],
+                dynamic_axes={aliases.get(name, name): named for name, named in axes.items() if named} or None,
+                **exporter.arguments,
+            )
     except Exception as error:
-        raise ConversionError(f'torch.onnx.export failed: {describe(error)}') from error
+        raise ExportError(error) from error
     if aliases:
         _restore_names(file, aliases)
+
+
+@contextmanager
+def _prepared(module: torch.nn.Module, arguments: tuple, exporter: Exporter) -> Iterator[torch.nn.Module]:
+    with preserving(module):
+        if '' in exporter.scripted:
+            yield torch.jit.script(module)
+            return
+        for path in sorted(exporter.scripted, reverse=True):
+            parent, _, name = path.rpartition('.')
+            setattr(module.get_submodule(parent), name, torch.jit.script(module.get_submodule(path)))
+        with writing_through(module) if exporter.keeps_writes else nullcontext():
+            # The exporter's own trace cannot call a compiled module.
+            yield torch.jit.trace(module, arguments, check_trace=False, strict=False) if exporter.scripted else module
 
 
 def _outputs_and_axes(outputs: int, like: onnx.ModelProto | None) -> tuple[list[str], dict[str, dict[int, str]]]:
@@ -115,7 +177,7 @@ def _outputs_and_axes(outputs: int, like: onnx.ModelProto | None) -> tuple[list[
 
 
 def _restore_names(file: Path, aliases: Mapping[str, str]) -> None:
-    """Give inputs and outputs their numbers back. An inner tensor that has one of those gets the alias instead."""
+    """Give inputs and outputs their names back. An inner tensor that has one of those gets the alias instead."""
     model = onnx.load(str(file), format='protobuf')
     _rename(model.graph, {**aliases, **{alias: name for name, alias in aliases.items()}})
     onnx.save(model, str(file), format='protobuf')

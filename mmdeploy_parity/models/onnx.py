@@ -17,6 +17,8 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from mmdeploy_parity.errors import InputError, MissingOperatorError, RunnerError, describe
 from mmdeploy_parity.settings import Precision
 
+DYNAMO_SCOPES = 'pkg.torch.onnx.name_scopes'
+
 _QUANTISED_OPERATORS = ('QuantizeLinear', 'DequantizeLinear', 'DynamicQuantizeLinear', 'QLinear')
 _UNREGISTERED = re.compile(r'mmdeploy:(\w+)\(-?\d+\) is not a registered function/op')
 _UNIMPLEMENTED = re.compile(r'Could not find an implementation for (\w+)\(')
@@ -40,6 +42,20 @@ def load_graph(path: Path, *, weights: bool = True) -> onnx.ModelProto:
 
 def is_quantised(model: onnx.ModelProto) -> bool:
     return any(node.op_type.startswith(_QUANTISED_OPERATORS) for node in model.graph.node)
+
+
+def is_training_norm(node: onnx.NodeProto) -> bool:
+    """In train mode a batch norm hands on its statistics."""
+    return node.op_type == 'BatchNormalization' and len(node.output) > 1
+
+
+def node_metadata(node: onnx.NodeProto) -> dict[str, str]:
+    """Return what the dynamo exporter notes on a node. Before version 1.16, onnx does not read that."""
+    return {entry.key: entry.value for entry in getattr(node, 'metadata_props', ())}
+
+
+def is_from_dynamo(model: onnx.ModelProto) -> bool:
+    return any(DYNAMO_SCOPES in node_metadata(node) for node in model.graph.node)
 
 
 def graph_precision(model: onnx.ModelProto) -> Precision:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,16 +15,20 @@ from mmdeploy_parity.check.interfaces import Evidence, Probing
 from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.errors import InputError, RunnerError, describe, log_error
 from mmdeploy_parity.explain.causes.base import Cause, MendedByExporting
+from mmdeploy_parity.explain.causes.frozen import MendedByAnotherExport
 from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.explain.frozen.exports import Exports, or_nothing
+from mmdeploy_parity.explain.frozen.investigation import FrozenInvestigation, ModuleCase
 from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.output_order import find_reordering, prove_reordering
 from mmdeploy_parity.explain.trace.tracer import Forward
 from mmdeploy_parity.models.engine import Arrays
-from mmdeploy_parity.models.module import run_module
 from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.store.spool import Mapped, Spool
 from mmdeploy_parity.tasks.meaning import Meaning
+from mmdeploy_parity.tasks.module_probes import one_sided_reads, probe_state
 from mmdeploy_parity.tasks.module_sizes import Axis, SizeExperiment, dynamic_axes, probe_sizes
+from mmdeploy_parity.tasks.module_stream import ModuleStream
 from mmdeploy_parity.tasks.tensors import TensorSample, TensorTask
 
 _SAMPLES_EXAMINED = 32
@@ -58,19 +64,31 @@ class TorchTask(TensorTask):
         if not model.is_onnx_export:
             return
 
-        def judge(reference: Sequence[Arrays]) -> Any:
+        failing, agreeing = _split(evidence)
+        positions = {name: position for position, name in enumerate(evidence.names)}
+        order = [positions[sample.name] for sample in (*failing, *agreeing)]
+        size_fault = partial(self.size_fault, evidence, failing, agreeing, search) if failing else SizeFault
+        accepted = self.explain_file(evidence, order, size_fault, search)
+        search.explanation.accepted_reference = evidence.decoded(accepted) if accepted else None
+
+    def explain_file(
+        self, evidence: Evidence, order: Sequence[int], size_fault: Callable[[], SizeFault], search: Search
+    ) -> Sequence[Arrays] | None:
+        """Seek the causes inside the file. Return PyTorch's outputs while it imitates the accepted ones, if any.
+
+        Args:
+            order: The positions of the samples, with those that show the gap first.
+        """
+
+        def judge(reference: Sequence[Arrays]) -> Judgement:
             return evidence.comparator.judge_experiment(
                 evidence.names, evidence.decoded(reference), evidence.converted.predictions
             )
 
-        failing, agreeing = _split(evidence)
-        size = self.size_fault(evidence, failing, agreeing, search) if failing else SizeFault()
-        positions = {name: position for position, name in enumerate(evidence.names)}
-        to_trace = [positions[sample.name] for sample in (*failing, *agreeing)]
-        traced = TracedModel(self.module, load_graph(model.files[0]), Mapped(self.call, evidence.samples), to_trace)
+        size, graph = size_fault(), load_graph(evidence.converted.model.files[0])
+        traced = TracedModel(self.module, graph, Mapped(self.call, evidence.samples), order)
         with self.running():
-            accepted = explain_export(traced, judge, search, size)
-        search.explanation.accepted_reference = evidence.decoded(accepted) if accepted else None
+            return explain_export(traced, judge, search, size)
 
     def size_fault(
         self, evidence: Evidence, failing: Sequence[Any], agreeing: Sequence[Any], search: Search
@@ -106,35 +124,40 @@ class ModuleTask(TorchTask):
         outputs: The positions, among the module's outputs, of the ONNX model's. By default it has them all.
         names: The names of all the arguments, with which the module can be exported again.
         is_fresh: Whether this run made the export itself, so that another would be the same.
+        may_branch: Whether a repaired file may have If and Loop nodes, which the RKNN toolkit does not take.
     """
 
     def __init__(
         self,
-        module: torch.nn.Module,
+        stream: ModuleStream,
         meaning: Meaning,
         inputs: Sequence[int] = (),
         outputs: Sequence[int] | None = None,
         names: Sequence[str] = (),
         *,
         is_fresh: bool = False,
+        may_branch: bool = True,
     ):
         self.meaning = meaning
         self._is_fresh = is_fresh
-        self._module = module
+        self._may_branch = may_branch
+        self._stream = stream
         self._inputs = inputs
         self._outputs = outputs
         self._names = names
 
     def why_no_repair(self, cause: Cause) -> str | None:
+        if isinstance(cause, MendedByAnotherExport):
+            return None if self._stream.cure else cause.advice
         return cause.advice if self._is_fresh else super().why_no_repair(cause)
 
     @property
     def module(self) -> torch.nn.Module:
-        return self._module
+        return self._stream.module
 
     def reference_outputs(self, sample: TensorSample) -> Arrays:
         try:
-            outputs = run_module(self._module, sample.inputs())
+            outputs = self._stream.outputs(sample)
         except (RuntimeError, TypeError, ValueError) as error:
             raise InputError(f'The module cannot run on {sample.name}: {describe(error)}') from error
         return outputs if self._outputs is None else [outputs[position] for position in self._outputs]
@@ -144,15 +167,36 @@ class ModuleTask(TorchTask):
         return [arguments[position] for position in self._inputs]
 
     def call(self, sample: TensorSample) -> tuple[Forward, Arrays]:
-        return lambda _: run_module(self._module, sample.inputs()), self.feed(sample)
+        return lambda _: self._stream.afresh(sample.inputs()), self.feed(sample)
 
     def explain(self, evidence: Evidence, search: Search) -> None:
         if self._outputs is None:  # A part of the file cannot be traced beside the whole module.
             super().explain(evidence, search)
 
+    def explain_file(
+        self, evidence: Evidence, order: Sequence[int], size_fault: Callable[[], SizeFault], search: Search
+    ) -> Sequence[Arrays] | None:
+        run = evidence.converted.runner.outputs
+        if not (self._names and run):
+            return super().explain_file(evidence, order, size_fault, search)
+        arguments = Mapped(lambda sample: sample.inputs(), evidence.samples)
+        graph, count = load_graph(evidence.converted.model.files[0]), len(self._stream.afresh(arguments[0]))
+        converted = Spool(or_nothing(run, sample) for sample in evidence.samples)
+        exports = Exports(self.module, self._names, count, graph, search)
+        compare = partial(_compare, evidence)
+        case = ModuleCase(exports, arguments, converted, order, self._stream.changed, compare, self._may_branch)
+        investigation = FrozenInvestigation(case)
+        investigation.run(size_fault)
+        self._stream.cure = investigation.cure or self._stream.cure
+        return investigation.accepted
+
     def probe(self, evidence: Evidence, judgement: Judgement) -> Probing:
         groups = self._dynamic_axes(evidence)
         probing = probe_sizes(evidence, groups, agrees=not judgement.fails) if groups else Probing()
+        if not (judgement.fails or probing.failed):
+            if evidence.converted.model.is_onnx_export:
+                probe_state(evidence, self._stream, probing)
+            probing.not_checked += one_sided_reads(self.module, evidence.samples)
         probing.limits += super().probe(evidence, judgement).limits
         return probing
 
@@ -160,7 +204,7 @@ class ModuleTask(TorchTask):
         self, evidence: Evidence, failing: Sequence[Any], agreeing: Sequence[Any], search: Search
     ) -> SizeFault:
         groups = self._dynamic_axes(evidence)
-        found = groups and SizeExperiment(self._module, evidence, failing[0], self._names, search).run(groups, agreeing)
+        found = groups and SizeExperiment(self._stream, evidence, failing[0], self._names, search).run(groups, agreeing)
         return found or super().size_fault(evidence, failing, agreeing, search)
 
     def _dynamic_axes(self, evidence: Evidence) -> list[list[Axis]]:
@@ -168,6 +212,18 @@ class ModuleTask(TorchTask):
         if self._outputs is not None or model.source is not None:
             return []
         return dynamic_axes(load_graph(model.files[0], weights=False), self._inputs)
+
+
+def _compare(evidence: Evidence, ours: Sequence[Arrays], theirs: Sequence[Arrays]) -> Judgement:
+    """Judge raw outputs. A model that raises on a sample has none, and where both do there is nothing to judge."""
+    sides = [evidence.comparator.new_predictions(), evidence.comparator.new_predictions()]
+    for sample, *rows in zip(evidence.samples, ours, theirs):
+        alone = replace(evidence, samples=[sample])
+        for side, row in zip(sides, rows) if any(rows) else ():
+            side.update(alone.decoded([row]) if row else {sample.name: evidence.comparator.nothing()})
+    if not sides[0]:
+        return evidence.comparator.judge_experiment(evidence.names, evidence.reference, evidence.converted.predictions)
+    return evidence.comparator.judge_experiment(list(sides[0]), *sides)
 
 
 def _split(evidence: Evidence) -> tuple[list[Any], list[Any]]:

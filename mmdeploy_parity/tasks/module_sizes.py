@@ -20,11 +20,12 @@ from mmdeploy_parity.explain.graft import SizeFault
 from mmdeploy_parity.explain.status import Contrast
 from mmdeploy_parity.explain.trace.tracer import DEPARTURE, Tracer
 from mmdeploy_parity.models.engine import Arrays
-from mmdeploy_parity.models.module import export_module, run_module
+from mmdeploy_parity.models.module import export_module
 from mmdeploy_parity.models.onnx import OnnxEngine, graph_inputs, load_graph
 from mmdeploy_parity.results.explanation import Probe
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.samples.arrays import resampled
+from mmdeploy_parity.tasks.module_stream import ModuleStream
 from mmdeploy_parity.tasks.tensors import TensorSample
 
 # An axis of one of the module's arguments.
@@ -68,11 +69,11 @@ def probe_sizes(evidence: Evidence, groups: Sequence[Sequence[Axis]], *, agrees:
         resized.append(
             TensorSample(f'{samples[0].name} at {label}', partial(_extended, samples[0], samples[-1], other))
         )
-    return _probe_on(evidence, resized) or Probing(not_checked=not_checked)
+    return probe_on(evidence, resized, _NAME) or Probing(not_checked=not_checked)
 
 
-def _probe_on(evidence: Evidence, samples: Sequence[TensorSample]) -> Probing | None:
-    """Compare both models on resized samples. Return None if the module takes none of them."""
+def probe_on(evidence: Evidence, samples: Sequence[TensorSample], name: str) -> Probing | None:
+    """Compare both models on derived samples. Return None if the module takes none of them."""
     comparator, errors = evidence.comparator, []
     reference, converted, made = comparator.new_predictions(), comparator.new_predictions(), []
     for sample in samples:
@@ -95,11 +96,11 @@ def _probe_on(evidence: Evidence, samples: Sequence[TensorSample]) -> Probing | 
     whole = comparator.judge_experiment(names, reference, converted)
     if not failed:
         reason = f'They agree on {"; ".join(names)}.'
-        return Probing([Probe(name=_NAME, verdict='pass', reason=reason, summary=whole.summary)])
+        return Probing([Probe(name=name, verdict='pass', reason=reason, summary=whole.summary)])
     reason = f'The samples agree, but {failed[0][0].name} does not. {failed[0][1]}'
     failing = list(dict.fromkeys(sample for sample, _ in failed))
     return Probing(
-        [Probe(name=_NAME, verdict='fail', reason=failed[0][1], summary=whole.summary)],
+        [Probe(name=name, verdict='fail', reason=failed[0][1], summary=whole.summary)],
         failed=FailedProbe(Limit(verdict='fail', reason=reason), failing, reference, converted),
     )
 
@@ -141,9 +142,9 @@ class SizeExperiment:
     """
 
     def __init__(
-        self, module: torch.nn.Module, evidence: Evidence, sample: TensorSample, names: Sequence[str], search: Search
+        self, stream: ModuleStream, evidence: Evidence, sample: TensorSample, names: Sequence[str], search: Search
     ):
-        self._module, self._names, self._search = module, names, search
+        self._stream, self._module, self._names, self._search = stream, stream.module, names, search
         self._evidence = replace(evidence, samples=[sample])
         self._sample = sample
         self._graph = load_graph(evidence.converted.model.files[0])
@@ -205,7 +206,7 @@ class SizeExperiment:
 
     def _departing(self, graph: onnx.ModelProto) -> set[str]:
         def forward(_: Arrays) -> Arrays:
-            return run_module(self._module, self._sample.inputs())
+            return self._stream.afresh(self._sample.inputs())
 
         tracer = Tracer(self._module, graph, forward, self._feed(graph))
         tracer.add_sample(forward, self._feed(graph))

@@ -85,23 +85,25 @@ def around(function):
 
 
 INNOCENT = {
-    'state between calls': (keeps_state, 'gru'),
-    'a branch to another operator': (around(lambda x: x.sqrt() if x.mean() < 0.4 else x * 0.9), 'step'),
-    'a branch to a negation': (around(lambda x: x.abs() if x.mean() < 0.4 else -x), 'step'),
-    'a branch to another attribute': (around(lambda x: F.leaky_relu(-x, 0.1 if x.mean() < 0.4 else 0.5)), 'step'),
-    'a frozen number': (around(lambda x: x / x.mean().item()), 'step'),
-    'a frozen order': (around(lambda x: torch.cat([x, -x] if x.mean() < 0.4 else [-x, x], 1)), 'step'),
-    'a lost write': (around(writes_in_place), 'step'),
+    'state between calls': (keeps_state, 'traced_state_constant'),
+    'a branch to another operator': (around(lambda x: x.sqrt() if x.mean() < 0.4 else x * 0.9), 'traced_branch'),
+    'a branch to a negation': (around(lambda x: x.abs() if x.mean() < 0.4 else -x), 'traced_branch'),
+    'a branch to another attribute': (
+        around(lambda x: F.leaky_relu(-x, 0.1 if x.mean() < 0.4 else 0.5)),
+        'traced_branch',
+    ),
+    'a frozen number': (around(lambda x: x / x.mean().item()), 'traced_value_constant'),
+    'a frozen order': (around(lambda x: torch.cat([x, -x] if x.mean() < 0.4 else [-x, x], 1)), 'traced_branch'),
+    'a lost write': (around(writes_in_place), 'inplace_write_lost'),
 }
 
 
 @pytest.mark.parametrize('name', INNOCENT)
-def test_an_innocent_operator_gets_only_its_place_reported(name, tmp_path):
-    make, place = INNOCENT[name]
+def test_an_innocent_operator_is_not_blamed(name, tmp_path):
+    make, frozen = INNOCENT[name]
     stage = check(tmp_path, seeded(make)).stages[0]
-    assert (stage.verdict, stage.unexplained) == ('fail', True)
-    assert 'operator_mismatch' not in [cause.id for cause in stage.causes]
-    assert stage.ladder[0].places[0].startswith(f'{place} ')
+    assert (stage.verdict, stage.unexplained) == ('fail', False)
+    assert [(cause.id, cause.status) for cause in stage.causes] == [(frozen, 'proven')]
 
 
 def test_an_older_constant_blames_no_operator_and_a_fresh_export_repairs_it(tmp_path):

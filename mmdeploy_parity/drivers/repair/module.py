@@ -2,38 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
 from mmdeploy_parity.check.run import Run
-from mmdeploy_parity.drivers.module import ModuleCheck
+from mmdeploy_parity.drivers.module import OWN_EXPORT, ModuleCheck
 from mmdeploy_parity.drivers.repair.loop import Conversion, Repairing, found_causes
 from mmdeploy_parity.drivers.repair.settings import SettingsConversion
 from mmdeploy_parity.drivers.simulate import Simulation
-from mmdeploy_parity.explain.causes.base import MendedByExporting
+from mmdeploy_parity.explain.causes.base import Cause, MendedByExporting
 from mmdeploy_parity.explain.causes.catalogue import find_cause
-from mmdeploy_parity.models.module import OPSET
-from mmdeploy_parity.models.onnx import load_graph, opset_of
+from mmdeploy_parity.explain.causes.frozen import MendedByAnotherExport
+from mmdeploy_parity.models.module import OPSET, Exporter, ExportError
+from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import ConfigChange, RepairResult, Report, StageResult
 from mmdeploy_parity.store.fixed_dir import FixedDir
 
 # Each of these changed what an operator can express: Resize at 11, Softmax at 13, RoiAlign at 16.
 _OPSETS = (11, 13, OPSET)
+# These bring further operators, such as Col2Im at 18 and AffineGrid at 20. The RKNN toolkit takes up to 19.
+_LATER_OPSETS = (18, 19, 20)
 
 
 class ModuleConversion(Conversion):
-    def __init__(self, check: ModuleCheck, simulation: Simulation | None):
+    """Checks a module, and then repairs its export and its build."""
+
+    def __init__(self, check: ModuleCheck, run: Run):
         self.causes, self.reasons = [], {}
         self._check = check
-        self._simulation = simulation
         self._of_export: list[str] = []
         self._fresh_export: StageResult | None = None
-        self._first_opset = opset_of(load_graph(check.onnx_file, weights=False)) if check.onnx_file else OPSET
-        self._raised_opset: int | None = None
         self._build: SettingsConversion | None = None
         self._repairs_build = False
+        self._simulation: Simulation | None = None
+        self._crash: ExportError | None = None
+        self._has_exported = not check.onnx_file
+        try:
+            self._simulation = check.check(run)
+        except ExportError as error:
+            if not error.blames_opset:
+                raise
+            self._crash, run.report.error = error, run.explain_error(error)
+        graph = load_graph(check.onnx_file, weights=False) if check.onnx_file else None
+        self._first = self._exporter = Exporter.of(graph)
 
     def propose(self, latest: Report, repair: Repairing) -> bool:
         if not latest.stages:
-            return False
+            is_opset = self._crash is not None and self._crash.blames_opset
+            return is_opset and self._raise_opset((*_OPSETS, *_LATER_OPSETS))
         exported = self._fresh_export or repair.run.report.stages[0]
         if self._calls_for_export(exported):
             return True
@@ -51,37 +69,49 @@ class ModuleConversion(Conversion):
         if self._build:
             recheck.report.stages += filter(None, [self._fresh_export])
             self._build.save_and_check(recheck, folder)
-        elif file := self._check.onnx_file:
-            self._simulation = self._check.check_fresh_export(recheck, folder, file.name, self._raised_opset)
-            self._fresh_export = recheck.report.stages[0]
+            return
+        name, self._crash = (self._check.onnx_file or Path(OWN_EXPORT)).name, None
+        try:
+            self._simulation = self._check.check_fresh_export(recheck, folder, name, self._exporter)
+        except ExportError as error:
+            self._crash = error
+            raise
+        self._fresh_export = recheck.report.stages[0]
 
     def describe(self, result: RepairResult) -> None:
-        if self._raised_opset:
-            before, after = str(self._first_opset), str(self._raised_opset)
-            result.changes.append(ConfigChange(file='export', key='opset_version', before=before, after=after))
-            text = f'The model is exported with opset_version={after}, not {before}.'
+        changes = _changes(self._first, self._exporter)
+        result.changes += [change for change, _ in changes]
+        if changes:
+            text = ' '.join(sentence for _, sentence in changes)
             result.attachments.append(Attachment(title='Changes to the export', text=text))
         if self._build and self._repairs_build:
             self._build.describe(result)
 
     def _calls_for_export(self, exported: StageResult) -> bool:
-        """Take on a first fresh export or, where that has a faulty operator too, one with a higher opset."""
-        found = map(find_cause, found_causes([exported], 'suspected'))
-        causes = [cause for cause in found if isinstance(cause, MendedByExporting)]
+        """Take on a fresh export: one that keeps what a trace has frozen, a plain one, or one with a higher opset."""
+        found = list(map(find_cause, found_causes([exported], 'suspected')))
+        mended = [cause for cause in found if isinstance(cause, MendedByExporting)]
+        frozen = [cause for cause in found if isinstance(cause, MendedByAnotherExport)]
+        cure = self._check.stream.cure
+        if frozen and cure and cure != self._exporter:
+            self._exporter = cure
+            return self._take_on([*mended, *frozen])
         # A file that departs at a known place may be older than the model, which a fresh export shows.
         may_be_stale = exported.unexplained and any(layer.departs for layer in exported.layers)
-        if not ((causes or may_be_stale) and self._check.onnx_file):
-            return False
-        if self._fresh_export is None:
-            self._of_export = self.causes = [cause.id for cause in causes]
-            return True
-        return any(cause.family == 'operator' for cause in causes) and self._raise_opset()
+        if (mended or may_be_stale) and not self._has_exported:
+            return self._take_on(mended)
+        return any(cause.family == 'operator' for cause in mended) and self._raise_opset(_OPSETS)
 
-    def _raise_opset(self) -> bool:
+    def _take_on(self, causes: Sequence[Cause]) -> bool:
+        self._of_export = self.causes = list(dict.fromkeys([*self._of_export, *(cause.id for cause in causes)]))
+        self._has_exported = True
+        return True
+
+    def _raise_opset(self, opsets: Sequence[int]) -> bool:
         """Take on the next higher opset, and return whether there is one."""
-        higher = [opset for opset in _OPSETS if opset > (self._raised_opset or self._first_opset)]
+        higher = [opset for opset in opsets if opset > self._exporter.opset]
         if higher:
-            self._raised_opset = higher[0]
+            self._exporter = replace(self._exporter, opset=higher[0])
         return bool(higher)
 
     def _give_reasons(self, latest: Report) -> None:
@@ -90,3 +120,21 @@ class ModuleConversion(Conversion):
             self.reasons[cause.id] = (
                 'A fresh export has it too.' if is_stubborn else f'It lies in your code. {cause.advice}'
             )
+
+
+def _changes(before: Exporter, after: Exporter) -> list[tuple[ConfigChange, str]]:
+    """Return each difference between two ways of exporting, with a sentence that says it."""
+    scripted = ', '.join(path or 'the whole model' for path in after.scripted)
+    sentences = dict(
+        opset=f'The model is exported with opset_version={after.opset}, not {before.opset}.',
+        dynamo=f'The model is exported with dynamo={after.dynamo}.',
+        scripted=f'torch.jit.script compiles {scripted} first, so the file may have If and Loop nodes.',
+        keeps_writes='Each write to a view is exported as a ScatterElements into its base.',
+    )
+    changes = []
+    for field, sentence in sentences.items():
+        old, new = repr(getattr(before, field)), repr(getattr(after, field))
+        if old != new:
+            key = 'opset_version' if field == 'opset' else field
+            changes.append((ConfigChange(file='export', key=key, before=old, after=new), sentence))
+    return changes

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from mmdeploy_parity.errors import InputError, suggest
-from mmdeploy_parity.explain.causes import application, general, graph
+from mmdeploy_parity.explain.causes import application, frozen, general, graph
 from mmdeploy_parity.explain.causes.base import Cause
 
 GENERAL_CAUSES: dict[str, Cause] = {
     kind.id: kind()
-    for module in (graph, general, application)
+    for module in (graph, frozen, general, application)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, Cause) and hasattr(kind, 'id')
 }

@@ -35,12 +35,14 @@ class Call:
     Attributes:
         scope: The name that the exporter gives the call, before it numbers repeats.
         inputs: For each tensor argument, the port that last had that very tensor, if any.
+        shapes: Those of its tensors, by position.
     """
 
     module: str
     number: int
     scope: str
     inputs: dict[int, ModuleTensor | None] = field(default_factory=dict)
+    shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)
     is_leaf: bool = True
 
     def port(self, position: int = OUTPUT) -> ModuleTensor:
@@ -78,6 +80,7 @@ def record_calls(model: torch.nn.Module, forward: Callable[[], Any]) -> list[Cal
     def before(path: str, _: Any, arguments: tuple) -> None:
         call = Call(path, counts[path], f'{stack[-1].scope if stack else ""}/{_local_name(path)}')
         call.inputs = {index: last_port(value) for index, value in enumerate(arguments) if torch.is_tensor(value)}
+        call.shapes = {index: tuple(arguments[index].shape) for index in call.inputs}
         counts[path] += 1
         if stack:
             stack[-1].is_leaf = False
@@ -86,6 +89,7 @@ def record_calls(model: torch.nn.Module, forward: Callable[[], Any]) -> list[Cal
     def after(path: str, _: Any, arguments: tuple, output: Any) -> None:
         call, tensor = stack.pop(), first_tensor(output)
         if call.is_leaf and tensor is not None:
+            call.shapes[OUTPUT] = tuple(tensor.shape)
             leaves.append(call)
             seen_at[id(tensor)] = weakref.ref(tensor), call.port()
 

@@ -23,8 +23,8 @@ from mmdeploy_parity.explain.trace.operations import Operation, Values, function
 from mmdeploy_parity.explain.trace.tracer import Forward, Tracer, are_alike
 from mmdeploy_parity.graph.stretches import GraphIndex, Stretch
 from mmdeploy_parity.models.engine import Arrays
-from mmdeploy_parity.models.module import export_module, run_module
-from mmdeploy_parity.models.onnx import OnnxEngine, load_graph, opset_of
+from mmdeploy_parity.models.module import Exporter, export_module, run_module
+from mmdeploy_parity.models.onnx import OnnxEngine, is_training_norm, load_graph
 from mmdeploy_parity.results.explanation import Finding
 
 NO_FAULTY_OPERATOR = (
@@ -119,7 +119,7 @@ class _LayerRun:
         part = next((one for one in self._parts_after(operation.sources) if self._is_mended_by(one, results[0])), None)
         if part is None:
             return None
-        fresh = _export_alone(operation, len(results), opset_of(self._graph.model))
+        fresh = _export_alone(operation, len(results), Exporter.of(self._graph.model))
         in_fresh = OnnxEngine(fresh)(operation.inputs)[0]
         if not are_alike(results[0], in_fresh):
             return FaultyOperator(operation.name, False) if are_alike(self._values[part.target], in_fresh) else None
@@ -160,11 +160,11 @@ def _results_of(operation: Operation) -> Arrays:
         return []
 
 
-def _export_alone(operation: Operation, outputs: int, opset: int) -> onnx.ModelProto:
+def _export_alone(operation: Operation, outputs: int, exporter: Exporter) -> onnx.ModelProto:
     names = [f'input_{position}' for position in range(len(operation.inputs))]
     with tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as scratch:
         file = Path(scratch, 'alone.onnx')
-        export_module(operation.module, operation.inputs, names, outputs, file, opset=opset)
+        export_module(operation.module, operation.inputs, names, outputs, file, exporter=exporter)
         return load_graph(file)
 
 
@@ -175,7 +175,4 @@ def _operators(nodes: Sequence[onnx.NodeProto]) -> list[tuple[str, list[bytes]]]
 
 def _is_in_training_mode(stretch: Stretch) -> bool:
     """An export in evaluation mode has no Dropout, and no batch norm that hands on its statistics."""
-    return any(
-        node.op_type == 'Dropout' or (node.op_type == 'BatchNormalization' and len(node.output) > 1)
-        for node in stretch.working_nodes
-    )
+    return any(node.op_type == 'Dropout' or is_training_norm(node) for node in stretch.working_nodes)

@@ -1,20 +1,30 @@
-"""Pair a PyTorch model's module calls with the stretches of its ONNX graph, by the names the exporter gave."""
+"""Pair a PyTorch model's module calls with the stretches of its ONNX graph, by what the exporter has noted."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
+from typing import Optional
 
 import numpy as np
 import onnx
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from mmdeploy_parity.errors import RunnerError, log_error
 from mmdeploy_parity.explain.trace.calls import Call, ModuleTensor
+from mmdeploy_parity.graph.names import dynamo_module
 from mmdeploy_parity.graph.stretches import GraphIndex, Stretch
 from mmdeploy_parity.graph.walk import node_inputs
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.models.onnx import is_from_dynamo
+
+# For each port that has a twin: that tensor, the module that computes it, and a folded norm.
+_Pairs = dict[ModuleTensor, tuple[str, Optional[str], Optional[str]]]
+
+_FOLDING_OPERATORS = ('Conv', 'ConvTranspose', 'Gemm')
 
 
 @dataclass(frozen=True)
@@ -38,9 +48,11 @@ class Layer:
         return f'{self.module} (ONNX node {self.stretch.main_node})'
 
 
-def pair_layers(model: torch.nn.Module, calls: Sequence[Call], graph: GraphIndex) -> list[Layer]:
+def pair_layers(model: torch.nn.Module, calls: Sequence[Call], graph: GraphIndex, inputs: Arrays) -> list[Layer]:
     """Return the layers in the order in which PyTorch reaches them, with the model's outputs last."""
     pairs = _pair_tensors(model, calls, graph)
+    if is_from_dynamo(graph.model):
+        pairs = _of_one_shape(pairs, calls, graph, inputs)
     layers: list[Layer] = []
     cuts = dict.fromkeys(graph.inputs, '')
     for port, (tensor, module, norm) in pairs.items():
@@ -51,6 +63,17 @@ def pair_layers(model: torch.nn.Module, calls: Sequence[Call], graph: GraphIndex
         stretch = graph.stretch(output, cuts)
         layers.append(Layer(_owner(model, None, stretch, cuts), None, stretch))
     return layers
+
+
+def _of_one_shape(pairs: _Pairs, calls: Sequence[Call], graph: GraphIndex, inputs: Arrays) -> _Pairs:
+    """Drop the pairs that the exporter's optimiser has broken, as by merging a padding into the next convolution."""
+    try:
+        theirs = graph.shapes([tensor for tensor, _, _ in pairs.values()], inputs)
+    except RunnerError as error:  # The layers will show where it fails.
+        log_error(error)
+        return pairs
+    ours = {call.port(position): shape for call in calls for position, shape in call.shapes.items()}
+    return {port: pair for port, pair in pairs.items() if theirs[pair[0]] == ours[port]}
 
 
 def _owner(model: torch.nn.Module, reader: str | None, stretch: Stretch, cuts: dict[str, str]) -> str:
@@ -73,28 +96,58 @@ def _runs_other_modules(module: torch.nn.Module) -> bool:
     return any(True for _ in module.children()) and not isinstance(module, (torch.nn.ModuleList, torch.nn.ModuleDict))
 
 
-def _pair_tensors(
-    model: torch.nn.Module, calls: Sequence[Call], graph: GraphIndex
-) -> dict[ModuleTensor, tuple[str, str | None, str | None]]:
-    """Return, for each port that has a twin, that tensor, the module that computes it, and a folded norm."""
-    pairs: dict[ModuleTensor, tuple[str, str | None, str | None]] = {}
+def _pair_tensors(model: torch.nn.Module, calls: Sequence[Call], graph: GraphIndex) -> _Pairs:
+    pairs: _Pairs = {}
+    by_port = {call.port(): call for call in calls}
+    nodes_of = _noted_nodes(calls, graph) if is_from_dynamo(graph.model) else _named_nodes(calls, graph)
+    for call, nodes in zip(calls, nodes_of):
+        writer, is_norm = call.inputs.get(0), isinstance(model.get_submodule(call.module), _BatchNorm)
+        if not nodes:
+            if writer in pairs and is_norm:
+                tensor, module, _ = pairs.pop(writer)
+                pairs[call.port()] = tensor, module, call.module
+            continue
+        # The dynamo exporter notes a layer into which it has folded a batch norm under that norm.
+        is_folded = is_norm and writer in by_port and nodes[0].op_type in _FOLDING_OPERATORS
+        _pair_call(pairs, by_port[writer] if writer and is_folded else call, call, nodes, graph)
+    return pairs
+
+
+def _pair_call(pairs: _Pairs, call: Call, last: Call, nodes: Sequence[onnx.NodeProto], graph: GraphIndex) -> None:
+    """Add the twins of a call's argument and of its result. ``last`` is that call, or the norm folded into it."""
+    known = {index: pairs[writer][0] for index, writer in call.inputs.items() if writer in pairs}
+    if argument := _only_new_argument(call, nodes, known, graph):
+        pairs[call.port(argument[0])] = argument[1], None, None
+    pairs[last.port()] = nodes[-1].output[0], call.module, None if last is call else last.module
+
+
+def _named_nodes(calls: Sequence[Call], graph: GraphIndex) -> Iterator[Sequence[onnx.NodeProto]]:
+    """Yield the nodes of each call. The tracing exporter names them after it, and numbers the repeats."""
     totals, seen = Counter(call.scope for call in calls), Counter[str]()
     for call in calls:
         # The exporter drops a call whose result is unused, and then the numbers no longer line up.
         complete = _numbered(call.scope, totals[call.scope] - 1) in graph.scopes
-        nodes = graph.scopes.get(_numbered(call.scope, seen[call.scope])) if complete else None
+        yield graph.scopes.get(_numbered(call.scope, seen[call.scope]), []) if complete else []
         seen[call.scope] += 1
-        if not nodes:
-            writer = call.inputs.get(0)
-            if writer in pairs and isinstance(model.get_submodule(call.module), _BatchNorm):
-                tensor, module, _ = pairs.pop(writer)
-                pairs[call.port()] = tensor, module, call.module
-            continue
-        known = {index: pairs[writer][0] for index, writer in call.inputs.items() if writer in pairs}
-        if argument := _only_new_argument(call, nodes, known, graph):
-            pairs[call.port(argument[0])] = argument[1], None, None
-        pairs[call.port()] = nodes[-1].output[0], call.module, None
-    return pairs
+
+
+def _noted_nodes(calls: Sequence[Call], graph: GraphIndex) -> Iterator[Sequence[onnx.NodeProto]]:
+    """Likewise for the dynamo exporter, which notes a node's module, and not which call of that it belongs to."""
+    runs: dict[str | None, list[list[onnx.NodeProto]]] = defaultdict(list)
+    for path, nodes in groupby(graph.working_nodes, dynamo_module):
+        runs[path].append(list(nodes))
+    split = {path: iter(_split(runs[path], count)) for path, count in Counter(call.module for call in calls).items()}
+    return (next(split[call.module], []) for call in calls)
+
+
+def _split(runs: list[list[onnx.NodeProto]], count: int) -> list[list[onnx.NodeProto]]:
+    """Share a module's runs of nodes among its calls. Calls in a row make one run, of the same operators again."""
+    if len(runs) == count:
+        return runs
+    nodes = [node for run in runs for node in run]
+    length, kinds = len(nodes) // count, [node.op_type for node in nodes]
+    is_repeated = kinds == kinds[:length] * count
+    return [nodes[call * length : (call + 1) * length] for call in range(count)] if is_repeated else []
 
 
 def _only_new_argument(
@@ -112,20 +165,33 @@ def _numbered(scope: str, repeat: int) -> str:
     return f'{scope}_{repeat}' if repeat else scope
 
 
-def holds_other_weights(model: torch.nn.Module, layer: Layer) -> bool:
-    """Whether the graph has a tensor in the place of one of the layer's weights, with other values."""
+def holds_other_weights(model: torch.nn.Module, layer: Layer, state: Collection[str] = ()) -> bool:
+    """Whether the graph has a tensor in the place of one of the layer's weights, with other values.
+
+    Args:
+        state: The paths of the buffers that a call changes, which are no weights.
+    """
     if layer.port is None or layer.port.position >= 0:
         return False
+    # Sorted, because the exporter may transpose a weight.
+    ours = [np.sort(tensor.detach().cpu().numpy(), axis=None) for tensor in _weights(model, layer, state)]
+    theirs = [np.sort(array, axis=None) for array in layer.stretch.weights()]
+    return bool(_unmatched_sizes(ours, theirs) & _unmatched_sizes(theirs, ours))
+
+
+def _weights(model: torch.nn.Module, layer: Layer, state: Collection[str]) -> list[torch.Tensor]:
     module = model.get_submodule(layer.module)
-    expected = [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
     if layer.folded_norm:
         norm = model.get_submodule(layer.folded_norm)
         statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-        expected = list(torch.nn.utils.fuse_conv_bn_weights(module.weight, module.bias, *statistics))
-    # Sorted, because the exporter may transpose a weight.
-    ours = [np.sort(tensor.detach().cpu().numpy(), axis=None) for tensor in expected]
-    for theirs in layer.stretch.weights():
-        candidates = [weight for weight in ours if weight.size == theirs.size]
-        if candidates and not any(np.allclose(np.sort(theirs, axis=None), w, 1e-4, 1e-6) for w in candidates):
-            return True
-    return False
+        weight = module.weight.transpose(0, 1) if getattr(module, 'transposed', False) else module.weight
+        return list(torch.nn.utils.fuse_conv_bn_weights(weight, module.bias, *statistics))
+    tensors = module.state_dict(prefix=f'{layer.module}.').items()
+    return [tensor for name, tensor in tensors if tensor.is_floating_point() and name not in state]
+
+
+def _unmatched_sizes(arrays: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> set[int]:
+    def has_twin(array: np.ndarray) -> bool:
+        return any(other.size == array.size and np.allclose(array, other, 1e-4, 1e-6) for other in others)
+
+    return {array.size for array in arrays if not has_twin(array)}

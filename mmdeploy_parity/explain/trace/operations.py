@@ -18,7 +18,10 @@ from mmdeploy_parity.models.module import as_array
 Values = Mapping[str, np.ndarray]
 
 # These hand a tensor's values to Python, where a trace cannot follow them.
-_VALUE_READS = frozenset({'__bool__', '__float__', '__int__', '__index__', '__array__', 'item', 'numpy', 'tolist'})
+VALUE_READS = frozenset(
+    {'__array__', '__bool__', '__contains__', '__float__', '__index__', '__int__'}
+    | {'allclose', 'equal', 'is_nonzero', 'item', 'numpy', 'tolist'}
+)
 _QUERIES = frozenset({'__get__', '__len__', 'dim', 'numel', 'size'})
 
 
@@ -83,7 +86,7 @@ def function_calls(model: torch.nn.Module, layer: Layer, run: Callable[[], Any],
 
 def _record(found: FunctionCalls, function: Any, args: tuple, kwargs: dict[str, Any], values: Values) -> None:
     name = getattr(function, '__name__', '')
-    if name in _VALUE_READS:
+    if name in VALUE_READS:
         found.follow_a_value_read = True
         return
     positions = [position for position, value in enumerate(args) if _is_activation(value)]

@@ -37,7 +37,7 @@ class Tracer:
     def __init__(self, model: torch.nn.Module, graph: onnx.ModelProto, forward: Forward, inputs: Sequence[np.ndarray]):
         self._model = model
         self.graph = GraphIndex(graph)
-        self.layers = pair_layers(model, record_calls(model, lambda: forward(inputs)), self.graph)
+        self.layers = pair_layers(model, record_calls(model, lambda: forward(inputs)), self.graph, inputs)
         self._by_port = {layer.port: index for index, layer in enumerate(self.layers) if layer.port}
         self._last_reader = {name: index for index, layer in enumerate(self.layers) for name in layer.stretch.sources}
         self._errors = np.full((len(self.layers), 2), np.nan)
@@ -118,7 +118,11 @@ class Tracer:
 
 def are_alike(expected: np.ndarray, found: np.ndarray) -> bool:
     """Whether two tensors differ by no more than fp32 rounding."""
-    return _error(expected, found, any_order=False) <= DEPARTURE
+    return relative_error(expected, found) <= DEPARTURE
+
+
+def relative_error(expected: np.ndarray, found: np.ndarray) -> float:
+    return _error(expected, found, any_order=False)
 
 
 def _try(run: Callable[[dict], np.ndarray], values: dict) -> np.ndarray | float:
