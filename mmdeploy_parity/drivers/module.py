@@ -29,6 +29,8 @@ from mmdeploy_parity.drivers.simulate import (
 )
 from mmdeploy_parity.drivers.tensor_samples import check_fed, check_inputs
 from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.explain.recalibration import MOST_CALIBRATION_SAMPLES
+from mmdeploy_parity.graph.quantised import QuantisedGraph
 from mmdeploy_parity.models.module import Exporter, export_module
 from mmdeploy_parity.models.onnx import OnnxEngine, load_graph
 from mmdeploy_parity.runtimes.onnx_call import FedOnnxModel
@@ -42,6 +44,7 @@ from mmdeploy_parity.tasks.module import ModuleTask
 from mmdeploy_parity.tasks.module_stream import ModuleStream
 
 OWN_EXPORT = 'run/model.onnx'
+_FLOAT_EXPORT = 'run/repaired_float.onnx'
 
 
 @dataclass
@@ -50,6 +53,7 @@ class ModuleCheck:
 
     Attributes:
         pictures: The image files, folders or COCO file that take the place of ``samples``. Those then serve the export.
+        fitted: The names of the samples that a repair has calibrated on.
     """
 
     stream: ModuleStream
@@ -63,6 +67,7 @@ class ModuleCheck:
     meaning: Meaning = field(default_factory=Meaning)
     plain: PlainModel | None = None
     is_described: bool = False
+    fitted: Sequence[str] = ()
 
     def check(self, run: Run) -> Simulation | None:
         """Check the user's export, or else a new one."""
@@ -98,6 +103,15 @@ class ModuleCheck:
             self._describe(run, file)
         return replace(self, board=Board())._check_file(run, file, shipped)
 
+    def check_recalibrated(self, run: Run, folder: OwnedFolder, file: Path) -> Simulation | None:
+        """Export again, quantise that as ``file`` was on every other sample, and check it on the rest."""
+        calibration = run.usable(self.samples.samples)[::2][:MOST_CALIBRATION_SAMPLES]
+        exported = self._export(run, run.files, _FLOAT_EXPORT)
+        with run.terminal.step('Quantising the model'), folder.writing(file.name) as target:
+            QuantisedGraph(load_graph(file)).quantiser.quantise(exported, target, (one.inputs() for one in calibration))
+        fitted = replace(self, board=Board(), fitted=[sample.name for sample in calibration])
+        return fitted._check_file(run, folder.path / file.name, (folder, f'{file.stem}.rknn'))
+
     def _export(self, run: Run, folder: OwnedFolder, name: str, exporter: Exporter | None = None) -> Path:
         first = run.usable(self.samples.samples)[0]
         count = len(ModuleTask(self.stream, self.meaning).reference_outputs(first))
@@ -126,7 +140,8 @@ class ModuleCheck:
         self.stream.include(self.samples.samples)
         for sample in run.usable(self.samples.samples):
             require_shapes(sample, task, engine)
-        checker, exported = Checker(task, self.samples.samples, run, self.settings), OnnxModel([file])
+        checker = Checker(task, self.samples.samples, run, self.settings, fitted=self.fitted)
+        exported = OnnxModel([file])
         judge_model(checker, exported, 'torch2onnx', [] if built else [partial(hand_out, run, shipped and shipped[0])])
         if built is None:
             self._check_call(checker, exported, inputs)
@@ -175,7 +190,7 @@ class ModuleCheck:
             listed = [tuple({**dict(enumerate(first)), **dict(zip(positions, row))}.values()) for row in built.shapes]
             samples = at_every_shape(samples, listed, run)
         task = ModuleTask(self.stream, self.meaning, positions, _positions(built.output_names, whole.output_names))
-        return Checker(task, samples, run, self.settings)
+        return Checker(task, samples, run, self.settings, fitted=self.fitted)
 
 
 def _positions(wanted: Sequence[str], names: Sequence[str]) -> list[int]:

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import onnx
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Runner, Task, engine_runner
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, ModelResults, Runner, Task, engine_runner
 from mmdeploy_parity.compare.comparator import P
+from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.explain.recalibration import Recalibration
 from mmdeploy_parity.graph.ranges import first_overflow, tensors_of_type
 from mmdeploy_parity.models.onnx import OnnxEngine, graph_precision, load_graph
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.settings import Precision
+from mmdeploy_parity.store.spool import Mapped
 
 RUNTIME = 'onnxruntime'
 
@@ -67,6 +70,13 @@ class OnnxModel(ConvertedModel):
             'Scale it down, or check the detections from that device with --results.'
         )
         return [Limit(verdict='inconclusive', reason=reason)] if place else []
+
+    def explain(self, evidence: Evidence, source: ModelResults, search: Search) -> None:
+        super().explain(evidence, source, search)
+        if self.precision == 'int8' and source.model.onnx_file and not search.explanation.findings:
+            inputs, judge = Mapped(evidence.task.feed, evidence.samples), evidence.judge_against(source.predictions)
+            if outputs := Recalibration(self.files[0], source.model.onnx_file, inputs, judge, search).run():
+                search.explanation.accepted_converted = evidence.decoded(outputs)
 
     def not_checked(self) -> list[str]:
         if self.precision == 'fp16':

@@ -21,9 +21,10 @@ from mmdeploy_parity.explain.frozen.exports import Exports, or_nothing
 from mmdeploy_parity.explain.frozen.investigation import FrozenInvestigation, ModuleCase
 from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.output_order import find_reordering, prove_reordering
+from mmdeploy_parity.explain.recalibration import Recalibration
 from mmdeploy_parity.explain.trace.tracer import Forward
 from mmdeploy_parity.models.engine import Arrays
-from mmdeploy_parity.models.onnx import load_graph
+from mmdeploy_parity.models.onnx import OnnxEngine, load_graph
 from mmdeploy_parity.store.spool import Mapped, Spool
 from mmdeploy_parity.tasks.meaning import Meaning
 from mmdeploy_parity.tasks.module_probes import one_sided_reads, probe_state
@@ -149,6 +150,8 @@ class ModuleTask(TorchTask):
     def why_no_repair(self, cause: Cause) -> str | None:
         if isinstance(cause, MendedByAnotherExport):
             return None if self._stream.cure else cause.advice
+        if cause.family == 'calibration':
+            return None
         return cause.advice if self._is_fresh else super().why_no_repair(cause)
 
     @property
@@ -170,8 +173,23 @@ class ModuleTask(TorchTask):
         return lambda _: self._stream.afresh(sample.inputs()), self.feed(sample)
 
     def explain(self, evidence: Evidence, search: Search) -> None:
-        if self._outputs is None:  # A part of the file cannot be traced beside the whole module.
-            super().explain(evidence, search)
+        if self._outputs is not None:  # A part of the file cannot be traced beside the whole module.
+            return
+        super().explain(evidence, search)
+        if evidence.converted.model.precision == 'int8' and self._names and not search.explanation.findings:
+            self._explain_quantisation(evidence, search)
+
+    def _explain_quantisation(self, evidence: Evidence, search: Search) -> None:
+        """A fresh export stands for the float file that was quantised."""
+        file, first = evidence.converted.model.files[0], evidence.samples[0].inputs()
+        exports = Exports(self.module, self._names, len(self._stream.afresh(first)), load_graph(file), search)
+        if exports.traced_with(first) is None:
+            return
+        inputs, judge = Mapped(self.feed, evidence.samples), evidence.judge_against(evidence.reference)
+        if judge(Mapped(partial(or_nothing, OnnxEngine(exports.file)), inputs)).fails:
+            search.explanation.notes.append('A float export differs too. Check that first, without onnx_file.')
+        elif outputs := Recalibration(file, exports.file, inputs, judge, search).run():
+            search.explanation.accepted_converted = evidence.decoded(outputs)
 
     def explain_file(
         self, evidence: Evidence, order: Sequence[int], size_fault: Callable[[], SizeFault], search: Search

@@ -35,7 +35,7 @@ class ModuleConversion(Conversion):
         self._of_export: list[str] = []
         self._fresh_export: StageResult | None = None
         self._build: SettingsConversion | None = None
-        self._repairs_build = False
+        self._repairs_build = self._recalibrates = False
         self._simulation: Simulation | None = None
         self._crash: ExportError | None = None
         self._has_exported = not check.onnx_file
@@ -53,7 +53,7 @@ class ModuleConversion(Conversion):
             is_opset = self._crash is not None and self._crash.blames_opset
             return is_opset and self._raise_opset((*_OPSETS, *_LATER_OPSETS))
         exported = self._fresh_export or repair.run.report.stages[0]
-        if self._calls_for_export(exported):
+        if self._calls_for_calibration(exported) or self._calls_for_export(exported):
             return True
         if exported.verdict == 'fail' or self._simulation is None:
             self._give_reasons(latest)
@@ -72,7 +72,10 @@ class ModuleConversion(Conversion):
             return
         name, self._crash = (self._check.onnx_file or Path(OWN_EXPORT)).name, None
         try:
-            self._simulation = self._check.check_fresh_export(recheck, folder, name, self._exporter)
+            if self._recalibrates and self._check.onnx_file:
+                self._simulation = self._check.check_recalibrated(recheck, folder, self._check.onnx_file)
+            else:
+                self._simulation = self._check.check_fresh_export(recheck, folder, name, self._exporter)
         except ExportError as error:
             self._crash = error
             raise
@@ -84,8 +87,19 @@ class ModuleConversion(Conversion):
         if changes:
             text = ' '.join(sentence for _, sentence in changes)
             result.attachments.append(Attachment(title='Changes to the export', text=text))
+        if self._recalibrates:
+            text = 'A fresh export is quantised with the settings that your file shows, on every other sample.'
+            result.attachments.append(Attachment(title='Changes to the calibration', text=text))
         if self._build and self._repairs_build:
             self._build.describe(result)
+
+    def _calls_for_calibration(self, exported: StageResult) -> bool:
+        """Take on quantising again, for a file that ONNX Runtime has quantised."""
+        faults = [cause for cause in map(find_cause, found_causes([exported])) if cause.family == 'calibration']
+        if self._recalibrates or not faults:
+            return False
+        self._recalibrates = True
+        return self._take_on(faults)
 
     def _calls_for_export(self, exported: StageResult) -> bool:
         """Take on a fresh export: one that keeps what a trace has frozen, a plain one, or one with a higher opset."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import onnx
 import torch
@@ -34,13 +35,17 @@ class Exports:
     like: onnx.ModelProto
     search: Search
 
+    @property
+    def file(self) -> Path:
+        """Holds the latest export."""
+        return self.search.scratch / 'traced.onnx'
+
     def traced_with(self, example: Arrays, exporter: Exporter | None = None) -> onnx.ModelProto | None:
         """Return None if the export fails."""
-        file = self.search.scratch / 'traced.onnx'
         try:
             with self.search.progress.step('Exporting again'):
-                export_module(self.module, example, self.names, self.outputs, file, self.like, exporter)
-            return load_graph(file)
+                export_module(self.module, example, self.names, self.outputs, self.file, self.like, exporter)
+            return load_graph(self.file)
         except (ConversionError, InputError) as error:
             log_error(error)
             return None

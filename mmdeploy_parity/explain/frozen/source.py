@@ -107,12 +107,16 @@ def _numbered(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
 def role_of(line: Line) -> Role:
     """Tell what a value that Python reads on a line decides, there or through the variable that it is put in."""
     scope = _scope_of(line)
-    assignments = [node for node in ast.walk(scope) if isinstance(node, ast.Assign) and _spans(node, line)]
-    variables = {name for node in assignments for target in node.targets for name in _names(target)}
+    variables = _assigned(scope, line)
     conditions = [condition for node in ast.walk(scope) for condition in _conditions(node)]
     direct = [role for role, test in conditions if _spans(test, line)]
     later = [role for role, test in conditions if test.lineno > line.number and variables & _names(test)]
     return next(iter([*direct, *(role for role in later if role != 'assertion')]), 'value')
+
+
+def _assigned(scope: ast.AST, line: Line) -> set[str]:
+    assignments = [node for node in ast.walk(scope) if isinstance(node, ast.Assign) and _spans(node, line)]
+    return {name for node in assignments for target in node.targets for name in _names(target)}
 
 
 def _scope_of(line: Line) -> ast.AST:
