@@ -2,7 +2,9 @@
 
 Usage: python examples/similarity.py FOLDER
 
-The model has the structure of DISTS, with a few narrow layers and random weights.
+The model has the structure of DISTS, with a few narrow layers and random weights. Two of the faults are those of a
+public bug report on DISTS: the application feeds BGR, and divides by 255 although the RKNN model does so too. The third,
+an overflow in fp16, is planted here by making the weights large. The real DISTS does not overflow: see docs/rknn.md.
 """
 
 from __future__ import annotations
@@ -34,7 +36,7 @@ class Similarity(nn.Module):
     """Takes two RGB images in 0..1, and returns their distance.
 
     Args:
-        gain: How much each layer enlarges its values. Those of a trained VGG grow into the hundreds.
+        gain: How much each layer enlarges its values. From 256 on, a value's square overflows fp16.
     """
 
     def __init__(self, gain: float):

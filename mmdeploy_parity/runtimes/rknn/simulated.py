@@ -34,6 +34,7 @@ from mmdeploy_parity.runtimes.rknn.explain.feed_reading import value_range
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, normalisation_fault
 from mmdeploy_parity.runtimes.rknn.explain.search import explain_case, find_faulty_operators
 from mmdeploy_parity.runtimes.rknn.explain.warnings import HARMLESS_FEED_ERROR, as_warnings
+from mmdeploy_parity.runtimes.rknn.fp16_risks import subnormal_guard_notes
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.pools import oversized_pools
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator
@@ -165,9 +166,10 @@ class SimulatedModel(ConvertedModel):
         if self.built.build.quantises:
             return ['The build has 16-bit integers. It is held to the limits of fp16.']
         place = first_overflow(self.built.onnx, map(evidence.task.feed, evidence.samples[:_SAMPLES_FOR_A_CONTROL]))
-        return (
-            [f'{place} exceeds 65504 in fp32. That did no harm in the simulator, but may on a board.'] if place else []
-        )
+        notes = subnormal_guard_notes(self.built.onnx)
+        if place:
+            notes.append(f'{place} exceeds 65504 in fp32. That did no harm in the simulator, but may on a board.')
+        return notes
 
     def contract(self, task: Task, samples: Sequence[Sample]) -> list[Attachment]:
         """Return what to feed and the calling code. Where the settings are at fault, they are for the right ones."""
