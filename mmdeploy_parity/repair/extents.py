@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import onnx
@@ -82,17 +82,33 @@ def fold_constants(model: onnx.ModelProto, samples: Sequence[Sample]) -> onnx.Mo
 
 def measure(model: onnx.ModelProto, samples: Sequence[Sample]) -> dict[str, Extent]:
     """Return the extent of each fp32 input and of each fp32 tensor that a node writes."""
-    names = [name for node in model.graph.node for name in node.output if name]
+    return survey(model, samples)[0]
+
+
+def survey(model: onnx.ModelProto, samples: Sequence[Sample]) -> tuple[dict[str, Extent], Spool]:
+    """Return what `measure` does, and the model's outputs for each sample from the same runs."""
+    output_names = [output.name for output in model.graph.output]
+    names = list(dict.fromkeys([*(name for node in model.graph.node for name in node.output if name), *output_names]))
     extents: dict[str, Extent] = {}
-    for outputs, sample in zip(run(_exposing(model, names), samples), samples):
-        for name, array in (*sample.items(), *zip(names, outputs)):
+    outputs = Spool()
+    for arrays, sample in zip(run(_exposing(model, names), samples), samples):
+        values = {**sample, **dict(zip(names, arrays))}
+        outputs.append([values[name] for name in output_names])
+        for name, array in values.items():
             if isinstance(array, np.ndarray) and array.dtype == np.float32:
-                finite = np.isfinite(array)
-                known = extents.get(name, Extent(array.shape, 0.0, 0.0, 0.0))
-                low, high = array.min(initial=known.low, where=finite), array.max(initial=known.high, where=finite)
-                share = array.sum(where=finite, dtype=float) / max(array.size, 1) / len(samples)
-                extents[name] = Extent(known.shape, float(low), float(high), known.mean + float(share))
-    return extents
+                extents[name] = _widened(extents.get(name, Extent(array.shape, 0.0, 0.0, 0.0)), array, len(samples))
+        del values, arrays[:]  # Or two samples' tensors would be held at once.
+    return extents, outputs
+
+
+def _widened(known: Extent, array: np.ndarray, samples: int) -> Extent:
+    total = array.sum(dtype=float)
+    finite = array
+    if not math.isfinite(total):
+        finite = array[np.isfinite(array)]
+        total = finite.sum(dtype=float)
+    low, high = finite.min(initial=known.low), finite.max(initial=known.high)
+    return Extent(known.shape, float(low), float(high), known.mean + float(total) / max(array.size, 1) / samples)
 
 
 class Baseline:
@@ -103,16 +119,19 @@ class Baseline:
     """
 
     def __init__(self, model: onnx.ModelProto, samples: Sequence[Sample]):
-        self._samples = samples
+        self._model, self._samples = model, samples
         self._expected = Spool(run(model, samples))
         norms = np.array([[_norm(output) for output in outputs] for outputs in self._expected])
         self._allowed = _FP32_RELATIVE_L2 * np.maximum(norms, _NEAR_ZERO * norms.max(axis=0))
-        noise = np.zeros_like(norms)
+
+    @cached_property
+    def _allowed_with_noise(self) -> np.ndarray:
+        noise = np.zeros_like(self._allowed)
         for steps in _NUDGES:
-            nudged = Mapped(partial(_nudged, steps=steps), samples)
-            noise = np.maximum(noise, self._distances(run(model, nudged)))
+            nudged = Mapped(partial(_nudged, steps=steps), self._samples)
+            noise = np.maximum(noise, self._distances(run(self._model, nudged)))
         # A jump, as when a tie in an ArgMax breaks the other way, is not rounding noise.
-        self._allowed = np.maximum(self._allowed, np.where(noise < _NOISIEST * self._allowed, 2 * noise, 0))
+        return np.maximum(self._allowed, np.where(noise < _NOISIEST * self._allowed, 2 * noise, 0))
 
     def _distances(self, results: Iterable[Sequence[np.ndarray]]) -> np.ndarray:
         return np.array([list(map(_distance, *pair)) for pair in zip(self._expected, results)])
@@ -120,9 +139,14 @@ class Baseline:
     def matches(self, model: onnx.ModelProto) -> bool:
         """Tell whether another model runs, and gives these outputs on every sample."""
         try:
-            return bool((self._distances(run(model, self._samples)) <= self._allowed).all())
+            return self.allows(run(model, self._samples))
         except RunnerError:
             return False
+
+    def allows(self, results: Iterable[Sequence[np.ndarray]]) -> bool:
+        """Tell whether these are the outputs for every sample, but for rounding."""
+        distances = self._distances(results)
+        return bool((distances <= self._allowed).all() or (distances <= self._allowed_with_noise).all())
 
 
 def _nudged(sample: Sample, steps: int) -> Sample:

@@ -7,7 +7,7 @@ from torch import nn
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.repair.extents import measure
 from mmdeploy_parity.repair.fp16.limits import LARGEST
-from mmdeploy_parity.repair.fp16.repair import repair_fp16
+from mmdeploy_parity.repair.fp16.repair import Fp16Repairer
 from tests.repair.graph.models import (
     FP16_FAULTS,
     FUSED_BY_THE_TOOLKIT,
@@ -24,6 +24,10 @@ from tests.repair.graph.models import (
 )
 
 FP16_TOLERANCE = 2e-2
+
+
+def repair_fp16(model, samples, without=()):
+    return Fp16Repairer(model, samples).repair(without)
 
 
 def case(name, count=4, **options):

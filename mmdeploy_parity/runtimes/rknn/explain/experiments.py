@@ -64,7 +64,7 @@ class BuildExperiments:
         self.last_trace: dict[frozenset[BuildChange], Any] = {}
         self.graph = FixedGraph(case.model.onnx, case.inputs[0])
         self.names = Names(self.graph, case.modules)
-        self.onnx = OnnxEngine(case.model.onnx)
+        self.onnx = OnnxEngine(case.model.onnx, optimise=False)  # Such a session holds no memory between runs.
         self._usual_seconds = case.simulator.build_seconds if case.simulator else None
         self._worker = SpareWorker(python)
         self._live: tuple[object, Engine] | None = None

@@ -12,7 +12,7 @@ from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments, host_nodes
 from mmdeploy_parity.runtimes.rknn.explain.fp16 import Site, emulate, scan
-from mmdeploy_parity.runtimes.rknn.explain.fp16_limits import exceeded_limit, is_near_limits
+from mmdeploy_parity.runtimes.rknn.explain.fp16_limits import exceeded_limit, is_near_limits, rounding_error
 from mmdeploy_parity.runtimes.rknn.explain.operators import (
     OWN_ERROR_LIMIT,
     bisect_graph,
@@ -20,7 +20,7 @@ from mmdeploy_parity.runtimes.rknn.explain.operators import (
     smallest_failing,
     write_reproducer,
 )
-from mmdeploy_parity.runtimes.rknn.explain.trace import Trace, trace_layers
+from mmdeploy_parity.runtimes.rknn.explain.trace import Trace, trace_layers, worst_sample
 
 _TRACES = 3
 
@@ -59,7 +59,21 @@ class FloatSearch:
         for cause in (Fp16Overflow, Fp16Underflow, Fp16Cancellation):
             sites = [site for site in self._scanned if site.cause is cause and not site.inside]
             if sites and not self._passes() and (cause is Fp16Overflow or self._emulation_fails()):
-                self._chosen[cause] = sites
+                # Each return from the host to the simulator costs a run of the whole build, so try fewer sites first.
+                self._chosen[cause] = self._from_first_harmful(sites)
+                if self._chosen[cause] != sites and not self._passes():
+                    self._chosen[cause] = sites
+
+    def _from_first_harmful(self, sites: list[Site]) -> list[Site]:
+        """Drop the leading sites whose nodes lose little to rounding on the worst sample, unless that is all."""
+        experiments, graph = self._experiments, self._experiments.graph
+        if len(sites) > 1:
+            with experiments.attempt('The fp16 emulation'):
+                values = graph.values(worst_sample(experiments, self._base))
+                for position, site in enumerate(sites):
+                    if not rounding_error(graph, site.nodes, values) <= OWN_ERROR_LIMIT:
+                        return sites[position:]
+        return sites
 
     def _choose_traced_sites(self) -> None:
         """Move the nodes that a trace shows to be wrong. One fault can hide the next, so it may take several."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -21,12 +21,17 @@ _COMPOSITE = ('Norm', 'Reduce', 'Global', 'Div', 'Pow')
 _ACCOUNTS_FOR = 1 / 3
 
 
-def exceeded_limit(graph: FixedGraph, keys: Sequence[str], values: Values, error: float) -> type[Cause] | None:
-    """Return the limit of fp16 that gives some nodes their error in ONNX Runtime too, if one does."""
+def rounding_error(graph: FixedGraph, keys: Collection[str], values: Values) -> float:
+    """Return the error of some nodes on correct inputs, when ONNX Runtime rounds their values to fp16."""
     entering, leaving = graph.boundary(keys)
     inputs = [values[name] for name in entering]
     rounded = emulate(FixedGraph(graph.part(entering, leaving), inputs), [inputs])[0]
-    if max(relative_l2(values[name], array) for name, array in zip(leaving, rounded)) < _ACCOUNTS_FOR * min(error, 1):
+    return max(relative_l2(values[name], array) for name, array in zip(leaving, rounded))
+
+
+def exceeded_limit(graph: FixedGraph, keys: Sequence[str], values: Values, error: float) -> type[Cause] | None:
+    """Return the limit of fp16 that gives some nodes their error in ONNX Runtime too, if one does."""
+    if rounding_error(graph, keys, values) < _ACCOUNTS_FOR * min(error, 1):
         return None
     sizes = [size for key in keys for size in _sizes(graph, key, values)]
     if max(size.max() for size in sizes) > LARGEST:

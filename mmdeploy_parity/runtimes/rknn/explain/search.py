@@ -22,7 +22,7 @@ from mmdeploy_parity.runtimes.rknn.explain.normalisation import normalisation_fa
 from mmdeploy_parity.runtimes.rknn.explain.proof import change_finding, contrast_for, needed
 from mmdeploy_parity.runtimes.rknn.explain.sensitive import emulated_layer_errors
 from mmdeploy_parity.runtimes.rknn.explain.ties import tie_change
-from mmdeploy_parity.runtimes.rknn.explain.trace import layer_errors, trace_layers
+from mmdeploy_parity.runtimes.rknn.explain.trace import is_worth_tracing, layer_errors, trace_layers
 
 _CALL = 'faults of the call'
 _SIGNS = 'faults of the calibration data and of shared scales'
@@ -106,7 +106,12 @@ class _BuildSearch:
         with experiments.attempt('The layer trace'):
             faulty = {change.tensor for change in proven}
             result.layers = [] if self._has_faulty_operator else emulated_layer_errors(experiments, call, faulty)
-            result.layers = result.layers or layer_errors(experiments, trace_layers(experiments, call), faulty)
+            if result.layers:
+                return
+            if result.unexplained or is_worth_tracing(experiments, call):
+                result.layers = layer_errors(experiments, trace_layers(experiments, call), faulty)
+            else:
+                experiments.note('The error by layer was not measured, since the tensors of this model are large.')
 
     def find_faulty_operators(self) -> None:
         base = [IN_FP16] if self._experiments.model.build.quantises else []

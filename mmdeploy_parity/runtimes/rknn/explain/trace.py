@@ -28,6 +28,8 @@ _AFFINE = ('Add', 'Div', 'Mul', 'Sub')
 _POINTWISE = ('Add', 'Clip', 'Div', 'Erf', 'HardSigmoid', 'Mul', 'Pow', 'Relu', 'Sigmoid', 'Softplus', 'Tanh')
 _LAYER_NORM = ('ReduceMean', 'Sub', 'Pow', 'ReduceMean', 'Add', 'Sqrt', 'Div')
 _LAYERS_TO_RANK = 96
+# A trace takes about 20 bytes of memory for each value.
+_MOST_VALUES_TO_SHOW = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,13 @@ def worst_sample(experiments: BuildExperiments, changes: Sequence[BuildChange]) 
     pairs = zip(experiments.reference, experiments.outputs(changes))
     errors = [worst_error(summarise_tensors([ours], [theirs], experiments.graph.outputs)) for ours, theirs in pairs]
     return experiments.case.inputs[int(np.argmax(errors))]
+
+
+def is_worth_tracing(experiments: BuildExperiments, changes: Sequence[BuildChange]) -> bool:
+    """Tell whether a trace that only the report would show is at hand, or small enough."""
+    graph = experiments.graph
+    values = sum(math.prod(graph.shape(name)) for name in graph.producer if graph.is_float(name))
+    return frozenset(changes) in experiments.last_trace or values <= _MOST_VALUES_TO_SHOW
 
 
 def trace_layers(experiments: BuildExperiments, changes: Sequence[BuildChange]) -> Trace:

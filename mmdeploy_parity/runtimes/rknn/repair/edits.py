@@ -15,7 +15,7 @@ from mmdeploy_parity.explain.causes.base import BuildRepair
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.general import OperatorMismatch
 from mmdeploy_parity.repair.extents import Baseline
-from mmdeploy_parity.repair.fp16.repair import repair_fp16
+from mmdeploy_parity.repair.fp16.repair import Fp16Repairer
 from mmdeploy_parity.runtimes.rknn.explain.calibration import calibration_changes, more_calibration
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase, BuildChange
 from mmdeploy_parity.runtimes.rknn.explain.experiments import BuildExperiments
@@ -23,6 +23,11 @@ from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
 from mmdeploy_parity.runtimes.rknn.toolkit.pools import chain_pools
 from mmdeploy_parity.store.spool import Mapped
+
+_ON_THE_CPU = (
+    "The toolkit puts the operators that find those largest values on the board's CPU, and logs "
+    '"Unkown op target" for them. They cost time there, so time this model on a board.'
+)
 
 
 def repaired_by(way: BuildRepair, cause_ids: Iterable[str]) -> list[str]:
@@ -70,6 +75,7 @@ class BuildEditor:
         self._case, self._scratch = replace(case, simulator=None), scratch
         self._samples = Mapped(lambda inputs: dict(zip(case.model.input_names, inputs)), case.inputs)
         self._made: dict[tuple[frozenset[str], frozenset[str]], EditedBuild] = {}
+        self._repairers: dict[bool, Fp16Repairer] = {}
 
     def convert(self, cause_ids: Collection[str], without: Collection[str] = ()) -> EditedBuild:
         """Repair those of the causes that have a repair here, leaving out the fp16 edits of the kinds ``without``."""
@@ -109,10 +115,18 @@ class BuildEditor:
                 edited_build = edited_build.with_graph(graph, file, changes)
             else:
                 graph = model.onnx
-        if repaired_by('edit for fp16', cause_ids) and (edited := repair_fp16(graph, self._samples, without=without)):
-            edited_build = edited_build.with_graph(edited.model, file, edited.changes)
+        if repaired_by('edit for fp16', cause_ids) and (edited := self._for_fp16(graph).repair(without)):
+            costs = [_ON_THE_CPU] if 'normalise_ratio' in edited.edits else []
+            edited_build = edited_build.with_graph(edited.model, file, [*edited.changes, *costs])
             return replace(edited_build, fp16_edits=edited.edits, is_fitted=True)
         return edited_build
+
+    def _for_fp16(self, graph: onnx.ModelProto) -> Fp16Repairer:
+        """Return the repairer of the model's own graph, or of the one with smaller pools."""
+        is_own = graph is self._case.model.onnx
+        if is_own not in self._repairers:
+            self._repairers[is_own] = Fp16Repairer(graph, self._samples)
+        return self._repairers[is_own]
 
 
 def settings_of(build: RknnBuild) -> dict[str, dict]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,11 @@ from mmdeploy_parity.compare.comparator import Judgement
 from mmdeploy_parity.errors import RunnerError, log_error
 from mmdeploy_parity.explain.causes.catalogue import GENERAL_CAUSES, find_cause
 from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.graph.parts import FixedGraph
 from mmdeploy_parity.repair.budget import Budget
 from mmdeploy_parity.runtimes.rknn.explain.case import BuildCase
 from mmdeploy_parity.runtimes.rknn.explain.experiments import NOT_RUN
+from mmdeploy_parity.runtimes.rknn.explain.fp16 import emulate
 from mmdeploy_parity.runtimes.rknn.explain.search import explain_case
 from mmdeploy_parity.runtimes.rknn.repair.edits import BuildEditor, EditedBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.client import SpareWorker
@@ -88,8 +90,9 @@ class _Mender:
             if self._editor.convert(wanted).changes == edited_build.changes:
                 break
             chosen, edited_build = wanted, self._editor.convert(wanted)
-            if self._judge(edited_build).passes:
-                chosen, edited_build = self._drop_idle(chosen)
+            idle = self._idle_by_emulation(chosen)
+            if idle is not None or self._judge(edited_build).passes:
+                chosen, edited_build = self._drop_idle(chosen, idle)
                 return Mended(edited_build, True, chosen)
             proven = self._diagnose(edited_build, proven)
         return Mended(edited_build, False, [cause for cause in chosen if cause not in proven], proven)
@@ -116,22 +119,46 @@ class _Mender:
             explain_case(edited_build.as_case(self._case), search, self._python)
         return [finding.id for finding in search.explanation.findings if finding.status == 'proven']
 
-    def _drop_idle(self, chosen: Sequence[str]) -> tuple[list[str], EditedBuild]:
-        """Leave each change out in turn. With none left the build is the user's, which is known to fail."""
+    def _idle_by_emulation(self, chosen: Sequence[str]) -> set[str] | None:
+        """Return the fp16 edits that an emulation passes without, if a build confirms that they are idle."""
+        whole = self._editor.convert(chosen)
+        if len(whole.fp16_edits) < 2:
+            return None
+        idle = self._idle_edits(chosen, self._passes_emulation)
+        if not idle and not self._passes_emulation(whole):
+            return None
+        return idle if self._passes(self._editor.convert(chosen, idle)) else None
+
+    def _passes_emulation(self, edited_build: EditedBuild) -> bool:
+        if not edited_build.fp16_edits:
+            return False
+        case = edited_build.as_case(self._case)
+        try:
+            return case.judge(emulate(FixedGraph(case.model.onnx, case.inputs[0]), case.inputs)).passes
+        except RunnerError as error:
+            log_error(error)
+            return False
+
+    def _passes(self, edited_build: EditedBuild) -> bool:
+        """With no change the build is the user's, which is known to fail."""
+        return bool(edited_build.changes) and self._judge(edited_build).passes
+
+    def _idle_edits(self, chosen: Sequence[str], passes: Callable[[EditedBuild], bool]) -> set[str]:
+        idle: set[str] = set()
+        # From the last, since a build without it has been measured on the way to the whole.
+        for edit in reversed(self._editor.convert(chosen).fp16_edits):
+            if passes(self._editor.convert(chosen, idle | {edit})):
+                idle.add(edit)
+        return idle
+
+    def _drop_idle(self, chosen: Sequence[str], idle: set[str] | None) -> tuple[list[str], EditedBuild]:
+        """Leave each cause's repair out in turn, and then each kind of fp16 edit, unless ``idle`` names those."""
         kept, convert = list(chosen), self._editor.convert
-        without: set[str] = set()
-
-        def does_as_well(edited_build: EditedBuild) -> bool:
-            return bool(edited_build.changes) and self._judge(edited_build).passes
-
         for cause in reversed(chosen):
             others = [other for other in kept if other != cause]
-            if find_cause(cause).family != 'fp16' and does_as_well(convert(others)):
+            if find_cause(cause).family != 'fp16' and self._passes(convert(others, idle or ())):
                 kept = others
-        for edit in convert(kept).fp16_edits:
-            if does_as_well(convert(kept, without | {edit})):
-                without.add(edit)
-        return kept, convert(kept, without)
+        return kept, convert(kept, self._idle_edits(kept, self._passes) if idle is None else idle)
 
 
 def _simulate(case: BuildCase, simulator: Simulator) -> Judgement:

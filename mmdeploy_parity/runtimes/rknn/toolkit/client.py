@@ -147,7 +147,7 @@ class Worker:
         # The worker starts in another folder. A bare name is sought on PATH.
         self._process = _take_process(str(absolute(shutil.which(python) or python)) if python else sys.executable)
         self.folder = Path(self._process.scratch.name)
-        self._sound, self._closed = True, False
+        self._sound, self._closed, self._is_used = True, False, False
 
     def __enter__(self) -> Worker:
         return self
@@ -183,7 +183,7 @@ class Worker:
             )
         if 'error' in reply:
             raise self._process.failure(f'The RKNN toolkit failed in "{name}": {reply["error"][:600]}')
-        self._sound = was_sound
+        self._sound, self._is_used = was_sound, True
         return reply['result']
 
     @property
@@ -195,7 +195,12 @@ class Worker:
         """End the process, or leave it for the next worker if every call has gone well."""
         if self._closed:
             return
-        self._closed, spares = True, _spares.get()
+        spares = _spares.get()
+        if self._sound and self._is_used and spares is not None:
+            self.deadline = math.inf
+            with suppress(ToolkitError):  # The worker is then no longer sound, and is ended.
+                self.call('release')
+        self._closed = True
         if self._sound and spares is not None:
             spares.append(self._process)
         else:

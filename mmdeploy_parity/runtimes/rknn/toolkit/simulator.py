@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import shutil
 import time
@@ -51,6 +52,7 @@ class Simulator:
         self._started = False
         self._calls = 0
         self.edits = PlanEdits()
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep the memory of freed tensors from the toolkit's process.
         start, arguments = time.monotonic(), dict(build.build)
         if build.calibration:
             arguments['dataset'] = self._stage_calibration(build.calibration)

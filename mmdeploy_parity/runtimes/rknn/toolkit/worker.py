@@ -33,11 +33,17 @@ class Toolkit:
 
     def configure(self, config: dict, verbose: bool = False) -> str:
         """Begin a build, and return the toolkit's version."""
-        if self._rknn is not None:
-            self._rknn.release()
+        self.release()
         self._rknn = self._create(verbose=verbose)
         _require(self._rknn.config(**config), 'config')
         return metadata.version('rknn-toolkit2')
+
+    def release(self) -> None:
+        """End the build, which can hold gigabytes."""
+        if self._rknn is not None:
+            self._rknn.release()
+        self._rknn = None
+        ctypes.CDLL(None).malloc_trim(0)
 
     def build(self, model: str, load_onnx: dict, build: dict) -> None:
         _require(self._rknn.load_onnx(model=model, **load_onnx), 'load_onnx')
