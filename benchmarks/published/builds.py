@@ -97,7 +97,7 @@ class Build:
             # The settings of another model's script: 0 to 1 is the most usual, and -1 to 1 the next.
             mean, std = ([127.5] * 3, [127.5] * 3) if std == [255] * 3 else ([0] * 3, [255] * 3)
         config = dict(target_platform='rk3588', mean_values=[mean], std_values=[std])
-        if self.kind == 'int8_uncut' and self.model.crashing_rules:
+        if self.onnx_file.name == graphs.WHOLE and self.model.crashing_rules:
             config['disable_rules'] = self.model.crashing_rules
         if self.kind.startswith('int8'):
             config['quant_img_RGB2BGR'] = stated['channel_order'] == 'bgr'

@@ -53,8 +53,8 @@ def _timm(name: str, task: str) -> Model:
     return Model(f'timm/{name}', task, (224, 224), _stated('rgb', _IMAGENET_MEAN, _IMAGENET_STD, 'stretch'))
 
 
-def _ocr(file: str, task: str, size: tuple[int, int], samples: str) -> Model:
-    return Model(file, task, size, _stated('bgr', 127.5, 127.5, 'stretch'), samples=samples)
+def _ocr(file: str, task: str, size: tuple[int, int], samples: str, **more: Any) -> Model:
+    return Model(file, task, size, _stated('bgr', 127.5, 127.5, 'stretch'), samples=samples, **more)
 
 
 # The order decides which mistake each model gets, so add new ones at the end.
@@ -78,7 +78,13 @@ MODELS = {
     ),
     'resnet18-tv': _timm('resnet18.tv_in1k', 'classification'),
     'yolov8n-seg': _detector('yolov8n-seg.onnx', 320, partial(decoders.yolov8_boxes, classes=80), **_ULTRALYTICS_8_4),
-    'ppocr3-recognition': _ocr('ch_PP-OCRv3_rec_infer.onnx', 'text', (48, 192), 'lines'),
+    'ppocr3-recognition': _ocr(
+        'ch_PP-OCRv3_rec_infer.onnx',
+        'text',
+        (48, 192),
+        'lines',
+        crashing_rules=('fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa',),
+    ),
     'mobilenetv2': _timm('mobilenetv2_100.ra_in1k', 'classification'),
     'mobilenetv3-small': _timm('mobilenetv3_small_100.lamb_in1k', 'classification'),
     'resnet18-tv-features': _timm('resnet18.tv_in1k', 'embedding'),

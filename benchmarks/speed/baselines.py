@@ -15,6 +15,22 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.speed.process import CPU_TIME
+
+
+def _stop_idle_threads_from_spinning() -> None:
+    """They would count as the bare loop's processor time, and flatter the check, whose threads never spin."""
+    import onnxruntime
+
+    stock = onnxruntime.SessionOptions
+
+    def options() -> onnxruntime.SessionOptions:
+        made = stock()
+        made.add_session_config_entry('session.intra_op.allow_spinning', '0')
+        return made
+
+    onnxruntime.SessionOptions = options
+
 
 def run_models(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: str, images: str, sides: str) -> None:
     """Load the backend model, and PyTorch's if ``sides`` is "both", and run them as mmdeploy's API does."""
@@ -24,6 +40,8 @@ def run_models(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: str,
     from mmdeploy.utils import load_config
     from mmengine.dataset import pseudo_collate
 
+    if CPU_TIME in os.environ:
+        _stop_idle_threads_from_spinning()
     configs = load_config(model_cfg, deploy_cfg)
     task = build_task_processor(*configs, 'cpu')
     models = [task.build_backend_model([onnx_file])]
@@ -65,6 +83,26 @@ def build_and_run(folder: str) -> None:
             pixels = cv2.imread(str(file))[None]
             toolkit.inference([pixels])
             session.run(None, {'x': np.float32(pixels / 127.5 - 1).transpose(0, 3, 1, 2)})
+
+
+def build_and_run_pairs(folder: str) -> None:
+    """Build an fp16 model of two images with the toolkit alone, and run it and ONNX Runtime on the samples."""
+    import onnxruntime
+    from rknn.api import RKNN
+
+    _stop_idle_threads_from_spinning()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        toolkit, session = RKNN(), onnxruntime.InferenceSession(f'{folder}/model.onnx', onnxruntime.SessionOptions())
+        toolkit.config(**json.loads(Path(folder, 'rknn.json').read_bytes())['config'])
+        toolkit.load_onnx(f'{folder}/model.onnx')
+        toolkit.build(do_quantization=False)
+        toolkit.export_rknn('model.rknn')
+        toolkit.init_runtime()
+        for file in Path(folder).glob('input_*.npz'):
+            inputs = dict(np.load(file))
+            toolkit.inference([np.rint(255 * array.transpose(0, 2, 3, 1)) for array in inputs.values()])
+            session.run(None, inputs)
 
 
 def trace_layers(deploy_cfg: str, model_cfg: str, checkpoint: str, onnx_file: str, image: str) -> None:

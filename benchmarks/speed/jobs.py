@@ -99,6 +99,20 @@ def int8(folder: Path) -> Iterator[str]:
         yield row(f'PP-OCRv4 in int8, 30 lines, {title}', *map(min, zip(*rounds)))
 
 
+def fp16(folder: Path) -> Iterator[str]:
+    if importlib.util.find_spec('DISTS_pytorch') is None:
+        yield '| The fp16 repair: not run. It needs `pip install DISTS-pytorch` | | | |'
+        return
+    case = folder / 'dists'
+    if not (case / 'rknn.json').exists():
+        measure('-m', 'benchmarks.speed.dists', case, '1e-9')
+    command = ['tensors', case / 'model.onnx', '--rknn', case / 'rknn.json', '--inputs', *sorted(case.glob('input_*'))]
+    plain = baseline('build_and_run_pairs', case)
+    repair = parity(*command, '--fix', '--report-dir', folder / 'dists_report', codes=(0,))
+    yield row('DISTS at 256x256 with guards of 1e-9, explained and repaired', repair.seconds, plain.seconds)
+    yield row('The same, peak memory of all processes', repair.total_mb, plain.total_mb, 'MB')
+
+
 def trace(folder: Path) -> Iterator[str]:
     if importlib.util.find_spec('polygraphy') is None:
         yield '| Layer trace: not run. It needs `pip install polygraphy` | | | |'
@@ -165,5 +179,5 @@ def matching(_: Path) -> Iterator[str]:
 
 
 JOBS: dict[str, Callable[[Path], Iterator[str]]] = {
-    job.__name__: job for job in (hrnet, int8, detr, yolox, trace, overflow, scale, tensors, matching)
+    job.__name__: job for job in (hrnet, int8, fp16, detr, yolox, trace, overflow, scale, tensors, matching)
 }
