@@ -148,7 +148,7 @@ def _judge_by_labels(stage: StageResult, explanation: Explanation) -> list[Limit
 
 def _own_metric_gate(stage: StageResult, explanation: Explanation) -> list[Limit]:
     """A codebase's metric comes with no interval, so a large loss of it stops a pass and proves no failure."""
-    if not stage.tolerance or stage.tolerance.max_loss is None:
+    if not stage.tolerance or stage.tolerance.max_loss is None or stage.max_map_drop is not None:
         return []
     if any(finding.status == 'accepted' for finding in explanation.findings):
         return []
@@ -164,13 +164,13 @@ def _map_gate(stage: StageResult) -> list[Limit]:
     allowed = stage.max_map_drop
     if allowed is None:
         return []
-    if not stage.accuracy:
-        return [Limit(verdict='inconclusive', reason='A limit is set on the drop in mAP, but there is no mAP.')]
+    drops = {f'The {_METRIC_NAMES[row.metric]} mAP': row.drop for row in stage.accuracy}
+    drops.update((f'On a scale of 0 to 1, {row.name}', row.drop) for row in stage.metrics if row.drop is not None)
+    if not drops:
+        name = 'mAP' if stage.summary.kind == 'detections' else 'metric'
+        return [Limit(verdict='inconclusive', reason=f'A limit is set on the drop in {name}, but there is no {name}.')]
     return [
-        Limit(
-            verdict='fail',
-            reason=f'The {_METRIC_NAMES[row.metric]} mAP drops by {row.drop:.4f}; {allowed:g} is allowed.',
-        )
-        for row in stage.accuracy
-        if row.drop > allowed
+        Limit(verdict='fail', reason=f'{name} drops by {drop:.4f}; {allowed:g} is allowed.')
+        for name, drop in drops.items()
+        if drop > allowed
     ]

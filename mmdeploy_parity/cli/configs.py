@@ -56,7 +56,13 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument('--image-root', type=Path, metavar='DIR', help='where the paths in a list or COCO file start')
     group.add_argument('--subset', type=int, metavar='N', help='compare on N images drawn at random')
     group.add_argument('--seed', type=int, metavar='N', help='of that draw (default: 0)')
-    group.add_argument('--max-map-drop', type=float, metavar='DROP', help='fail if mAP falls by more, such as 0.01')
+    group.add_argument(
+        '--max-map-drop',
+        '--max-metric-drop',
+        type=float,
+        metavar='DROP',
+        help='fail if mAP, mIoU or top-1 accuracy falls by more, on a scale of 0 to 1',
+    )
     group.add_argument(
         '--launcher',
         choices=('none', 'pytorch', 'slurm'),

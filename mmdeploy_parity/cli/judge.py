@@ -31,7 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--score-threshold', type=float, metavar='SCORE', help='the lowest score that the verdict covers'
     )
-    parser.add_argument('--max-map-drop', type=float, metavar='DROP', help='fail if mAP falls by more, such as 0.01')
+    parser.add_argument(
+        '--max-map-drop',
+        '--max-metric-drop',
+        type=float,
+        metavar='DROP',
+        help='fail if mAP, mIoU or top-1 accuracy falls by more, on a scale of 0 to 1',
+    )
     parser.add_argument(
         '--after',
         choices=('torch2onnx', 'onnx2rknn', 'to_backend'),

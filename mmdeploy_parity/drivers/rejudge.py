@@ -40,7 +40,7 @@ class Changes(Settings):
         stage.tolerance = (stage.tolerance or Tolerance.for_precision(stage.precision)).changed(self.tolerance)
         if stage.summary.kind == 'detections' and self.score_threshold is not None:
             stage.score_threshold = self.score_threshold
-        if stage.summary.kind == 'detections' and self.max_map_drop is not None:
+        if (stage.summary.kind == 'detections' or stage.metrics) and self.max_map_drop is not None:
             stage.max_map_drop = self.max_map_drop
 
 
@@ -55,7 +55,7 @@ def take_over(stored: StoredRun, changes: Changes, run: Run) -> None:
     old, report = stored.report, run.report
     if changes.after and all(stage.after != changes.after for stage in old.stages):
         raise InputError(f'The run in {stored.folder} has no stage after {changes.after}.')
-    if changes.max_map_drop is not None and not any(stage.accuracy for stage in old.stages):
+    if changes.max_map_drop is not None and not any(stage.accuracy or stage.metrics for stage in old.stages):
         raise InputError(f'--max-map-drop needs mAP, and the run in {stored.folder} has none. Run it with annotations.')
     _refuse_unused_limits(old.stages, changes)
     report.pending, report.class_names = old.pending, old.class_names

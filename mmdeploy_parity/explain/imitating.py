@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Union
 
 from mmdeploy_parity.explain.causes.imitated import Suspect
 from mmdeploy_parity.explain.status import CLEAR, tested_finding
@@ -14,11 +15,14 @@ from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
 
 Hypothesis = frozenset[Suspect]
+# Some candidates, or what makes them from the gaps that the earlier ones have left.
+Tier = Union[Sequence[Hypothesis], Callable[[Mapping[Hypothesis, float]], Sequence[Hypothesis]]]
 # Names the other explanations that would give the same results as a suspect.
 Rivals = Callable[[Suspect], Sequence[str]]
 
 # Under a loose tolerance no single sample refutes anything, so each experiment takes this many.
 _POOLED_WITNESSES = 16
+_PAIRS_EXTENDED = 16
 _SOMETHING_ELSE = 'the part of the gap that is unexplained'
 
 
@@ -31,11 +35,26 @@ def hypotheses(suspects: Iterable[Suspect]) -> list[Hypothesis]:
     return sorted((Hypothesis(filter(None, choice)) for choice in choices), key=lambda found: -len(found))
 
 
-def with_faults(known: Sequence[Hypothesis], faults: Sequence[Suspect]) -> list[list[Hypothesis]]:
-    """Return three tiers of candidates: the known sets with no fault of a program, with one, and with two."""
+def with_faults(known: Sequence[Hypothesis], faults: Sequence[Suspect]) -> list[Tier]:
+    """Return four tiers of candidates: the known sets with no fault of a program, with one, with two and with three."""
     pairs = [pair for pair in itertools.combinations(faults, 2) if pair[0].group != pair[1].group]
     tiers: list[Iterable[tuple[Suspect, ...]]] = [[()], zip(faults), pairs]
-    return [[hypothesis.union(added) for added in tier for hypothesis in known] for tier in tiers]
+    listed = [[hypothesis.union(added) for added in tier for hypothesis in known] for tier in tiers]
+    return [*listed, partial(_with_a_third, listed[-1], faults)]
+
+
+def _with_a_third(
+    pairs: Sequence[Hypothesis], faults: Sequence[Suspect], gaps: Mapping[Hypothesis, float]
+) -> list[Hypothesis]:
+    """Extend the pairs that came nearest. All triples would take several times as long as all pairs."""
+    nearest: dict[Hypothesis, Hypothesis] = {}
+    for pair in sorted(pairs, key=gaps.__getitem__):
+        nearest.setdefault(pair.intersection(faults), pair)
+    triples = []
+    for own, pair in itertools.islice(nearest.items(), _PAIRS_EXTENDED):
+        taken = {fault.group for fault in own}
+        triples += [pair | {fault} for fault in faults if fault.group not in taken]
+    return list(dict.fromkeys(triples))
 
 
 class ListedTrials(Trials[Suspect]):
@@ -56,9 +75,10 @@ class ListedTrials(Trials[Suspect]):
         self._worst = [by_name[name] for name in reversed(ranked)]
         self.witnesses += self._worst[:WITNESSES] if is_exact else self.samples[:_POOLED_WITNESSES]
 
-    def find(self, *tiers: Sequence[Hypothesis]) -> Hypothesis | None:
+    def find(self, *tiers: Tier) -> Hypothesis | None:
         """Return the smallest hypothesis that closes the gap on every sample, from the first tier that has one."""
-        return self.search(itertools.chain(*tiers)) if self._is_exact else self._search_pooled(tiers)
+        listed = (tier(self._gaps) if callable(tier) else tier for tier in tiers)
+        return self.search(itertools.chain.from_iterable(listed)) if self._is_exact else self._search_pooled(listed)
 
     def closes(self, hypothesis: Hypothesis) -> bool:
         """Whether the gap is gone on the witnesses."""

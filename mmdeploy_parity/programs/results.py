@@ -1,8 +1,8 @@
-"""The detections that a program in any language, on any device, has written to a file."""
+"""The results that a program in any language, on any device, has written to a file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -27,16 +27,53 @@ RUNTIME = 'results'
 _LEAST_COVERED = 0.25
 
 
-class ResultsFile:
-    """A results file, tied to a run's images and to its model's classes. Raises `InputError` if it cannot be.
+class Coverage:
+    """Which of a run's samples a results file has. The user is told at once of those that only one side has.
 
     Args:
-        sources: Where the images came from. A COCO file among them gives the ids.
-        classes: The model's class names, or else their number.
+        covered: The names of those that it has.
+        foreign: Its image ids that are none of the run's.
 
     Attributes:
         samples: Those for which the file has an entry.
         absent: The names of the others.
+    """
+
+    def __init__(
+        self, run: Run, file: Path, samples: Sequence[ImageSample], covered: Collection[str], foreign: Sequence[str]
+    ):
+        self.name = file.name
+        self.samples = [sample for sample in samples if sample.name in covered]
+        self.absent = [sample.name for sample in samples if sample.name not in covered]
+        run.depend_on('results', file)
+        if foreign:
+            run.notice(f'{self.name} has {plural(len(foreign), "image")} that this run has not, such as {foreign[0]}.')
+        if self.absent:
+            run.notice(f'{self.name} has no entry for {self._describe_absent()}. The verdict on it leaves them out.')
+
+    def not_checked(self) -> list[str]:
+        origin = f'That {self.name} comes from the model of this run: it does not say.'
+        if not self.absent:
+            return [origin]
+        absent = self._describe_absent()
+        return [f'{absent}, for which the file has no entry: your program skipped them, or found nothing.', origin]
+
+    def doubt(self, detail: str = '') -> str:
+        """Return the reason for which the absent samples keep a stage from a pass."""
+        lacking = f'{self.name} has no entry for {plural(len(self.absent), "image")}{detail}'
+        return f'{lacking}. If your program skipped them, leave them out of the test images.'
+
+    def _describe_absent(self) -> str:
+        listed = ', '.join(self.absent[:3]) + (', ...' if self.absent[3:] else '')
+        return f'{len(self.absent)} of {len(self.absent) + len(self.samples)} images ({listed})'
+
+
+class ResultsFile(Coverage):
+    """A file of detections, tied to a run's images and to its model's classes. Raises `InputError` if it cannot be.
+
+    Args:
+        sources: Where the images came from. A COCO file among them gives the ids.
+        classes: The model's class names, or else their number.
     """
 
     def __init__(
@@ -50,18 +87,7 @@ class ResultsFile:
     ):
         self._run = run
         self.results = read_tied_results(require_file(file, 'results file'), samples, annotations, sources, classes)
-        self.name, foreign = self.results.file.name, self.results.foreign_ids
-        self.samples = [sample for sample in samples if sample.name in self.results.detections]
-        self.absent = [sample.name for sample in samples if sample.name not in self.results.detections]
-        run.depend_on('results', self.results.file)
-        if foreign:
-            run.notice(f'{self.name} has {plural(len(foreign), "image")} that this run has not, such as {foreign[0]}.')
-        if self.absent:
-            run.notice(f'{self.name} has no entry for {self.describe_absent()}. The verdict on it leaves them out.')
-
-    def describe_absent(self) -> str:
-        listed = ', '.join(self.absent[:3]) + (', ...' if self.absent[3:] else '')
-        return f'{len(self.absent)} of {len(self.absent) + len(self.samples)} images ({listed})'
+        super().__init__(run, self.results.file, samples, self.results.detections, self.results.foreign_ids)
 
     def score_threshold(self, usual: float) -> float:
         """Return the score at which the verdict starts, which is the file's cut-off if that is higher."""
@@ -101,11 +127,7 @@ class ResultsModel(UsersProgram):
         return Runner(lambda sample: self._results.detections[sample.name])
 
     def not_checked(self) -> list[str]:
-        origin = f'That {self._file.name} comes from the model of this run: it does not say.'
-        if not self._file.absent:
-            return [origin]
-        absent = self._file.describe_absent()
-        return [f'{absent}, for which the file has no entry: your program skipped them, or found nothing.', origin]
+        return self._file.not_checked()
 
     def limits(self, evidence: Evidence) -> list[Limit]:
         """A program that finds nothing writes no entry, and one whose scores are too low writes few."""
@@ -114,16 +136,14 @@ class ResultsModel(UsersProgram):
 
     def _doubt_absent_images(self, evidence: Evidence) -> str | None:
         criteria, absent, reference = evidence.comparator.criteria, self._file.absent, self._reference
-        lacking = f'{self._file.name} has no entry for {plural(len(absent), "image")}'
-        advice = 'If your program skipped them, leave them out of the test images.'
         if any(name not in reference for name in absent):
-            return f'{lacking}. {advice}'
+            return self._file.doubt()
         lowest = criteria.score_threshold + criteria.tolerance.max_score_delta
         missed = _count((reference[name] for name in absent), lowest)
         objects = missed + _count((evidence.reference[name] for name in evidence.names), lowest)
         if missed <= criteria.allowed_loss * objects:
             return None
-        return f'{lacking}, in which the reference finds {missed} of its {objects} objects. {advice}'
+        return self._file.doubt(f', in which the reference finds {missed} of its {objects} objects')
 
     def _doubt_cut_off(self, evidence: Evidence) -> str | None:
         cut_off = evidence.comparator.criteria.score_threshold

@@ -44,9 +44,11 @@ class OwnMetric(Result):
     Attributes:
         values: By model, from PyTorch as it is to the stage's converted model.
         lost: For a headline figure, the share of the reference's that the converted model loses.
+        drop: For a headline figure, that of PyTorch as it is less the converted model's, on a scale of 0 to 1.
     """
 
     name: str
     samples: int
     values: dict[str, float]
     lost: Optional[float] = None
+    drop: Optional[float] = None

@@ -31,8 +31,20 @@ def read_tied_results(
     content = json.loads(read_text(coco_file))
     if names := _category_names(content, coco_file):
         categories, _ = tie_labels(names, (annotations and annotations.classes) or class_names, coco_file)
-    ids = annotations.image_ids if annotations else _ids_by_path(content['images'], samples)
-    return read_results(file, samples, {one.name: ids.get(one.path, one.name) for one in samples}, categories)
+    return read_results(file, samples, image_ids_of(samples, annotations, sources), categories)
+
+
+def image_ids_of(
+    samples: Sequence[ImageSample], annotations: Annotations | None, sources: Sequence[str | Path]
+) -> dict[str, Any] | None:
+    """Return the ids that a COCO file gives, by sample name. None if the images come from no such file."""
+    if annotations:
+        ids = annotations.image_ids
+    elif coco_file := _coco_file_among(sources):
+        ids = _ids_by_path(json.loads(read_text(coco_file))['images'], samples)
+    else:
+        return None
+    return {sample.name: ids.get(sample.path, sample.name) for sample in samples}
 
 
 def _coco_file_among(sources: Sequence[str | Path]) -> Path | None:

@@ -52,7 +52,7 @@ def read_results(
         categories: The category id of each label.
     """
     rows = defaultdict(list)
-    for number, entry in enumerate(_entries(file)):
+    for number, entry in enumerate(_entries(file, _FORM)):
         rows[_key(entry.get('image_id'))].append(_numbers(entry, number, file))
     tables, foreign = _by_sample(rows, samples, image_ids, file)
     label_of = _labeller(categories)
@@ -65,6 +65,22 @@ def read_results(
             f"No category_id in {file} is that of a class: the first is {min(used)}. The model's begin {known}."
         )
     return Results(file, {name: _detections(table, label_of) for name, table in arrays.items()}, foreign, label_of)
+
+
+def entries_by_image(
+    file: Path, samples: Sequence[ImageSample], image_ids: Mapping[str, Any] | None, form: str
+) -> tuple[dict[str, list], list[str]]:
+    """Return a file's entries by sample name, whatever they hold, and the ids that belong to no sample.
+
+    Args:
+        form: Says what the file must be like, for the errors.
+    """
+    rows = defaultdict(list)
+    for number, entry in enumerate(_entries(file, form)):
+        if 'image_id' not in entry:
+            raise InputError(f'Entry {number} of {file} has no "image_id". {form}')
+        rows[_key(entry['image_id'])].append(entry)
+    return _by_sample(rows, samples, image_ids, file)
 
 
 def _by_sample(
@@ -94,17 +110,15 @@ def _by_sample(
     return tables, foreign
 
 
-def _entries(file: Path) -> list[dict]:
+def _entries(file: Path, form: str) -> list[dict]:
     try:
         entries = json.loads(read_text(file))
     except (ValueError, RecursionError) as error:
-        raise InputError(f'{file} is not JSON ({error}). {_FORM}') from None
+        raise InputError(f'{file} is not JSON ({error}). {form}') from None
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise InputError(f'{file} is no COCO results file. {_FORM}')
+        raise InputError(f'{file} is no COCO results file. {form}')
     if not entries:
-        raise InputError(
-            f'{file} holds no detections, so it does not show which images were run. Run some that have any.'
-        )
+        raise InputError(f'{file} holds no results, so it does not show which images were run. Run some that have any.')
     return entries
 
 

@@ -62,8 +62,32 @@ class TensorParity(ParityStage):
     task = RewrittenTask
 
 
+class ResultStage(ParityStage):
+    """Judges a task's results, and so can limit what its metric loses.
+
+    Args:
+        max_map_drop: The most that the task's metric may fall, from 0 to 1. By default that of ``parity_config``.
+    """
+
+    def __init__(self, *, after: Step, tolerance: Tolerance | None = None, max_map_drop: float | None = None):
+        super().__init__(after=after, tolerance=tolerance)
+        self.max_map_drop = _fraction('max_map_drop', max_map_drop)
+
+    def blank_result(self, job: Job, model: ConvertedModel) -> StageResult:
+        return super().blank_result(job, model).model_copy(update=dict(max_map_drop=self._allowed_drop(job)))
+
+    def _allowed_drop(self, job: Job) -> float | None:
+        return job.settings.max_map_drop if self.max_map_drop is None else self.max_map_drop
+
+
+def _fraction(name: str, value: float | None) -> float | None:
+    if value is not None and not (isinstance(value, (int, float)) and 0 <= value <= 1):
+        raise InputError(f'{name} must be a number from 0 to 1, not {value!r}.')
+    return value
+
+
 @STAGES.register_module()
-class DetectionParity(ParityStage):
+class DetectionParity(ResultStage):
     """Compares detections in the original image's pixels.
 
     Args:
@@ -81,12 +105,8 @@ class DetectionParity(ParityStage):
         score_threshold: float | None = None,
         max_map_drop: float | None = None,
     ):
-        super().__init__(after=after, tolerance=tolerance)
-        for name, value in (('score_threshold', score_threshold), ('max_map_drop', max_map_drop)):
-            if value is not None and not (isinstance(value, (int, float)) and 0 <= value <= 1):
-                raise InputError(f'{name} must be a number from 0 to 1, not {value!r}.')
-        self.score_threshold = score_threshold
-        self.max_map_drop = max_map_drop
+        super().__init__(after=after, tolerance=tolerance, max_map_drop=max_map_drop)
+        self.score_threshold = _fraction('score_threshold', score_threshold)
 
     def prepare(self, job: Job) -> None:
         super().prepare(job)
@@ -96,29 +116,23 @@ class DetectionParity(ParityStage):
                 'config that evaluates with CocoMetric.'
             )
 
-    def blank_result(self, job: Job, model: ConvertedModel) -> StageResult:
-        return super().blank_result(job, model).model_copy(update=dict(max_map_drop=self._allowed_drop(job)))
-
-    def _allowed_drop(self, job: Job) -> float | None:
-        return job.settings.max_map_drop if self.max_map_drop is None else self.max_map_drop
-
 
 @STAGES.register_module()
-class SegmentationParity(ParityStage):
+class SegmentationParity(ResultStage):
     """Compares an mmseg model's label maps, at the original image's size."""
 
     task = SegmentationTask
 
 
 @STAGES.register_module()
-class PoseParity(ParityStage):
+class PoseParity(ResultStage):
     """Compares a top-down mmpose model's keypoints, in the original image's pixels."""
 
     task = PoseTask
 
 
 @STAGES.register_module()
-class ClassificationParity(ParityStage):
+class ClassificationParity(ResultStage):
     """Compares an mmpretrain classifier's scores."""
 
     task = ClassificationTask

@@ -23,6 +23,7 @@ from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.stages.parity import ParityStage
 from mmdeploy_parity.stages.programs import application_model
+from mmdeploy_parity.stages.task_results import TaskResults
 
 _SERVED = 'detectors, segmentors, top-down pose estimators and classifiers'
 
@@ -110,28 +111,35 @@ class ResultsStage(ShippedStage):
     runtime = results.RUNTIME
     flag = '--results'
 
-    def refuse(self, job: Job) -> None:
-        if not job.deployment.is_detector:
-            raise InputError('--results serves the detectors of mmdet and mmyolo only. Try --app.')
-
     def prepare(self, job: Job) -> None:
         super().prepare(job)
+        if job.codebase_task:
+            self._of_task = TaskResults(job, job.codebase_task)
+            return
         classes, file = job.model.class_names or _class_count(job.model.module), job.settings.results or Path()
         self._file = results.ResultsFile(
             job.run, file, job.samples, job.dataset.annotations, job.settings.images, classes
         )
 
-    def samples(self, job: Job) -> Sequence[ImageSample]:
-        return job.run.usable(self._file.samples)
+    def hosted_task(self, job: Job) -> Task | None:
+        return job.codebase_task and job.codebase_task.hosted_by('application')
 
-    def score_threshold(self, job: Job, usual: float | None) -> float:
-        return self._file.score_threshold(_usual_threshold(job, usual))
+    def samples(self, job: Job) -> Sequence[ImageSample]:
+        return job.run.usable(self._coverage.samples)
+
+    def score_threshold(self, job: Job, usual: float | None) -> float | None:
+        return usual if job.codebase_task else self._file.score_threshold(_usual_threshold(job, usual))
 
     def open(self, job: Job, model: ConvertedModel, stack: ExitStack) -> ConvertedModel:
         rules = self._rules_for(model)
-        comparator = job.task(rules.task).comparator(model, rules.tolerance)
-        reference = job.checker(rules.task, type(rules).__name__).predictions(REFERENCE, comparator)
-        threshold = _usual_threshold(job, rules.score_threshold)
+        task = job.task(rules.task)
+        checker = job.checker(rules.task, type(rules).__name__)
+        reference = checker.predictions(REFERENCE, task.comparator(model, rules.tolerance))
+        if job.codebase_task:
+            opened = self._of_task.open(model, lambda one: reference.get(one.name) or task.reference().run(one))
+            self._coverage = opened.coverage
+            return opened
+        self._coverage, threshold = self._file, _usual_threshold(job, rules.score_threshold)
         return results.ResultsModel(self._file, reference, threshold, model, programs_of(job))
 
 

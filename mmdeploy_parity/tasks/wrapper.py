@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,8 +17,10 @@ from mmdeploy_parity.models.preprocessing import Pipelines
 from mmdeploy_parity.models.reference import Imitation, ReferenceModel
 from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
+from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.tasks.cache_keys import ContentKeys
 from mmdeploy_parity.tasks.deployed import DeployedTask, Subject
+from mmdeploy_parity.tasks.fingerprint import digest_of
 
 
 class WrapperTask(DeployedTask[P]):
@@ -75,6 +78,23 @@ class WrapperTask(DeployedTask[P]):
 
     def predict(self, sample: ImageSample, engine: Engine) -> P:
         return self._wrapper.run(sample, engine)
+
+    def receipt(self, evidence: Evidence[P], check: str) -> Receipt:
+        """Return the receipt of a further check. Only an export has one: no key covers another backend's drivers."""
+        model = evidence.converted.model
+        keys = self.reference().cache_key, self.cache_keys.of_model(model) if model.is_onnx_export else None
+        if not all(keys):
+            return Receipt(None)
+        images = [*filter(None, [self.subject.export_image]), *evidence.samples]
+        contents = [(image.name, self.cache_keys.of_sample(image)) for image in images]
+        return Receipt(digest_of(check, keys, contents, repr(evidence.comparator.criteria)))
+
+    @cached_property
+    def scratch(self) -> tempfile.TemporaryDirectory:
+        """Holds the images that a probe makes, which a later search reads."""
+        scratch = tempfile.TemporaryDirectory(prefix='mmdeploy_parity_')
+        self.subject.run.cleanup.enter_context(scratch)
+        return scratch
 
     def not_checked(self, evidence: Evidence[P]) -> list[str]:
         if evidence.converted.model.processes_images:

@@ -20,7 +20,8 @@ def segment(path):
     image = cv2.imread(path)
     size = np.array(image.shape[1::-1])
     factor = min(256 / size.max(), 120 / size.min())
-    scores = run(cv2.resize(image, tuple((size * factor + 0.5).astype(int).tolist())))
+    flags = cv2.INTER_NEAREST if 'nearest' in SLIPS else cv2.INTER_LINEAR
+    scores = run(cv2.resize(image, tuple((size * factor + 0.5).astype(int).tolist()), interpolation=flags))
     return np.stack([cv2.resize(plane, image.shape[1::-1]) for plane in scores])
 
 
@@ -45,7 +46,8 @@ def estimate_pose(path, box):
     step = (1 if 'tight' in SLIPS else 1.25) * max((right - left) / 48, (bottom - top) / 64)
     corner = np.array([left + right, top + bottom]) / 2 - step * np.array([24, 32])
     matrix = np.c_[np.eye(2), -corner] / step
-    heatmaps = run(cv2.warpAffine(cv2.imread(path), matrix, (48, 64)))
+    flags = cv2.INTER_CUBIC if 'bicubic' in SLIPS else cv2.INTER_LINEAR
+    heatmaps = run(cv2.warpAffine(cv2.imread(path), matrix, (48, 64), flags=flags))
     cells = [np.unravel_index(heatmap.argmax(), heatmap.shape)[::-1] for heatmap in heatmaps]
     return dict(keypoints=np.array(cells) * 4 * step + corner, scores=heatmaps.max(axis=(1, 2)))
 

@@ -70,7 +70,7 @@ def test_a_gap_that_no_suspect_closes_stays_open():
     assert (answer.needed, answer.closes) == ({'a'}, False)
 
 
-def test_under_a_loose_tolerance_pairs_of_faults_are_tried_only_if_no_single_one_closes_the_gap():
+def test_under_a_loose_tolerance_more_faults_are_tried_only_if_no_fewer_close_the_gap():
     faults = [Suspect(None, '', None, group) for group in 'abc']
     comparator, tried = DetectionComparator(Criteria(Tolerance(min_share=0.9))), set()
 
@@ -78,7 +78,7 @@ def test_under_a_loose_tolerance_pairs_of_faults_are_tried_only_if_no_single_one
         tried.add(len(hypothesis))
         return boxes([5 * (fault in hypothesis) for fault in faults])
 
-    for truth in (frozenset(faults[:1]), frozenset(faults[1:])):
+    for truth in (frozenset(faults[:1]), frozenset(faults[1:]), frozenset(faults)):
         baseline, target = ({sample.name: run(sample, on) for sample in SAMPLES} for on in (frozenset(), truth))
         trials = ListedTrials(run, comparator, SAMPLES, baseline, target, Progress(), is_exact=False)
         assert trials.find(*with_faults([frozenset()], faults)) == truth

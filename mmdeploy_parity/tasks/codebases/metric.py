@@ -16,8 +16,8 @@ from mmdeploy_parity.results.accuracy import ACCEPTING, OwnMetric
 from mmdeploy_parity.samples.datasets import Labels
 from mmdeploy_parity.samples.images import ImageSample
 
-# The figures that a model is known by. Each grows with its quality.
-_HEADLINES = ('mIoU', 'mDice', 'AP', 'PCK', 'top1', 'mAP')
+# The figures that a model is known by, each with its value for a perfect model.
+_HEADLINES = dict(mIoU=100, mDice=100, mFscore=100, AP=1, PCK=1, AUC=1, top1=100, mAP=100)
 
 
 def own_metrics(
@@ -53,8 +53,10 @@ def _figures(evaluators: Mapping[str, Any], count: int) -> dict[str, dict[str, f
 def _metric(figure: str, values: dict[str, float], count: int) -> OwnMetric:
     metric = OwnMetric(name=figure, samples=count, values=values)
     before, after = values.get(ACCEPTING, values.get('PyTorch')), list(values.values())[-1]
-    if before and figure.rpartition('/')[2] in _HEADLINES:
-        metric.lost = 1 - after / before
+    if perfect := _HEADLINES.get(figure.rpartition('/')[2]):
+        perfect = 100 if max(values.values()) > 1 else perfect  # MPII's PCK is in percent.
+        metric.lost = 1 - after / before if before else None
+        metric.drop = (values['PyTorch'] - after) / perfect if 'PyTorch' in values else None
     return metric
 
 

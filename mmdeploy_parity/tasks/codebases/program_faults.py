@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import cv2
 import numpy as np
+from mmengine.dataset import Compose
 
 from mmdeploy_parity.explain.causes.catalogue import find_cause
 from mmdeploy_parity.explain.causes.codebase import ExportedModel, editing
@@ -17,10 +20,14 @@ from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.programs.explain.faults import POST_PROCESSING, PREPROCESSING
 from mmdeploy_parity.tasks.codebases.causes import RESIZES
 from mmdeploy_parity.tasks.codebases.steps import Normalisation, Renormalise
+from mmdeploy_parity.upstream.patching import replaced
 
 _IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _FILTERS = [('cv2', name) for name in ('bilinear', 'nearest', 'bicubic', 'area')]
 _FILTERS += [('pillow', name) for name in ('bilinear', 'bicubic')]
+# The steps that cut out a pose estimator's input, with the one that imitates a program's stretching.
+_WARPS = ('TopdownAffine', 'BottomupResize', 'StretchBox')
+_WARP_FILTERS = dict(nearest=cv2.INTER_NEAREST, bicubic=cv2.INTER_CUBIC)
 _ADVICE = {
     PREPROCESSING: "Prepare the input as the model config's test pipeline and data preprocessor do.",
     POST_PROCESSING: 'Read the outputs as the codebase does.',
@@ -83,3 +90,23 @@ def filter_faults(export: ExportedModel) -> Iterator[Suspect]:
         if (backend, name) != (resize.get('backend', 'cv2'), resize.get('interpolation', 'bilinear')):
             imitation = changing('app_resize', RESIZES, backend=backend, interpolation=name)
             yield program_fault(PREPROCESSING, 'filter', imitation, f"resizes with {backend}'s {name} filter")
+    for name in _WARP_FILTERS if export.step(*_WARPS) else ():
+        imitation = editing('app_resize', _WARPS, partial(WithFilter, name))
+        yield program_fault(PREPROCESSING, 'filter', imitation, f"resizes with cv2's {name} filter")
+
+
+@dataclass(frozen=True)
+class WithFilter:
+    """Runs a step that has no setting for its filter with another one."""
+
+    name: str
+    step: Any
+
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+        transform, chosen = Compose([self.step]), _WARP_FILTERS[self.name]
+        warp, resize = cv2.warpAffine, cv2.resize
+        with (
+            replaced(cv2, 'warpAffine', lambda *given, **options: warp(*given, **dict(options, flags=chosen))),
+            replaced(cv2, 'resize', lambda *given, **options: resize(*given, **dict(options, interpolation=chosen))),
+        ):
+            return transform(results)

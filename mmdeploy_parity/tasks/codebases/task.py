@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence
-from mmdeploy_parity.compare.comparator import Criteria
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing
+from mmdeploy_parity.compare.comparator import Criteria, Judgement
 from mmdeploy_parity.compare.final.base import FinalComparator
 from mmdeploy_parity.compare.kinds import FINAL_COMPARATORS
 from mmdeploy_parity.errors import InputError
@@ -28,6 +28,7 @@ from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.tasks.codebases.investigation import Case, CodebaseInvestigation
 from mmdeploy_parity.tasks.codebases.metric import own_metrics
+from mmdeploy_parity.tasks.codebases.probing import CodebaseProber
 from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.wrapper import WrapperTask
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, supply_preprocessor
@@ -71,8 +72,8 @@ class CodebaseTask(WrapperTask[Arrays]):
         subject = self.subject
         if not self.serves(subject.deployment, subject.model.module):
             raise InputError(f'This stage serves {self.served}. Leave out stages, or use TensorParity.')
-        if subject.settings.max_map_drop is not None:
-            raise InputError("max_map_drop is for detectors. Leave it out: the codebase's own metric is reported.")
+        if subject.settings.max_map_drop is not None and not self.has_labels:
+            raise InputError("A limit on the metric's drop needs labels. Add --test-dataloader.")
         if 'test_pipeline' not in subject.deployment.model_cfg:
             raise InputError('The model config needs a test_pipeline or a test_dataloader with a pipeline.')
         if subject.annotations and not (subject.labels or subject.boxes):
@@ -95,6 +96,10 @@ class CodebaseTask(WrapperTask[Arrays]):
             return CodebaseInvestigation(self._case(evidence), evidence).settle()
         return {}, notes
 
+    def probe(self, evidence: Evidence[Arrays], judgement: Judgement) -> Probing:
+        has_one_size, picks_peaks = self._wrapper.has_one_size, self.codebase.picks_peaks
+        return CodebaseProber(self, evidence, has_one_size=has_one_size, picks_peaks=picks_peaks).run(judgement)
+
     def explain(self, evidence: Evidence[Arrays], search: Search) -> None:
         # A program's task has other suspects than the wrapper's, whose own stage explains the model beneath it.
         if self.export.host == 'wrapper' or evidence.converted.model.processes_images:
@@ -107,10 +112,7 @@ class CodebaseTask(WrapperTask[Arrays]):
         return own_metrics(labels, self.export, predictions, samples) if labels else []
 
     def not_checked(self, evidence: Evidence[Arrays]) -> list[str]:
-        sentences = [
-            *super().not_checked(evidence),
-            'Batches of several images, and other sizes than those of the samples.',
-        ]
+        sentences = super().not_checked(evidence)
         if not self.has_labels:
             sentences.append("The codebase's own metric, which needs --test-dataloader.")
         return sentences

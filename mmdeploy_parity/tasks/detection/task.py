@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,11 +29,9 @@ from mmdeploy_parity.models.reference import ReferenceDetector
 from mmdeploy_parity.results.accuracy import Accuracy
 from mmdeploy_parity.samples.images import ImageSample, write_image
 from mmdeploy_parity.settings import Tolerance
-from mmdeploy_parity.store.cache import Receipt
 from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.detection.causes import explain_detector, settle_proposal_ties
-from mmdeploy_parity.tasks.detection.probing import Prober
-from mmdeploy_parity.tasks.fingerprint import digest_of
+from mmdeploy_parity.tasks.detection.probing import DetectorProber
 from mmdeploy_parity.tasks.wrapper import WrapperTask
 
 if TYPE_CHECKING:
@@ -76,7 +73,7 @@ class DetectionTask(WrapperTask[Detections]):
         if deployment.has_dynamic_shape:
             return False
         try:
-            return shape_follows_the_image(deployed_steps(deployment), self._pipelines, Path(self._scratch.name))
+            return shape_follows_the_image(deployed_steps(deployment), self._pipelines, Path(self.scratch.name))
         except UnusableSampleError as error:  # A loader of the user's may need more than an image.
             log_error(error)
             return False
@@ -92,7 +89,7 @@ class DetectionTask(WrapperTask[Detections]):
         shape = declared_shape(runner.engine) if self._refuses_other_proportions else None
         if self.export_sample or shape is None:
             return self.export_sample
-        return write_image(Path(self._scratch.name, 'as_traced.png'), np.zeros((*shape, 3), np.uint8))
+        return write_image(Path(self.scratch.name, 'as_traced.png'), np.zeros((*shape, 3), np.uint8))
 
     def settle_ties(self, evidence: Evidence[Detections]) -> tuple[Mapping[str, Detections], list[str]]:
         if evidence.converted.model.rounding != 'fp32':
@@ -100,18 +97,7 @@ class DetectionTask(WrapperTask[Detections]):
         return settle_proposal_ties(self._case(evidence, Progress()), evidence)
 
     def probe(self, evidence: Evidence[Detections], judgement: Judgement) -> Probing:
-        case, receipt = self._case(evidence, Progress()), partial(self.receipt, evidence)
-        return Prober(self.subject, case, evidence, receipt).run(judgement)
-
-    def receipt(self, evidence: Evidence[Detections], check: str) -> Receipt:
-        """Return the receipt of a further check. Only an export has one: no key covers another backend's drivers."""
-        model = evidence.converted.model
-        keys = self.reference().cache_key, self.cache_keys.of_model(model) if model.is_onnx_export else None
-        if not all(keys):
-            return Receipt(None)
-        images = [*filter(None, [self.subject.export_image]), *evidence.samples]
-        contents = [(image.name, self.cache_keys.of_sample(image)) for image in images]
-        return Receipt(digest_of(check, keys, contents, repr(evidence.comparator.criteria)))
+        return DetectorProber(self, evidence).run(judgement)
 
     def accuracy(
         self, predictions: Mapping[str, Mapping[str, Detections]], samples: Sequence[ImageSample]
@@ -153,17 +139,10 @@ class DetectionTask(WrapperTask[Detections]):
             onnx_file=model.onnx_file if model.is_onnx_export else None,
             criteria=evidence.comparator.criteria,
             export_image=self.subject.export_image,
-            scratch=Path(self._scratch.name),
+            scratch=Path(self.scratch.name),
             progress=progress,
             accept=self.subject.settings.accept,
         )
-
-    @cached_property
-    def _scratch(self) -> tempfile.TemporaryDirectory:
-        """Holds the images that a probe makes, which a later search reads."""
-        scratch = tempfile.TemporaryDirectory(prefix='mmdeploy_parity_')
-        self.subject.run.cleanup.enter_context(scratch)
-        return scratch
 
     @cached_property
     def _reference(self) -> ReferenceDetector:  # type: ignore[override]

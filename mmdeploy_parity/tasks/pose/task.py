@@ -15,6 +15,7 @@ from mmdeploy_parity.tasks.codebases.program_faults import (
     changing,
     colour_faults,
     editing_result,
+    filter_faults,
     program_fault,
 )
 from mmdeploy_parity.tasks.codebases.task import CodebaseTask
@@ -30,6 +31,7 @@ def pose_faults(export: ExportedModel) -> Iterator[Suspect]:
         yield program_fault(PREPROCESSING, 'size', imitation, f'enlarges the box by a factor of {padding:g}')
     stretch = editing('app_resize', (AFFINE,), lambda step: StretchBox(tuple(step['input_size'])))
     yield program_fault(PREPROCESSING, 'size', stretch, 'stretches the bare box to the input')
+    yield from filter_faults(export)
     yield from colour_faults(export)
     if codec_name(export) == 'MSRAHeatmap':
         plain = Imitation('app_rounding', patch=lambda model: leaving_peaks(model.head.decoder, lambda *_: True))
