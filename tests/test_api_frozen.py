@@ -129,7 +129,7 @@ class ThroughNumpy(nn.Module):
 class WriteToAView(nn.Module):
     def forward(self, x):
         y = x * 2
-        first, _ = y[0].split([1, 2])
+        first, _ = y.split([1, 2], 1)
         first += 1  # here
         return y
 
@@ -177,6 +177,39 @@ def test_what_is_frozen_is_proven_at_its_line_and_repaired_where_an_export_can(s
         assert_faithful(report, module)
     else:
         assert (report.exit_code, report.repair.remaining, report.repair.model_files) == (1, [cause], [])
+
+
+def test_a_write_through_a_plain_index_is_seen_and_torch_is_left_as_it_was(tmp_path):
+    def forward(x):
+        y = x * 2
+        y.view(3, 8, 8)[0] = x[0, 1]
+        return y
+
+    module = Net(nn.Identity)
+    module.step.forward = forward
+    assert list(proven(check(tmp_path, module))) == ['inplace_write_lost']
+    assert torch.tensor([torch.tensor(1.0), torch.tensor(2.0)]).tolist() == [1, 2]
+
+
+def test_a_branch_that_guards_against_nan(tmp_path):
+    def forward(x):
+        bright = x[x > 0.5]
+        return x if len(bright) == 0 else x + bright.mean()
+
+    module = Net(nn.Identity)
+    module.step.forward = forward
+    assert list(proven(check(tmp_path, module))) == ['traced_branch']
+
+
+def test_an_argument_that_the_trace_has_frozen_and_dropped(tmp_path):
+    class Pool(nn.Module):
+        def forward(self, steps, length):
+            return steps[:, : length.item()].mean(1)
+
+    samples = [(torch.randn(1, 6, 4), torch.tensor(length)) for length in (3, 5, 2)]
+    torch.onnx.export(Pool(), samples[0], tmp_path / 'a.onnx', opset_version=13, **TRACING)
+    report = check_module(Pool(), samples, onnx_file=tmp_path / 'a.onnx', report_dir=tmp_path / 'r')
+    assert list(proven(report)) == ['traced_value_constant']
 
 
 def test_our_own_export_is_repaired_too(tmp_path):

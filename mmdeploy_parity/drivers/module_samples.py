@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, combinations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 
 from mmdeploy_parity.drivers.plain.model import picture_shape
@@ -78,11 +79,30 @@ def _peek(samples: Any, name: str) -> tuple[Any, Iterator[Any]]:
 
 
 def _input_names(module: torch.nn.Module, sample: Any, onnx_file: Path | None) -> list[str]:
-    if onnx_file:
-        return [value.name for value in graph_inputs(load_graph(onnx_file, weights=False))]
     count = len(sample) if isinstance(sample, (Mapping, list, tuple)) else 1
     names = argument_names(module)
-    return [*names, *(f'input_{index}' for index in range(len(names), count))][:count]
+    names = [*names, *(f'input_{index}' for index in range(len(names), count))][:count]
+    if onnx_file is None:
+        return names
+    inputs = graph_inputs(load_graph(onnx_file, weights=False))
+    in_file = [value.name for value in inputs]
+    # The exporter drops an argument that the trace does not use, such as one that .item() has frozen.
+    if len(in_file) < count and set(in_file) <= set(names):
+        return names
+    if len(in_file) < count and isinstance(sample, (list, tuple)):
+        kept = dict(zip(_positions_kept(inputs, sample), in_file))
+        return list({**dict(enumerate(names)), **kept}.values()) if kept else in_file
+    return in_file
+
+
+def _positions_kept(inputs: Sequence[onnx.ValueInfoProto], sample: Sequence[Any]) -> tuple[int, ...]:
+    """Return the positions of the arguments that a file takes, if their ranks and types leave only one choice."""
+    ours = [(array.ndim, array.dtype.kind) for array in map(as_array, sample)]
+    types = (value.type.tensor_type for value in inputs)
+    theirs = [(len(one.shape.dim), onnx.helper.tensor_dtype_to_np_dtype(one.elem_type).kind) for one in types]
+    choices = combinations(range(len(ours)), len(theirs))
+    fitting = [choice for choice in choices if [ours[position] for position in choice] == theirs]
+    return fitting[0] if len(fitting) == 1 else ()
 
 
 def _as_arrays(sample: Any, names: Sequence[str], label: str) -> list[np.ndarray]:

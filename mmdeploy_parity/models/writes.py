@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-
-from mmdeploy_parity.upstream.torch_fixes import indexing_through_modes
 
 
 class TorchCall(NamedTuple):
@@ -24,7 +22,7 @@ class TorchCall(NamedTuple):
         name = getattr(self.function, '__name__', '')
         if name in ('__get__', '__set__'):
             return getattr(self.function.__self__, '__name__', '') + '=' * (name == '__set__')
-        return name
+        return name.partition('.')[0]  # An operator's name ends in that of its overload.
 
     @property
     def subject(self) -> torch.Tensor | None:
@@ -44,18 +42,42 @@ class TorchCall(NamedTuple):
 _WRITING_OPERATORS = frozenset(
     {'__setitem__', '__iadd__', '__isub__', '__imul__', '__itruediv__', '__ipow__', '__iand__', '__ior__', '__ixor__'}
 )
+# Their results have no ``_base``, or as operators have none yet.
+_ALIASING = frozenset({'data', 'detach', 'select', 'slice', 'unsqueeze'})
 _KEEP_THE_VALUES = frozenset({'detach_', 'requires_grad_', 'squeeze_', 't_', 'transpose_', 'unsqueeze_'})
 
 
-@contextmanager
-def intercepting(handle: Callable[[TorchCall], Any]) -> Iterator[None]:
+def intercepting(handle: Callable[[TorchCall], Any]) -> AbstractContextManager:
     """Have ``handle`` make every call of torch. Its own calls are not intercepted."""
 
     class Mode(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
             return handle(TorchCall(function, args, kwargs or {}))
 
-    with indexing_through_modes(), Mode():
+    return Mode()
+
+
+@contextmanager
+def intercepting_all(handle: Callable[[TorchCall], Any]) -> Iterator[None]:
+    """Likewise, outside a trace. In torch 2.1, ``x[0]`` and ``x[mask]`` show only as the operators that they run."""
+    from torch.utils._python_dispatch import TorchDispatchMode  # Only a search needs it.
+
+    busy: list[TorchCall] = []
+
+    def outermost(call: TorchCall) -> Any:
+        if busy:
+            return call.run()
+        busy.append(call)
+        try:
+            return handle(call)
+        finally:
+            busy.clear()
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+            return outermost(TorchCall(operator, args, kwargs or {}))
+
+    with Operators(), intercepting(outermost):
         yield
 
 
@@ -74,7 +96,7 @@ def views_in(call: TorchCall, result: Any) -> list[torch.Tensor]:
         return []
     base = subject if subject._base is None else subject._base
     others = (tensor for tensor in tensors_in(result) if tensor is not subject)
-    return [tensor for tensor in others if tensor._base is base or call.name in ('data', 'detach')]
+    return [tensor for tensor in others if tensor._base is base or call.name in _ALIASING]
 
 
 class _View(NamedTuple):

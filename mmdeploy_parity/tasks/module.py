@@ -13,12 +13,14 @@ import torch
 
 from mmdeploy_parity.check.interfaces import Evidence, Probing
 from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.compare.raw import are_finite
 from mmdeploy_parity.errors import InputError, RunnerError, describe, log_error
 from mmdeploy_parity.explain.causes.base import Cause, MendedByExporting
 from mmdeploy_parity.explain.causes.frozen import MendedByAnotherExport
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.frozen.exports import Exports, or_nothing
 from mmdeploy_parity.explain.frozen.investigation import FrozenInvestigation, ModuleCase
+from mmdeploy_parity.explain.frozen.search import distance
 from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.output_order import find_reordering, prove_reordering
 from mmdeploy_parity.explain.recalibration import Recalibration
@@ -232,12 +234,15 @@ class ModuleTask(TorchTask):
         return dynamic_axes(load_graph(model.files[0], weights=False), self._inputs)
 
 
-def _compare(evidence: Evidence, ours: Sequence[Arrays], theirs: Sequence[Arrays]) -> Judgement:
-    """Judge raw outputs. A model that raises on a sample has none, and where both do there is nothing to judge."""
+def _compare(
+    evidence: Evidence, ours: Sequence[Arrays], theirs: Sequence[Arrays], positions: Sequence[int] = ()
+) -> Judgement:
+    """Judge raw outputs. Where both models raise and so have none, or give the same NaN, there is nothing to judge."""
     sides = [evidence.comparator.new_predictions(), evidence.comparator.new_predictions()]
-    for sample, *rows in zip(evidence.samples, ours, theirs):
+    for sample, *rows in zip([evidence.samples[one] for one in positions] or evidence.samples, ours, theirs):
         alone = replace(evidence, samples=[sample])
-        for side, row in zip(sides, rows) if any(rows) else ():
+        break_alike = not (rows[0] and are_finite(*rows[0])) and not distance(*rows)
+        for side, row in () if break_alike else zip(sides, rows):
             side.update(alone.decoded([row]) if row else {sample.name: evidence.comparator.nothing()})
     if not sides[0]:
         return evidence.comparator.judge_experiment(evidence.names, evidence.reference, evidence.converted.predictions)

@@ -9,7 +9,7 @@ import torch
 from mmdeploy_parity.models.host import DeployedDetector
 from mmdeploy_parity.models.onnx import OnnxEngine
 from mmdeploy_parity.models.reference import ReferenceDetector
-from mmdeploy_parity.tasks.detection import probing
+from mmdeploy_parity.tasks import probing
 from tests.zoo import FEW_IMAGES, Case
 
 YOLOX = Case.of('yolox')

@@ -14,7 +14,7 @@ import onnx
 
 from mmdeploy_parity.explain.frozen.exports import Exports
 from mmdeploy_parity.explain.frozen.imitation import Run, Site
-from mmdeploy_parity.explain.frozen.search import FrozenSearch, distance
+from mmdeploy_parity.explain.frozen.search import FrozenSearch
 from mmdeploy_parity.explain.trace.layers import Layer
 from mmdeploy_parity.explain.trace.tracer import DEPARTURE, Tracer
 from mmdeploy_parity.models.engine import Arrays
@@ -42,7 +42,8 @@ class FrozenConstants:
 
     @cached_property
     def _findings(self) -> list[tuple[list[Site], set]]:
-        exports, reads = self._exports, self._reads()
+        exports = self._exports
+        reads = [site for site in self._search.deciding(self._witness, self._other) if site.role == 'value']
         controls = [(reads, exports.traced_with(self._other))] if reads else []
         if self._state:
             with preserving(exports.module):
@@ -53,13 +54,6 @@ class FrozenConstants:
             return []
         errors = self._errors(own)
         return [(sites, _changed(errors, self._errors(graph))) for sites, graph in controls if graph]
-
-    def _reads(self) -> list[Site]:
-        """Return the reads of numbers that change the result when they give another call's answers."""
-        run, plain = self._search.run, self._search.run({}, self._witness).outputs
-        others = run({}, self._other).sites
-        numbers = (site for site in others if site.kind == 'read' and site.role == 'value')
-        return [site for site in numbers if distance(run({site: tuple(others[site])}, self._witness).outputs, plain)]
 
     def _errors(self, graph: onnx.ModelProto) -> dict[object, float]:
         module, feed = self._exports.module, self._exports.feed(graph, self._witness)

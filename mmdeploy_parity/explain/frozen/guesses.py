@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -29,15 +30,21 @@ def first_states(value: Any, name: str, graph: onnx.ModelProto) -> list:
     if isinstance(value, torch.nn.Parameter):
         return []
     if torch.is_tensor(value):
-        alike = [tensor for tensor in _constants(graph) if tuple(tensor.dims) == value.shape]
-        alike.sort(key=lambda tensor: tensor.name != name)
-        in_file = [torch.tensor(numpy_helper.to_array(tensor)).to(value) for tensor in alike[:_MOST_TENSORS]]
-        return [*in_file, torch.zeros_like(value), None]
+        return [*_alike_in_file(value, name, graph), torch.zeros_like(value), None]
     if isinstance(value, (bool, int, float)):
         return [not value] if isinstance(value, bool) else [type(value)(0), value - 1]
     if type(value) in (list, tuple) and all(map(torch.is_tensor, value)):
-        return [type(value)(map(torch.zeros_like, value)), None, type(value)()]
+        in_file = islice(product(*(_alike_in_file(part, name, graph) for part in value)), _MOST_CONSTANTS)
+        return [type(value)(map(torch.zeros_like, value)), None, type(value)(), *map(type(value), in_file)]
     return []
+
+
+def _alike_in_file(value: torch.Tensor, name: str, graph: onnx.ModelProto) -> list[torch.Tensor]:
+    alike = [tensor for tensor in _constants(graph) if tuple(tensor.dims) == value.shape]
+    alike.sort(key=lambda tensor: tensor.name != name)
+    return [
+        torch.tensor(numpy_helper.to_array(tensor)).to(value.device, value.dtype) for tensor in alike[:_MOST_TENSORS]
+    ]
 
 
 def _constants(graph: onnx.ModelProto) -> list[onnx.TensorProto]:

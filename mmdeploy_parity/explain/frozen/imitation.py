@@ -22,10 +22,11 @@ from mmdeploy_parity.explain.trace.operations import VALUE_READS
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.models.module import run_module
 from mmdeploy_parity.models.state import Attribute, preserving
-from mmdeploy_parity.models.writes import TorchCall, intercepting, tensors_in, views_in
+from mmdeploy_parity.models.writes import TorchCall, intercepting_all, tensors_in, views_in
 
-# A trace takes what .data gives for a constant.
-_VALUE_READS = VALUE_READS | {'data'}
+# A trace takes what .data gives for a constant. The operator is how torch.Tensor([...]) reads.
+_VALUE_READS = VALUE_READS | {'data', '_local_scalar_dense'}
+_CONSTRUCTORS = frozenset({'as_tensor', 'new_tensor', 'tensor'})
 # These read values too, where a tensor's length depends on some.
 _SIZE_READS = frozenset({'__len__', 'numel', 'shape', 'size', 'unbind'})
 _SELECTIONS = frozenset({'argwhere', 'masked_select', 'nms', 'nonzero', 'unique', 'unique_consecutive'})
@@ -97,7 +98,7 @@ class Run:
             nullcontext() if carries_state else preserving(module),
             training(module, self._hypothesis),
             module.register_forward_pre_hook(lambda _, arguments: self._from_data.add(arguments)),
-            intercepting(self._make),
+            intercepting_all(self._make),
         ):
             for site, values in self._hypothesis.items():
                 if site.kind == 'state' and values:
@@ -118,8 +119,7 @@ class Run:
             return self._without_sharing(call)
         result = call.run()
         self._follow(call, result)
-        is_read = name in _VALUE_READS and self._from_data.has(call.args)
-        return self._answer(name, result) if is_read or self._reads_size(call) else result
+        return self._answer(name, result) if self._reads(call) else result
 
     def _visit(self, kind: Any, name: str) -> Site | None:
         found = calling_line(self._paths)
@@ -137,6 +137,8 @@ class Run:
             return None
         if call.written is None:
             return call.run().copy()
+        if call.name in ('copy_', 'fill_', 'index_put_') and hasattr(call.function, 'overloadpacket'):
+            return call.written  # An operator cannot move its tensor, which is a slice that nothing else reads.
         call.written.data = call.written.clone()
         return call.run()
 
@@ -150,7 +152,11 @@ class Run:
         if views := views_in(call, result):
             self._shared.add([call.subject, views])
 
-    def _reads_size(self, call: TorchCall) -> bool:
+    def _reads(self, call: TorchCall) -> bool:
+        if call.name in _CONSTRUCTORS:
+            return self._from_data.has([value for value in call.args if isinstance(value, (list, tuple))])
+        if call.name in _VALUE_READS:
+            return self._from_data.has(call.args)
         return call.name in _SIZE_READS and self._selected.has(call.subject)
 
     def _answer(self, name: str, result: Any) -> Any:
@@ -168,7 +174,7 @@ class Run:
 
 
 def _selects(call: TorchCall) -> bool:
-    if call.name == '__getitem__':
+    if call.name in ('__getitem__', 'index'):
         return any(index.dtype == torch.bool for index in tensors_in(call.args[1:]))
     return call.name in _SELECTIONS or (call.name == 'where' and len(call.args) + len(call.kwargs) == 1)
 

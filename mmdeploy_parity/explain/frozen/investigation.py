@@ -48,7 +48,7 @@ class ModuleCase:
         converted: The file's outputs for each sample. They are empty where it does not run.
         order: The positions of the samples, with those that show the gap first.
         changed: The attributes that a call changes.
-        compare: Judges the second outputs against the first. Empty outputs on both sides agree.
+        compare: Judges the second outputs against the first, for all samples or for those at some positions.
         may_branch: Whether a repaired file may have If and Loop nodes.
     """
 
@@ -57,7 +57,7 @@ class ModuleCase:
     converted: Sequence[Arrays]
     order: Sequence[int]
     changed: Sequence[Attribute]
-    compare: Callable[[Sequence[Arrays], Sequence[Arrays]], Judgement]
+    compare: Callable[..., Judgement]
     may_branch: bool
 
 
@@ -95,8 +95,9 @@ class FrozenInvestigation:
         if whole and whole.passes:
             self._report(self._needed(hypothesis, whole), whole)
             self._explanation.unexplained = not self._explanation.findings
-        else:
+        elif not self._explain_by_retracing():
             self._explain_with_grafts(hypothesis, size_fault())
+        self._suspect_state()
         self._search.save()
         self._seek_cure()
 
@@ -143,7 +144,8 @@ class FrozenInvestigation:
         case, exports = self._case, self._exports
         random = _random_nodes(exports.like)
         run = exports.runner(exports.like if random else None)
-        if not distance(run(self._witness), run(self._witness)):
+        only_drops = all(node.op_type == 'Dropout' for node in random)
+        if only_drops and not distance(run(self._witness), run(self._witness)):
             return False
         fresh = exports.traced_with(self._witness)
         if fresh is None or _random_nodes(fresh):
@@ -159,6 +161,31 @@ class FrozenInvestigation:
         finding.can_accept = False
         self._explanation.findings.append(finding)
         self._explanation.unexplained = not contrast.without_cause.passes
+        return True
+
+    def _explain_by_retracing(self) -> bool:
+        """A frozen guard lets through what the runtime computes otherwise than PyTorch, such as a mean of nothing."""
+        case, exports, witness = self._case, self._exports, self._witness
+        example = case.arguments[case.order[-1]]
+        sites = self._trials.deciding(witness, example)
+        has_same_shapes = [array.shape for array in example] == [array.shape for array in witness]
+        if self._state or not has_same_shapes or len({site.cause for site in sites}) != 1:
+            return False
+        like_file, own = (exports.runner(exports.traced_with(one)) for one in (example, witness))
+        if any(map(distance, map(like_file, case.arguments), case.converted)):
+            return False
+        method = 'Ran a sample in an export that behaves as the file, and in one traced with that sample.'
+        expected = [self._plain(witness)]
+        wrong, right = (case.compare(expected, [run(witness)], case.order[:1]) for run in (like_file, own))
+        contrast = Contrast(method, wrong, right)
+        if not (contrast.without_cause.passes and contrast.shows_effect):
+            return False
+        kind, where, evidence = suspicion(sites)
+        finding = tested_finding(kind(), where, contrast, evidence=evidence)
+        finding.can_accept = False
+        self._sites.update(dict.fromkeys(sites))
+        self._explanation.findings.append(finding)
+        self._explanation.unexplained = False
         return True
 
     def _explain_with_grafts(self, hypothesis: Hypothesis, size: SizeFault) -> None:
@@ -213,6 +240,13 @@ class FrozenInvestigation:
         kind, where, evidence = suspicion(sites)
         contrast, accept = self._contrasts[kind], self._search.accept
         return tested_finding(kind(), where, contrast, evidence=evidence, rivals=rivals, accept=accept)
+
+    def _suspect_state(self) -> None:
+        """No file remembers, so state is worth naming even where no experiment ties the gap to it."""
+        findings = self._explanation.findings
+        if self._state and self._explanation.unexplained and all(one.id != TracedStateConstant.id for one in findings):
+            kind, where, evidence = suspicion(self._state)
+            findings.append(tested_finding(kind(), where, None, evidence=evidence))
 
     def _seek_cure(self) -> None:
         """Try other ways of exporting, so that a repair is offered only where one works."""

@@ -21,7 +21,7 @@ from mmdeploy_parity.models.state import Attribute
 
 _WITNESSES = 3
 _EXAMPLES = 6
-_MOST_TRIALS = 400
+_MOST_TRIALS = 250
 _MOST_ROUNDS = 4
 _MOST_STATES = 32
 # Outputs of another shape, or none, are further off than any values.
@@ -81,6 +81,12 @@ class FrozenSearch:
                 log_error(error)
                 self._errors.add(describe(error))
         return run
+
+    def deciding(self, inputs: Arrays, example: Arrays) -> list[Site]:
+        """Return the reads that change the outputs for some inputs, when they give an example's answers."""
+        reads = {site: tuple(given) for site, given in self.run({}, example).sites.items() if site.kind == 'read'}
+        plain = self.run({}, inputs).outputs if reads else []
+        return [site for site in reads if distance(self.run({site: reads[site]}, inputs).outputs, plain)]
 
     def _follows_the_data(self, site: Site) -> bool:
         """Whether a read has been seen to give several answers, or is a condition, which may well have just one."""

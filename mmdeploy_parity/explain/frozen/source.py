@@ -17,7 +17,6 @@ import numpy as np
 import torch
 
 import mmdeploy_parity
-from mmdeploy_parity.upstream import torch_fixes
 
 Role = Literal['branch', 'loop', 'assertion', 'value']
 
@@ -27,8 +26,8 @@ def _folder(package: ModuleType) -> str:
 
 
 _OWN = _folder(mmdeploy_parity)
-_LIBRARIES = (*map(_folder, (torch, np)), torch_fixes.__file__)
-_INTERCEPTION = '__torch_function__'
+_LIBRARIES = _folder(torch), _folder(np)
+_INTERCEPTIONS = ('__torch_function__', '__torch_dispatch__')
 
 
 class Line(NamedTuple):
@@ -51,11 +50,11 @@ def calling_line(paths: Mapping[int, str]) -> tuple[str, Line] | None:
         paths: The path of each module, by its ``id``.
     """
     frames = _frames()
-    next(frame for frame in frames if frame.f_code.co_name == _INTERCEPTION)
+    next(frame for frame in frames if frame.f_code.co_name in _INTERCEPTIONS)
     line, module = None, None
     for frame in frames:
         file = frame.f_code.co_filename
-        if file.startswith(_OWN) and file != torch_fixes.__file__:
+        if file.startswith(_OWN):
             break
         if line is None and not file.startswith(_LIBRARIES):
             line = Line(file, frame.f_lineno)
