@@ -165,7 +165,11 @@ FROZEN = {
 }
 
 
-@pytest.mark.parametrize('example', [SAMPLES[0], DUMMY], ids=['a sample', 'another example'])
+@pytest.mark.parametrize(
+    'example',
+    [pytest.param(SAMPLES[0], marks=[pytest.mark.slow, pytest.mark.thorough]), DUMMY],
+    ids=['a sample', 'another example'],
+)
 @pytest.mark.parametrize('step', FROZEN)
 def test_what_is_frozen_is_proven_at_its_line_and_repaired_where_an_export_can(step, example, tmp_path):
     (cause, is_repaired), module = FROZEN[step], Net(step)
@@ -194,7 +198,7 @@ def test_a_write_through_a_plain_index_is_seen_and_torch_is_left_as_it_was(tmp_p
 def test_a_branch_that_guards_against_nan(tmp_path):
     def forward(x):
         bright = x[x > 0.5]
-        return x if len(bright) == 0 else x + bright.mean()
+        return x if len(bright) == 0 else x * bright.mean()
 
     module = Net(nn.Identity)
     module.step.forward = forward
@@ -233,6 +237,14 @@ def test_several_freezes_are_each_proven(tmp_path):
     module = Net(lambda: nn.Sequential(Branch(), WriteToAView(), Number()))
     report = check(tmp_path, module, fix=True)
     assert set(proven(report)) == {'traced_branch', 'inplace_write_lost', 'traced_value_constant'}
+
+
+def test_a_branch_and_a_frozen_size_are_both_proven(tmp_path):
+    module = nn.Sequential(Net(Branch), Net(nn.Identity).step)
+    module[1].forward = lambda x: x * float(x.shape[2])
+    samples, export = [*SAMPLES, torch.rand(1, 3, 12, 8), SAMPLES[0]], dict(dynamic_axes=dict(x={2: 'height'}))
+    report = check(tmp_path, module, samples=samples, export=export)
+    assert set(proven(report)) == {'traced_branch', 'traced_shape_constant'}
 
 
 def test_a_branch_and_other_weights_are_both_proven(tmp_path):

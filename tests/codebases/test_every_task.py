@@ -103,6 +103,7 @@ def test_label_maps_as_runs_or_as_pictures(scoring_segmentor, program, tmp_path)
     assert (stage['verdict'], 'no entry for 1 image' in stage['reason']) == ('inconclusive', True)
 
 
+@pytest.mark.thorough
 def test_three_slips_with_the_filter_among_them(scoring_segmentor, program, tmp_path):
     case, file = scoring_segmentor
     segment = program(file, 'nearest bgr').segment

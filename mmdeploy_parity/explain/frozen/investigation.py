@@ -168,8 +168,7 @@ class FrozenInvestigation:
         case, exports, witness = self._case, self._exports, self._witness
         example = case.arguments[case.order[-1]]
         sites = self._trials.deciding(witness, example)
-        has_same_shapes = [array.shape for array in example] == [array.shape for array in witness]
-        if self._state or not has_same_shapes or len({site.cause for site in sites}) != 1:
+        if self._state or len({site.cause for site in sites}) != 1 or not self._is_all_decided_by(sites, example):
             return False
         like_file, own = (exports.runner(exports.traced_with(one)) for one in (example, witness))
         if any(map(distance, map(like_file, case.arguments), case.converted)):
@@ -186,6 +185,15 @@ class FrozenInvestigation:
         self._sites.update(dict.fromkeys(sites))
         self._explanation.findings.append(finding)
         self._explanation.unexplained = False
+        return True
+
+    def _is_all_decided_by(self, sites: Sequence[Site], example: Arrays) -> bool:
+        """Whether each sample on which the file is wrong has the example's shapes, and other answers at these sites."""
+        for arguments, converted in zip(self._case.arguments, self._case.converted):
+            if distance(self._plain(arguments), converted):
+                has_same_shapes = [array.shape for array in arguments] == [array.shape for array in example]
+                if not (has_same_shapes and set(sites) & set(self._trials.deciding(arguments, example))):
+                    return False
         return True
 
     def _explain_with_grafts(self, hypothesis: Hypothesis, size: SizeFault) -> None:
