@@ -51,6 +51,7 @@ TASK_LIMITS: dict[str, Limits] = {
     'text': dict(fp32=dict(max_loss=0)),
     'embedding': dict(fp32=dict(max_loss=0, max_drift=1e-6), fp16=dict(max_drift=0.002), int8=dict(max_drift=0.05)),
 }
+TASK_LIMITS.update(multi_label=TASK_LIMITS['classification'], poses=TASK_LIMITS['keypoints'])
 
 # A label map is judged whole, and its classes have far more pixels than one object's mask.
 STRICT_LIMITS: Limits = {'segmentation': dict(min_mask_iou=0.999)}

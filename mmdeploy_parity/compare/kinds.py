@@ -9,6 +9,8 @@ from mmdeploy_parity.compare.detections import DetectionComparator
 from mmdeploy_parity.compare.final.base import FinalComparator
 from mmdeploy_parity.compare.final.classification import FinalClassification
 from mmdeploy_parity.compare.final.keypoints import FinalKeypoints
+from mmdeploy_parity.compare.final.multi_label import FinalMultiLabel
+from mmdeploy_parity.compare.final.poses import FinalPoses
 from mmdeploy_parity.compare.final.segmentation import FinalSegmentation
 from mmdeploy_parity.compare.measures.base import TaskComparator
 from mmdeploy_parity.compare.measures.classification import ClassificationComparator
@@ -32,6 +34,8 @@ FINAL_COMPARATORS: dict[str, type[FinalComparator]] = {
     FinalClassification.kind: FinalClassification,
     FinalSegmentation.kind: FinalSegmentation,
     FinalKeypoints.kind: FinalKeypoints,
+    FinalMultiLabel.kind: FinalMultiLabel,
+    FinalPoses.kind: FinalPoses,
 }
 COMPARATORS: dict[str, type[Comparator]] = {
     DetectionComparator.kind: DetectionComparator,

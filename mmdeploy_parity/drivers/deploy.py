@@ -8,7 +8,9 @@ from pathlib import Path
 
 from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.errors import ConversionError
-from mmdeploy_parity.explain.causes.crashes import expected_crash
+from mmdeploy_parity.explain.causes.base import Repair
+from mmdeploy_parity.explain.causes.crashes import Crash, expected_crash
+from mmdeploy_parity.explain.causes.opset import OpsetTooLow, wanted_opset
 from mmdeploy_parity.files import replacing, write_text
 from mmdeploy_parity.models import export
 from mmdeploy_parity.programs.sdk import sdk_files
@@ -66,10 +68,21 @@ def _export(job: Job, image: Path, work_dir: WorkDir) -> list[Path]:
             _mend_pipeline(job, work_dir.path)
         return export.export_ir(job.deployment, image, work_dir.path, lambda: withdraw_script(job))
     except ConversionError as error:
-        crash = expected_crash(job.export) if job.deployment.is_detector else None
-        if crash is None:
+        job.crash = _explain_crash(job, str(error))
+        if job.crash is None:
             raise
-        raise ConversionError(crash.message) from error
+        raise ConversionError(job.crash.message) from error
+
+
+def _explain_crash(job: Job, message: str) -> Crash | None:
+    opset = wanted_opset(message)
+    if opset and opset > job.deployment.ir_config.get('opset_version', 11):
+        repair = Repair({f'{job.deployment.ir_section}.opset_version': opset})
+        return Crash(f'{message} {OpsetTooLow.advice}', OpsetTooLow.id, repair)
+    if job.deployment.is_detector:
+        return expected_crash(job.export)
+    task = job.codebase_task
+    return task.explain_crash(message, job.export_image) if task and job.export_image else None
 
 
 def _mend_pipeline(job: Job, folder: Path) -> None:

@@ -22,6 +22,7 @@ class Codebase(ABC):
         boxes: By sample name, the box of the object that a sample stands for.
 
     Attributes:
+        kind: The kind of the comparator that judges its results.
         model_class: The name of the class that the models which it serves derive from.
         sdk_function: The function of ``sdk_call.py`` that runs such a model.
         repair_module: The module whose rewriters a repaired deploy config imports.
@@ -31,6 +32,7 @@ class Codebase(ABC):
     """
 
     name: ClassVar[str]
+    kind: ClassVar[str]
     model_class: ClassVar[str]
     sdk_function: ClassVar[str]
     repair_module: ClassVar[str]

@@ -19,7 +19,13 @@ from mmdeploy.utils import IR
 
 from mmdeploy_parity.models.deployment import Deployment
 from mmdeploy_parity.models.module import full_precision
-from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, rewriters_switched_off, without_hooks
+from mmdeploy_parity.upstream import placeholders
+from mmdeploy_parity.upstream.mmdeploy_fixes import (
+    let_rtmo_run_rewritten,
+    private_copy,
+    rewriters_switched_off,
+    without_hooks,
+)
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,14 @@ class Rewriter:
 
 
 class RewrittenModel:
-    """A copy of the model that runs eagerly, as it does while it is traced."""
+    """A copy of the model that runs eagerly, as it does while it is traced.
 
-    def __init__(self, deployment: Deployment, model: torch.nn.Module):
+    Args:
+        keeps_shapes: Whether its outputs must have the converted model's shapes, and not just decode as those do.
+    """
+
+    def __init__(self, deployment: Deployment, model: torch.nn.Module, *, keeps_shapes: bool = False):
+        self._placeholders = placeholders.ATTENTION + (() if keeps_shapes else placeholders.NMS)
         self._deployment = deployment
         self._context = dict(
             cfg=private_copy(deployment.deploy_cfg),
@@ -49,13 +60,15 @@ class RewrittenModel:
         )
         # A copy, because some rewriters change the modules that they meet.
         self.model = patch_model(copy.deepcopy(model), **self._context)
+        let_rtmo_run_rewritten(self.model)
 
     @contextmanager
     def active(self, *, without: Collection[Rewriter] = ()) -> Iterator[None]:
         """Switch the rewriters on, which takes about a second. They also change torch's own functions."""
-        dropped = [rewriter.function for rewriter in without]
+        dropped = [rewriter.function for rewriter in without] + placeholders.rewriters_calling(self._placeholders)
         opset = self._deployment.ir_config.get('opset_version', 11)
-        with rewriters_switched_off(dropped), RewriterContext(**self._context, opset=opset):
+        refusing = placeholders.placeholders_refused(self._deployment.backend)
+        with rewriters_switched_off(dropped), RewriterContext(**self._context, opset=opset), refusing:
             yield
 
     def forward(self, inputs: Sequence[np.ndarray], data_samples: list) -> list[np.ndarray]:

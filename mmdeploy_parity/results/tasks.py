@@ -8,7 +8,7 @@ from mmdeploy_parity.results.base import Result
 from mmdeploy_parity.results.control import Control
 from mmdeploy_parity.results.estimate import Estimate
 
-TaskName = Literal['classification', 'segmentation', 'keypoints', 'text', 'embedding']
+TaskName = Literal['classification', 'segmentation', 'keypoints', 'text', 'embedding', 'multi_label', 'poses']
 
 
 class TaskSummary(Result):

@@ -14,6 +14,7 @@ from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.catalogue import check_ids
+from mmdeploy_parity.explain.causes.crashes import Crash
 from mmdeploy_parity.explain.causes.export import ExportedDetector
 from mmdeploy_parity.models.checkpoint import LoadedModel, load_model
 from mmdeploy_parity.models.deployment import Deployment
@@ -90,6 +91,7 @@ class Job:
         export_image: The image that the model was traced with, where it is known.
         sharing: Under a launcher, gives what spreads the samples of a stage, named by its type, over the ranks.
         evidence: What the last built-in stage has measured, for a repair to work on.
+        crash: Why its export has crashed, where that is known.
         work_dir: Where this run converts, if it does.
         has_lasting_model: Whether the files under test outlive the run.
         dumps_info: Whether the SDK's files are written.
@@ -114,6 +116,7 @@ class Job:
         self.dataset: Dataset = original.dataset if original else _choose_dataset(deployment, settings, export_image)
         self.sharing: Callable[[str], Sharing] | None = None
         self.evidence: Evidence | None = None
+        self.crash: Crash | None = None
         self.work_dir: WorkDir | None = None
         self.has_lasting_model = True
         self.dumps_info = False

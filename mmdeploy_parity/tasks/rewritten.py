@@ -65,7 +65,7 @@ class RewrittenTask(DeployedTask, TorchTask):
 
     @cached_property
     def _rewritten(self) -> RewrittenModel:
-        return RewrittenModel(self.subject.deployment, self.subject.model.module)
+        return RewrittenModel(self.subject.deployment, self.subject.model.module, keeps_shapes=True)
 
     @cached_property
     def _raw_host(self) -> HostModel:

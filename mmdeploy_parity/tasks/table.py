@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mmdeploy_parity.explain.causes import registered  # noqa: F401
+from mmdeploy_parity.explain.causes.opset import OpsetTooLow
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.tasks.classification.task import ClassificationTask
+from mmdeploy_parity.tasks.codebases.sizes import KernelShapeUnknown
 from mmdeploy_parity.tasks.deployed import DeployedTask
 from mmdeploy_parity.tasks.detection.task import DetectionTask
 from mmdeploy_parity.tasks.pose.task import PoseTask
@@ -35,6 +37,12 @@ CODEBASES = {
 }
 
 # Where a detector has a cause of the same id, the catalogue keeps the detector's.
-for _cause in (*SegmentationTask.causes, *PoseTask.causes, *ClassificationTask.causes):
+for _cause in (
+    *SegmentationTask.causes,
+    *PoseTask.causes,
+    *ClassificationTask.causes,
+    OpsetTooLow(),
+    KernelShapeUnknown(),
+):
     if _cause.id not in CAUSES.module_dict:
         CAUSES.register_module(_cause.id, module=type(_cause))

@@ -16,6 +16,7 @@ from mmdeploy.codebase.base import BaseBackendModel
 from mmdeploy.core import FUNCTION_REWRITER
 from mmdeploy.core.optimizers.function_marker import reset_mark_function_count
 from mmdeploy.core.rewriters import function_rewriter
+from mmdeploy.core.rewriters.rewriter_utils import import_function
 from mmengine import Config
 
 from mmdeploy_parity.upstream import mmyolo_import
@@ -46,6 +47,7 @@ def install() -> None:
     """Make the patches that every conversion needs, once per process."""
     mmyolo_import.install()
     _let_rewriters_exit()
+    _keep_static_methods()
     speed_up_rewriters()
 
 
@@ -73,6 +75,37 @@ def _let_rewriters_exit() -> None:
 
     if isinstance(wrapped, dict):
         function_rewriter.FunctionRewriter.exit = exit_without_popping
+
+
+def _keep_static_methods() -> None:
+    """A static or class method that was rewritten is put back as a plain one, which breaks Swin after its export."""
+    stock_set = function_rewriter._set_func
+    descriptors: dict[str, tuple[Callable, object]] = {}
+
+    def set_function(path: str, function: Callable, *arguments: Any, **options: Any) -> None:
+        current, owner = import_function(path)
+        name = path.rpartition('.')[2]
+        held = vars(owner).get(name) if owner else None
+        if isinstance(held, (staticmethod, classmethod)):
+            descriptors[path] = current, held
+        original, descriptor = descriptors.get(path, (None, None))
+        stock_set(path, descriptor if function == original else function, *arguments, **options)
+
+    function_rewriter._set_func = set_function
+
+
+def let_rtmo_run_rewritten(model: Any) -> None:
+    """RTMO's rewriter needs the batch axis that the head's keypoint decoder keeps only during an export."""
+    decoder = getattr(getattr(model, 'head', None), 'dcc', None)
+    if decoder is None:
+        return
+    decode = decoder.forward_test
+
+    def decode_with_batch_axis(vectors: Any, *arguments: Any) -> Any:
+        points = decode(vectors, *arguments)
+        return points.reshape(*vectors.shape[:-1], *points.shape[-2:])
+
+    decoder.forward_test = decode_with_batch_axis
 
 
 def dataset_pipeline(model_cfg: Config) -> list | None:

@@ -38,7 +38,7 @@ def classify(path):
     if 'softmax' in SLIPS:
         return np.exp(scores) / np.exp(scores).sum()
     best = np.argsort(-scores)[:3]
-    return dict(labels=best, scores=scores[best])
+    return dict(labels=best + ('offset' in SLIPS), scores=scores[best])
 
 
 def estimate_pose(path, box):

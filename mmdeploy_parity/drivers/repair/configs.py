@@ -71,7 +71,7 @@ class ConfigConversion(Conversion):
         if self._build:  # It was fitted to this very export, which no further change may touch.
             return False
         has_compared = any(stage.summary.samples for stage in latest.stages)
-        avoids_crash = self._latest is self._job and not has_compared and self._avoid_crash()
+        avoids_crash = not has_compared and self._avoid_crash()
         has_news = self._recipe.extend(
             found_causes(_of_the_model(latest)), self._latest.export, _own_repairs(self._latest)
         )
@@ -132,11 +132,12 @@ class ConfigConversion(Conversion):
         return Deployment.load(*self._recipe.write(original, folder), original.checkpoint, original.device)
 
     def _avoid_crash(self) -> bool:
-        job = self._job
-        crash = expected_crash(job.export) if job.deployment.is_detector else None
+        job = self._latest
+        is_stock_detector = job is self._job and job.deployment.is_detector
+        crash = job.crash or (expected_crash(job.export) if is_stock_detector else None)
         if not (crash and crash.cause):
             return False
-        return self._recipe.add(crash.cause, faithful_repair(job.export, job.export.heads[-1]))
+        return self._recipe.add(crash.cause, crash.repair or faithful_repair(job.export, job.export.heads[-1]))
 
     def _may_be_stale(self, latest: Report) -> bool:
         """Whether the user's file departs at a known place for no known cause, which a fresh export may end."""

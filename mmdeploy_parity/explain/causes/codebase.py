@@ -26,6 +26,7 @@ class ExportedModel:
     Attributes:
         pipeline: The content of the SDK's ``pipeline.json``, if that is the host.
         onnx_file: The export, once there is one.
+        largest_input: Returns the least width and height that hold what the model's own pipeline makes of each sample.
     """
 
     codebase: Codebase
@@ -33,6 +34,7 @@ class ExportedModel:
     host: Host = 'wrapper'
     pipeline: Any = None
     onnx_file: Path | None = None
+    largest_input: Callable[[], tuple[int, int]] | None = None
 
     @property
     def deployment(self) -> Deployment:

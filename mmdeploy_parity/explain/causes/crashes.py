@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import torch
 
+from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.export import DEAF_TO_NMS_TYPE, ExportedDetector, Head
 
 _EXPORTABLE_NMS = ('nms', 'nms_match', 'nms_rotated')
 
 
 class Crash(NamedTuple):
-    """Why the export will raise, with the id of the cause where a faithful export is rid of it."""
+    """Why the export will raise, with the id of the cause where `repair`, or else a faithful export, ends it."""
 
     message: str
     cause: str | None = None
+    repair: Repair | NoRepair | None = None
 
 
 def expected_crash(export: ExportedDetector) -> Crash | None:

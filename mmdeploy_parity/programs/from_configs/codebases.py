@@ -73,4 +73,14 @@ def _feed(steps: Steps, colours: Feed) -> Feed:
     return replace(read_steps(steps), rgb=colours.rgb, mean=colours.mean, std=colours.std)
 
 
-PROGRAM_READERS = dict(classification=_classifier, segmentation=_segmentor, keypoints=_pose_estimator)
+def _people(steps: Steps, colours: Feed, options: Mapping[str, Any], model: Any) -> TaskProgram:
+    raise UnwritableError('the step BottomupResize')
+
+
+PROGRAM_READERS = dict(
+    classification=_classifier,
+    multi_label=_classifier,
+    segmentation=_segmentor,
+    keypoints=_pose_estimator,
+    poses=_people,
+)

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from mmdeploy.core import FUNCTION_REWRITER
+from mmdeploy.core.rewriters.rewriter_utils import Checker
+from mmdeploy.utils import Backend, get_backend, is_dynamic_shape
+
+from mmdeploy_parity.upstream import export_patches
+
+
+class Always(Checker):
+    """A rewriter with a condition comes before mmdeploy's own, which has none."""
+
+    def check(self, env: dict) -> bool:
+        return True
 
 
 def switches(context: Any) -> Mapping[str, Any]:
@@ -29,18 +41,34 @@ def at_most(values: torch.Tensor, limit: Any) -> torch.Tensor:
     return values - (values - limit) * (values > limit).long()
 
 
-@FUNCTION_REWRITER.register_rewriter('torch.nn.AdaptiveAvgPool2d.forward')
-def adaptive_avg_pool__forward(self: Any, features: torch.Tensor) -> torch.Tensor:
-    context = FUNCTION_REWRITER.get_context()
-    rows, columns = (self.output_size,) * 2 if isinstance(self.output_size, int) else self.output_size
-    if not switches(context).get('pooling') or rows == columns == 1:
-        return context.origin_func(self, features)
-    return _averaging(features, 2, rows) @ features @ _averaging(features, 3, columns).t()
+@contextmanager
+def restored_functions(context: Any) -> Iterator[None]:
+    """Replace those of torch's functions that the switches ``pooling``, ``sizes`` and ``kernels`` stand for."""
+    restore = switches(context)
+    with ExitStack() as stack:
+        if restore.get('pooling'):
+            stack.enter_context(export_patches.adaptive_pooling_by(partial(_pooled, is_dynamic_shape(context.cfg))))
+        if restore.get('pooling') and get_backend(context.cfg) == Backend.RKNN:
+            stack.enter_context(export_patches.whole_rknn_resizes())
+        if restore.get('sizes'):
+            stack.enter_context(export_patches.dynamic_unflatten())
+        if restore.get('kernels'):
+            stack.enter_context(export_patches.kernels_of_fixed_shape())
+        yield
 
 
-def _averaging(features: torch.Tensor, axis: int, bins: int) -> torch.Tensor:
+def _pooled(is_dynamic: bool, stock: Callable, input: torch.Tensor, output_size: Any) -> torch.Tensor:
+    rows, columns = output_size if isinstance(output_size, (tuple, list)) else (output_size,) * 2
+    if rows == columns == 1:
+        return stock(input, output_size)
+    if is_dynamic:
+        return _averaging(input, length(input, 2), rows) @ input @ _averaging(input, length(input, 3), columns).t()
+    height, width = map(int, input.shape[2:])
+    return _averaging(input, height, int(rows)) @ input @ _averaging(input, width, int(columns)).t()
+
+
+def _averaging(features: torch.Tensor, cells: Any, bins: Any) -> torch.Tensor:
     """Return a row of weights for each bin. A bin holds every cell that it touches."""
-    cells = length(features, axis)
     starts = torch.arange(cells, device=features.device)[None] * bins
     bin_starts = torch.arange(bins, device=features.device)[:, None] * cells
     touches = ((starts + bins > bin_starts) & (starts < bin_starts + cells)).to(features.dtype)

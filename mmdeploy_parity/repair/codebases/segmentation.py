@@ -13,20 +13,13 @@ from mmdeploy.codebase.mmseg.deploy import segmentation_model
 from mmdeploy.codebase.mmseg.models.segmentors.cascade_encoder_decoder import cascade_encoder_decoder__predict
 from mmdeploy.codebase.mmseg.models.segmentors.encoder_decoder import encoder_decoder__predict
 from mmdeploy.core import FUNCTION_REWRITER
-from mmdeploy.core.rewriters.rewriter_utils import Checker
 from mmseg.models import BaseSegmentor
 from mmseg.structures import SegDataSample
 
-from mmdeploy_parity.repair.codebases import RESIZES_SCORES
-from mmdeploy_parity.repair.codebases.common import at_most, divided, length, switches
+from mmdeploy_parity.repair.codebases import RESIZES_SCORES, sizes  # noqa: F401 - sizes registers its rewriters
+from mmdeploy_parity.repair.codebases.common import Always, at_most, divided, length, restored_functions, switches
+from mmdeploy_parity.repair.codebases.letterbox import mark_letterbox
 from mmdeploy_parity.repair.codebases.windows import slide
-
-
-class _Always(Checker):
-    """A rewriter with a condition comes before mmdeploy's own, which has none."""
-
-    def check(self, env: dict) -> bool:
-        return True
 
 
 @vars(segmentation_model)['__BACKEND_MODEL'].register_module(RESIZES_SCORES)
@@ -34,18 +27,21 @@ class ScoreResizingModel(segmentation_model.End2EndModel):
     """mmdeploy's wrapper with mmseg's own post-processing. The file must give scores."""
 
     def pack_result(self, batch_outputs: torch.Tensor, data_samples: list) -> list:
-        align_corners = switches(SimpleNamespace(cfg=self.deploy_cfg)).get('align_corners', False)
+        restore = switches(SimpleNamespace(cfg=self.deploy_cfg))
+        align_corners = restore.get('align_corners', False)
+        if restore.get('letterbox'):
+            mark_letterbox(batch_outputs, data_samples)
         return BaseSegmentor.postprocess_result(
             SimpleNamespace(align_corners=align_corners), batch_outputs, data_samples
         )
 
 
-@FUNCTION_REWRITER.register_rewriter('mmseg.models.segmentors.EncoderDecoder.predict', extra_checkers=_Always())
+@FUNCTION_REWRITER.register_rewriter('mmseg.models.segmentors.EncoderDecoder.predict', extra_checkers=Always())
 def restoring__predict(self: Any, inputs: torch.Tensor, data_samples: list, **kwargs: Any) -> torch.Tensor:
     return _predict(FUNCTION_REWRITER.get_context(), encoder_decoder__predict, self, inputs, data_samples)
 
 
-@FUNCTION_REWRITER.register_rewriter('mmseg.models.segmentors.CascadeEncoderDecoder.predict', extra_checkers=_Always())
+@FUNCTION_REWRITER.register_rewriter('mmseg.models.segmentors.CascadeEncoderDecoder.predict', extra_checkers=Always())
 def restoring_cascade__predict(self: Any, inputs: torch.Tensor, data_samples: list, **kwargs: Any) -> torch.Tensor:
     return _predict(FUNCTION_REWRITER.get_context(), cascade_encoder_decoder__predict, self, inputs, data_samples)
 
@@ -58,10 +54,11 @@ def _predict(context: Any, stock: Callable, model: Any, inputs: torch.Tensor, da
 
     slides, pads = (switches(context).get(name) for name in ('slide', 'padding'))
     network = partial(slide, whole, model.test_cfg.crop_size, model.test_cfg.stride) if slides else whole
-    if pads:
-        scores = network(_padded(inputs, model.data_preprocessor))[:, :, : inputs.shape[2], : inputs.shape[3]]
-    else:
-        scores = network(inputs) if slides else stock(model, inputs, data_samples)
+    with restored_functions(context):
+        if pads:
+            scores = network(_padded(inputs, model.data_preprocessor))[:, :, : inputs.shape[2], : inputs.shape[3]]
+        else:
+            scores = network(inputs) if slides else stock(model, inputs, data_samples)
     if model.out_channels == 1 and context.cfg.get('codebase_config', {}).get('model_type') == RESIZES_SCORES:
         # mmdeploy would threshold a single channel. Beside the threshold's own score, the argmax does that later.
         threshold = model.decode_head.threshold

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -19,9 +22,16 @@ from mmdeploy_parity.explain.causes.codebase import (
 from mmdeploy_parity.models.codebase import step_name
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.tasks.codebases import causes as shared
+from mmdeploy_parity.tasks.codebases.pooling import AdaptivePoolApproximated
+from mmdeploy_parity.tasks.codebases.sizes import one_image_at_a_time
 from mmdeploy_parity.tasks.codebases.steps import Normalisation, Renormalise, SdkCenterCrop, SdkResize
+from mmdeploy_parity.upstream.patching import replaced
 
-_SDK_HEADS = ('LinearClsHead', 'ConformerHead', 'MultiLabelLinearClsHead')
+# The SDK's head for each kind of classifier. That for one label returns only the best few.
+_SDK_READERS = dict(classification='LinearClsHead', multi_label='MultiLabelLinearClsHead')
+_SDK_HEADS = (*_SDK_READERS.values(), 'ConformerHead')
+# The heads whose scores mmdeploy's rewriter gives.
+_EXPORTED_HEADS = ('ClsHead', 'MultiLabelClsHead', 'ConformerHead')
 
 
 class PreprocessorDiffers(CodebaseCause):
@@ -51,6 +61,35 @@ class PreprocessorDiffers(CodebaseCause):
         own = Normalisation.of_preprocessor(export.model.data_preprocessor)
         settings = export.deployment.model_cfg.get(shared.PREPROCESSOR)
         return Renormalise(own, Normalisation.of_settings(settings) if settings else own)
+
+
+class HeadActivationDropped(shared.HeadActivationDropped):
+    source = 'mmdeploy/codebase/mmpretrain/models/classifiers/base.py'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        overridden = [] if export.restores('activation') else list(self._overridden(export.model.head))
+        return f'head.{overridden[0]}' if overridden else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        @contextmanager
+        def inheriting(model: Any) -> Iterator[None]:
+            with ExitStack() as stack:
+                for name, inherited in self._overridden(model.head).items():
+                    stack.enter_context(replaced(model.head, name, MethodType(inherited, model.head)))
+                yield
+
+        return [Imitation(self.id, patch=inheriting)]
+
+    def repair(self, export: ExportedModel) -> Repair:
+        changes = {**one_image_at_a_time(export), 'codebase_config.restore.activation': True}
+        return restoring(
+            export, "The file takes one image at a time, since the head's predict loops over them.", changes
+        )
+
+    def _overridden(self, head: Any) -> dict[str, Callable]:
+        base = next(kind for kind in type(head).__mro__ if kind.__name__ in _EXPORTED_HEADS)
+        inherited = {name: getattr(base, name) for name in ('predict', '_get_predictions')}
+        return {name: method for name, method in inherited.items() if getattr(type(head), name) is not method}
 
 
 class SdkInterpolation(MendedInPipeline):
@@ -154,8 +193,8 @@ def mend_head(export: ExportedModel) -> list[str]:
     if not sdk_lacks_head(export.pipeline):
         return []
     last = export.pipeline['pipeline']['tasks'][-1]
-    unknown, last['component'] = last['component'], _SDK_HEADS[0]
-    return [f'{_SDK_HEADS[0]} reads the scores, since the SDK has no {unknown}.']
+    unknown, last['component'] = last['component'], _SDK_READERS[export.codebase.kind]
+    return [f'{last["component"]} reads the scores, since the SDK has no {unknown}.']
 
 
 # In the order in which their imitations are applied.
@@ -168,5 +207,6 @@ CLASSIFICATION_CAUSES: list[CodebaseCause] = [
     SdkCropRounding(),
     PreprocessorDiffers(),
     shared.SdkNormalize(),
-    shared.AdaptivePoolApproximated(),
+    AdaptivePoolApproximated(),
+    HeadActivationDropped(),
 ]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.explain.causes.application import AppSoftmax
@@ -19,7 +20,7 @@ from mmdeploy_parity.tasks.classification.causes import (
     sdk_crash_warning,
     sdk_lacks_head,
 )
-from mmdeploy_parity.tasks.classification.codebase import Classification
+from mmdeploy_parity.tasks.classification.codebase import Classification, MultiLabel
 from mmdeploy_parity.tasks.codebases.causes import RESIZES
 from mmdeploy_parity.tasks.codebases.program_faults import (
     changing,
@@ -49,7 +50,7 @@ def classification_faults(export: ExportedModel) -> Iterator[Suspect]:
     yield Suspect(AppSoftmax(), POST_PROCESSING, softmax, 'scores')
 
     def count_from_one(found: Any) -> None:
-        found.set_pred_score([0, *found.pred_score.tolist()])
+        found.pred_score = torch.nn.functional.pad(found.pred_score, (1, 0))  # set_pred_score refuses another length.
 
     yield program_fault(
         POST_PROCESSING, 'labels', editing_result('app_label_offset', count_from_one), 'counts labels from 1'
@@ -57,14 +58,17 @@ def classification_faults(export: ExportedModel) -> Iterator[Suspect]:
 
 
 class ClassificationTask(CodebaseTask):
-    kind = 'classification'
-    codebase_type = Classification
+    codebase_types = (Classification, MultiLabel)
     causes = CLASSIFICATION_CAUSES
     faults = classification_faults
     served = "mmpretrain's image classifiers"
 
     def not_checked(self, evidence: Evidence[Arrays]) -> list[str]:
-        counts = [len(found[1]) for found in evidence.converted.predictions.values() if len(found) > 1]
+        predictions = evidence.converted.predictions.values()
+        if isinstance(self.codebase, MultiLabel):
+            unlabelled = 'The scores of the classes that are no labels, which it does not return.'
+            return [*super().not_checked(evidence), *[unlabelled] * any(len(found) > 2 for found in predictions)]
+        counts = [len(found[1]) for found in predictions if len(found) > 1]
         few = [f'Any scores but the best {max(counts)}, which are all that it returns.'] if counts else []
         return [*super().not_checked(evidence), *few]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +11,23 @@ import numpy as np
 from mmdeploy_parity.check.interfaces import Evidence
 from mmdeploy_parity.errors import RunnerError, log_error
 from mmdeploy_parity.explain.causes.codebase import ExportedModel
+from mmdeploy_parity.explain.causes.fixed_shape import FixedInputShape
+from mmdeploy_parity.explain.causes.graph import TracedShapeConstant
 from mmdeploy_parity.explain.explanation import Explanation, Search
 from mmdeploy_parity.explain.graft import SizeFault, TracedModel, explain_export
 from mmdeploy_parity.explain.ladder import Ladder
 from mmdeploy_parity.explain.progress import Progress
-from mmdeploy_parity.explain.status import Contrast
+from mmdeploy_parity.explain.status import Contrast, tested_finding
 from mmdeploy_parity.explain.trials import Samples
+from mmdeploy_parity.graph.names import module_path
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.models.onnx import graph_inputs, load_graph
 from mmdeploy_parity.models.wrapped import WrappedModel
+from mmdeploy_parity.results.explanation import Finding
 from mmdeploy_parity.samples.images import ImageSample
+
+_SIZES_TO_EXPORT = 2
+_WHOLE_MODEL = '(the model itself)'
 
 
 class ExportedFile(Ladder[Arrays]):
@@ -57,6 +65,43 @@ class ExportedFile(Ladder[Arrays]):
             explain_export(traced, lambda outputs: self.judge(evidence.decoded(outputs), converted), own, size)
         return own.explanation
 
+    def explain_refusals(self, refused: Samples, search: Search) -> tuple[list[Finding], bool]:
+        """Find why the file gives no result for some samples. Return the findings, and whether they cover them all."""
+        task, converted = self._evidence.task, self._evidence.converted
+        shapes = {sample.name: task.feed(sample)[0].shape for sample in self._evidence.samples}
+        working = {shape for name, shape in shapes.items() if converted.predictions[name]}
+        by_shape = {shapes[sample.name]: sample for sample in refused if shapes[sample.name] not in working}
+        tried, again = list(by_shape.values())[:_SIZES_TO_EXPORT], {}
+        for sample in self._progress.track(tried, 'Exporting again at other sizes'):
+            try:
+                again[sample.name] = task.predict(sample, self.traced_with(sample, search.scratch))
+            except Exception as error:  # An export can raise anything, and that leaves the refusal unexplained.
+                log_error(error)
+                return [], False
+        if not tried:
+            return [], False
+        expected, method = self.expected(tried), f'The model was exported again, traced with {", ".join(again)}.'
+        contrast = Contrast(method, self.judge(expected, converted.predictions), self.judge(expected, again))
+        if not contrast.without_cause.passes:
+            return [], False
+        is_fixed = _has_fixed_size(load_graph(converted.model.files[0], weights=False))
+        cause, where = (
+            (FixedInputShape(), 'dynamic_axes') if is_fixed else (TracedShapeConstant(), self._refuser(tried[0]))
+        )
+        evidence = 'The file refuses these sizes, and an export that is traced at one of them is right there.'
+        finding = tested_finding(cause, where, contrast, evidence=evidence)
+        finding.can_accept = False
+        return [finding], all(shapes[sample.name] in by_shape for sample in refused)
+
+    def _refuser(self, sample: ImageSample) -> str:
+        """Return the module of the node at which ONNX Runtime stops."""
+        try:
+            self._evidence.converted.runner.run(sample)
+        except RunnerError as error:
+            node = re.search(r"Name:'([^']+)'", str(error))
+            return (node and module_path(node[1])) or _WHOLE_MODEL
+        return _WHOLE_MODEL
+
     def changing_rewriters(self, samples: Samples) -> list[str]:
         """Name the rewriters from outside mmdeploy that change the result, or may do so."""
         foreign = [rewriter for rewriter in self.called_rewriters(samples[0]) if not rewriter.is_stock]
@@ -66,7 +111,7 @@ class ExportedFile(Ladder[Arrays]):
     def _size_fault(self, graph: Any, failing: ImageSample, search: Search) -> SizeFault:
         """Export again at the failing sample's size, which tells a size frozen by the trace from a faulty layer."""
         task, traced_with = self._evidence.task, self._evidence.task.export_sample
-        if all(axis.dim_value for axis in graph_inputs(graph)[0].type.tensor_type.shape.dim[2:]):
+        if _has_fixed_size(graph):
             return SizeFault()
         if traced_with is None:
             return SizeFault(is_open=not self._wrapper.has_one_size)
@@ -84,3 +129,7 @@ class ExportedFile(Ladder[Arrays]):
             return SizeFault()
         method = f'The model was exported again, traced with {failing.name}.'
         return SizeFault(experiment=Contrast(method, self.judge(expected, converted), again))
+
+
+def _has_fixed_size(graph: Any) -> bool:
+    return all(axis.dim_value for axis in graph_inputs(graph)[0].type.tensor_type.shape.dim[2:])

@@ -74,10 +74,24 @@ class CodebaseInvestigation:
         return self._settle_peaks() if may_tie else ({}, [])
 
     def run(self) -> None:
-        case, search, explanation = self._case, self._search, self._search.explanation
-        if not (self._samples and self._differs(self._evidence.reference, self._converted, self._samples)):
+        explanation = self._search.explanation
+        differs = bool(self._samples) and self._differs(self._evidence.reference, self._converted, self._samples)
+        if differs:
+            self._explain_gap()
+        refused = [sample for sample in self._evidence.samples if not self._converted[sample.name]]
+        if not refused:
             return
-        has_file = self._is_fp32_engine and self._evidence.converted.model.is_onnx_export
+        is_rest_explained = not (differs and explanation.unexplained)
+        explanation.unexplained = True
+        if self._has_file:
+            self._search.save()
+            findings, covers_all = self._file.explain_refusals(refused, self._search)
+            known = {finding.id for finding in explanation.findings}
+            explanation.findings += [finding for finding in findings if finding.id not in known]
+            explanation.unexplained = not (is_rest_explained and covers_all)
+
+    def _explain_gap(self) -> None:
+        case, search, explanation, has_file = self._case, self._search, self._search.explanation, self._has_file
         search.progress.plan(_KNOWN, *([_FILE, _STEP] if has_file else []))
         trials, known = self._trials(self._converted), hypotheses(case.suspects)
         with search.progress.step(f'Trying {plural(len(self._everything), "possible cause")}'):
@@ -96,7 +110,10 @@ class CodebaseInvestigation:
         if has_file:
             search.progress.plan(_STEP)
             explanation.ladder = self._ladder(trials, needed, departs)
-        explanation.unexplained |= len(self._samples) < len(self._evidence.samples)
+
+    @property
+    def _has_file(self) -> bool:
+        return self._is_fp32_engine and self._evidence.converted.model.is_onnx_export
 
     @property
     def _is_fp32_engine(self) -> bool:

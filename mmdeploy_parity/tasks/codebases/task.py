@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,15 +13,16 @@ from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing
 from mmdeploy_parity.compare.comparator import Criteria, Judgement
 from mmdeploy_parity.compare.final.base import FinalComparator
 from mmdeploy_parity.compare.kinds import FINAL_COMPARATORS
-from mmdeploy_parity.errors import InputError
+from mmdeploy_parity.errors import InputError, log_error
 from mmdeploy_parity.explain.causes.base import Cause, NoRepair, Repair
 from mmdeploy_parity.explain.causes.codebase import CodebaseCause, ExportedModel, Host
+from mmdeploy_parity.explain.causes.crashes import Crash
 from mmdeploy_parity.explain.causes.imitated import Suspect
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.models.codebase import Codebase
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.models.preprocessing import reference_steps
-from mmdeploy_parity.models.reference import ReferenceModel
+from mmdeploy_parity.models.reference import Imitation, ReferenceModel
 from mmdeploy_parity.models.wrapped import WrappedModel
 from mmdeploy_parity.results.accuracy import OwnMetric
 from mmdeploy_parity.samples.images import ImageSample
@@ -29,6 +30,7 @@ from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.tasks.codebases.investigation import Case, CodebaseInvestigation
 from mmdeploy_parity.tasks.codebases.metric import own_metrics
 from mmdeploy_parity.tasks.codebases.probing import CodebaseProber
+from mmdeploy_parity.tasks.codebases.sizes import KernelShapeUnknown, size_repairs
 from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.wrapper import WrapperTask
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, supply_preprocessor
@@ -38,6 +40,7 @@ class CodebaseTask(WrapperTask[Arrays]):
     """The base of the tasks for segmentors, pose estimators and classifiers.
 
     Attributes:
+        codebase_types: The kinds of model that it serves.
         kind: The kind of its comparator.
         faults: Yields the faults that a user's program around such a model can have.
         served: Names the models that it serves, for the error that says so.
@@ -47,20 +50,21 @@ class CodebaseTask(WrapperTask[Arrays]):
 
     export: ExportedModel
     causes: Sequence[CodebaseCause]
-    kind: ClassVar[str]
-    codebase_type: ClassVar[type[Codebase]]
+    codebase_types: ClassVar[tuple[type[Codebase], ...]]
     faults: ClassVar[Callable[[ExportedModel], Iterable[Suspect]]]
     served: ClassVar[str]
 
     def __init__(self, subject: Subject):
-        self.codebase = self.codebase_type(subject.deployment, subject.boxes)
+        serving = (one for one in self.codebase_types if one.serves(subject.deployment, subject.model.module))
+        self.codebase = next(serving, self.codebase_types[0])(subject.deployment, subject.boxes)
+        self.kind = self.codebase.kind
         super().__init__(subject, self.codebase.start)
         self.has_labels = subject.labels is not None
-        self.export = ExportedModel(self.codebase, subject.model.module)
+        self.export = ExportedModel(self.codebase, subject.model.module, largest_input=cache(self._largest_input))
 
     @classmethod
     def serves(cls, deployment: Any, model: Any) -> bool:
-        return cls.codebase_type.serves(deployment, model)
+        return any(one.serves(deployment, model) for one in cls.codebase_types)
 
     def hosted_by(self, host: Host, pipeline: Any = None) -> CodebaseTask:
         """Return the task for a model around which something else than mmdeploy's wrapper does the processing."""
@@ -122,16 +126,30 @@ class CodebaseTask(WrapperTask[Arrays]):
         repairs: dict[str, Repair | NoRepair] = {cause.id: NoRepair(cause.advice) for cause in self.causes}
         for task in [self, self.hosted_by('sdk', pipeline)] if pipeline else [self]:
             repairs.update((cause.id, cause.repair(task.export)) for cause in task._applicable())
-        return repairs
+        return {**repairs, **size_repairs(self.export)}
 
     def why_no_repair(self, cause: Cause) -> str | None:
         own = next((one for one in self._applicable() if one.id == cause.id), None)
-        if own:
-            repair = own.repair(self.export)
+        repair = own.repair(self.export) if own else size_repairs(self.export).get(cause.id)
+        if repair:
             return repair.reason if isinstance(repair, NoRepair) else None
         if self.export.host == 'application' or isinstance(cause, CodebaseCause):
             return cause.advice
         return super().why_no_repair(cause)
+
+    def explain_crash(self, message: str, image: ImageSample) -> Crash | None:
+        """Say why the export has raised: torch names the cause, or the model raises too once it imitates one."""
+        if KernelShapeUnknown.crash_message in message:
+            kernel = KernelShapeUnknown()
+            return Crash(f'{kernel.description} {kernel.advice}', kernel.id, kernel.repair(self.export))
+        fed = Imitation('deployed input', edit_steps=lambda _: self._wrapper.steps)
+        if self._raises(image, [fed]):
+            return None
+        for cause in self._applicable():
+            if cause.step == 'rewritten functions' and self._raises(image, [fed, cause.imitations(self.export)[0]]):
+                blame = f'PyTorch raises too once it imitates {cause.id}.'
+                return Crash(f'{message.rstrip(".")}. {blame} {cause.advice}', cause.id, cause.repair(self.export))
+        return None
 
     def mend_pipeline(self, pipeline: dict[str, Any]) -> list[str]:
         """Edit the SDK's pipeline so that it is rid of the causes that it can be, and return the changes in words."""
@@ -144,6 +162,19 @@ class CodebaseTask(WrapperTask[Arrays]):
 
     def mends_sdk_crash(self, pipeline: dict[str, Any]) -> bool:
         """Whether the SDK crashes on something in this pipeline that `mend_pipeline` changes."""
+        return False
+
+    def _largest_input(self) -> tuple[int, int]:
+        samples = self.subject.run.usable(self.subject.samples)
+        shapes = [self._reference.preprocess(sample)['inputs'].shape for sample in samples]
+        return max(shape[3] for shape in shapes), max(shape[2] for shape in shapes)
+
+    def _raises(self, image: ImageSample, imitations: Sequence[Imitation]) -> bool:
+        try:
+            self._reference.run(image, imitations)
+        except Exception as error:  # A model is code, and can raise anything.
+            log_error(error)
+            return True
         return False
 
     def _applicable(self) -> list[CodebaseCause]:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, cast
+
+from torch.overrides import TorchFunctionMode
 
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
 from mmdeploy_parity.explain.causes.codebase import (
@@ -14,10 +18,12 @@ from mmdeploy_parity.explain.causes.codebase import (
     editing,
     restoring,
 )
+from mmdeploy_parity.explain.causes.detector import intercept
 from mmdeploy_parity.models.codebase import step_name
 from mmdeploy_parity.models.preprocessing import Steps
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.tasks.codebases import causes as shared
+from mmdeploy_parity.tasks.codebases.pooling import AdaptivePoolApproximated
 from mmdeploy_parity.tasks.pose.codebase import Pose
 from mmdeploy_parity.tasks.pose.crop import SdkCrop, WidenBox
 from mmdeploy_parity.tasks.pose.peaks import leaving_peaks, refining_udp_as_the_sdk, sdk_leaves
@@ -29,6 +35,7 @@ USUAL_PADDING = 1.25
 _DECODER = 'head.decoder'
 _SDK_BOX = 'TopDownGetBboxCenterScale'
 _SDK_KERNEL = 11
+_ACTIVATIONS = frozenset({'sigmoid', 'softmax', 'tanh', 'relu', 'softplus', 'exp'})
 
 
 def _without_setting(cause_id: str, name: str) -> Imitation:
@@ -42,12 +49,12 @@ def codec_name(export: ExportedModel) -> str:
     return type(getattr(export.model.head, 'decoder', None)).__name__
 
 
-def _restoring_outputs(export: ExportedModel, price: str, name: str, indices: Any) -> Repair | NoRepair:
+def _restoring_outputs(export: ExportedModel, price: str, name: str, value: Any) -> Repair | NoRepair:
     if export.options.get('export_postprocess'):
         return NoRepair('It can be restored only with export_postprocess=False.')
-    if not codec_name(export).endswith(('Heatmap', 'SimCCLabel')):
-        return NoRepair('It can be restored only for heatmaps and SimCC.')
-    return restoring(export, price, {f'codebase_config.restore.{name}': list(indices)})
+    if not codec_name(export).endswith(('Heatmap', 'SimCCLabel', 'RegressionLabel')):
+        return NoRepair('It can be restored only for heatmaps, SimCC and regression.')
+    return restoring(export, price, {f'codebase_config.restore.{name}': value})
 
 
 class FlipTestDropped(CodebaseCause):
@@ -66,7 +73,7 @@ class FlipTestDropped(CodebaseCause):
 
     def repair(self, export: ExportedModel) -> Repair | NoRepair:
         meta = export.model.metainfo or cast(Pose, export.codebase).dataset_meta
-        return _restoring_outputs(export, 'The network runs twice.', 'flip_indices', meta['flip_indices'])
+        return _restoring_outputs(export, 'The network runs twice.', 'flip_indices', list(meta['flip_indices']))
 
 
 class KeypointIndicesDropped(CodebaseCause):
@@ -85,7 +92,50 @@ class KeypointIndicesDropped(CodebaseCause):
         return [_without_setting(self.id, 'output_keypoint_indices')]
 
     def repair(self, export: ExportedModel) -> Repair | NoRepair:
-        return _restoring_outputs(export, '', 'keypoint_indices', export.model.test_cfg['output_keypoint_indices'])
+        indices = list(export.model.test_cfg['output_keypoint_indices'])
+        return _restoring_outputs(export, '', 'keypoint_indices', indices)
+
+
+class HeadActivationDropped(shared.HeadActivationDropped):
+    source = 'mmdeploy/codebase/mmpose/models/pose_estimators/base.py'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        predicts = export.restores('activation') or export.restores('flip_indices') or export.codebase.kind == 'poses'
+        named = inspect.unwrap(export.model.head.predict).__code__.co_names
+        return 'head.predict' if _ACTIVATIONS.intersection(named) and not predicts else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        return [Imitation(self.id, patch=_without_activations)]
+
+    def repair(self, export: ExportedModel) -> Repair | NoRepair:
+        return _restoring_outputs(export, '', 'activation', True)
+
+
+class _SkippingActivations(TorchFunctionMode):
+    """Skips the activations that are called outside the head's ``forward`` and ``decode``."""
+
+    is_inside = False
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        skips = not self.is_inside and getattr(function, '__name__', '') in _ACTIVATIONS
+        return args[0].clone() if skips else function(*args, **kwargs or {})
+
+    def outside(self, original: Callable, **arguments: Any) -> Any:
+        with self:
+            return original(**arguments)
+
+    def inside(self, original: Callable, **arguments: Any) -> Any:
+        with replaced(self, 'is_inside', True):
+            return original(**arguments)
+
+
+@contextmanager
+def _without_activations(model: Any) -> Iterator[None]:
+    mode, head = _SkippingActivations(), model.head
+    with ExitStack() as stack:
+        for name, around in dict(predict=mode.outside, forward=mode.inside, decode=mode.inside).items():
+            stack.enter_context(intercept(head, name, around))
+        yield
 
 
 class SdkBoxPadding(MendedInPipeline):
@@ -237,7 +287,8 @@ POSE_CAUSES: list[CodebaseCause] = [
     SdkWholePixelCrop(),
     shared.SdkNormalize(),
     FlipTestDropped(),
-    shared.AdaptivePoolApproximated(),
+    HeadActivationDropped(),
+    AdaptivePoolApproximated(),
     KeypointIndicesDropped(),
     SdkDarkDropped(),
     SdkBlurKernel(),

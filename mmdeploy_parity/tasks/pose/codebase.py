@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from mmengine.registry import MODELS
@@ -26,18 +26,24 @@ _USUAL_SIGMA = 0.05
 
 class Pose(Codebase):
     name = 'mmpose'
+    kind = 'keypoints'
     model_class = 'TopdownPoseEstimator'
     sdk_function = 'estimate_pose'
     repair_module = 'mmdeploy_parity.repair.codebases.pose'
     result_form = "x and y of each point in the image's pixels, or dict(keypoints=, scores=)"
-    result_keys = ('keypoints', 'scores')
+    result_keys: ClassVar[tuple[str, ...]] = ('keypoints', 'scores')
     picks_peaks = True
 
     @cached_property
     def dataset_meta(self) -> dict[str, Any]:
         from mmdeploy.codebase.mmpose.deploy.pose_detection import _get_dataset_metainfo
+        from mmpose.datasets.datasets.utils import parse_pose_metainfo
 
         meta = _get_dataset_metainfo(self.deployment.model_cfg)
+        # For a dataset that combines or wraps others, mmdeploy returns the metainfo before it is read, or none.
+        dataset = (self.deployment.model_cfg.get('test_dataloader') or {}).get('dataset') or {}
+        if 'flip_indices' not in (meta or {}) and dataset.get('metainfo'):
+            meta = parse_pose_metainfo(dataset['metainfo'])
         if not meta:
             raise InputError("The model config's test_dataloader needs one of mmpose's datasets, or a metainfo.")
         return meta
@@ -83,11 +89,12 @@ class Pose(Codebase):
 
     def _stored(self, points: np.ndarray, scores: np.ndarray, sample: ImageSample) -> Arrays:
         left, top, right, bottom = self._box(sample)
-        sigmas = np.asarray(self.dataset_meta.get('sigmas', ()))
-        if sigmas.shape != (points.shape[-2],):
-            sigmas = np.full(points.shape[-2], _USUAL_SIGMA)
         side = np.sqrt(max((right - left) * (bottom - top), 1))
-        return stored_keypoints(points, scores, self._size(sample), 2 * sigmas * side)
+        return stored_keypoints(points, scores, self._size(sample), 2 * self._sigmas(points.shape[-2]) * side)
+
+    def _sigmas(self, count: int) -> np.ndarray:
+        sigmas = np.asarray(self.dataset_meta.get('sigmas', ()))
+        return sigmas if sigmas.shape == (count,) else np.full(count, _USUAL_SIGMA)
 
     def _box(self, sample: ImageSample) -> Box:
         return self.boxes.get(sample.name) or (0, 0, *self._size(sample))

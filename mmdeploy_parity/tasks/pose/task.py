@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmdeploy_parity.check.interfaces import Evidence
+from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.explain.causes.codebase import ExportedModel, editing
 from mmdeploy_parity.explain.causes.imitated import Suspect
 from mmdeploy_parity.models.engine import Arrays
@@ -23,9 +24,13 @@ from mmdeploy_parity.tasks.pose.causes import AFFINE, BOX, POSE_CAUSES, USUAL_PA
 from mmdeploy_parity.tasks.pose.codebase import Pose
 from mmdeploy_parity.tasks.pose.crop import StretchBox
 from mmdeploy_parity.tasks.pose.peaks import leaving_peaks
+from mmdeploy_parity.tasks.pose.people import LOWEST_SCORE, PEOPLE_CAUSES, People
 
 
 def pose_faults(export: ExportedModel) -> Iterator[Suspect]:
+    if isinstance(export.codebase, People):
+        yield from colour_faults(export)
+        return
     for padding in sorted({1.0, USUAL_PADDING} - {export.step(BOX).get('padding', USUAL_PADDING)}):
         imitation = changing('app_padding', (BOX,), padding=padding)
         yield program_fault(PREPROCESSING, 'size', imitation, f'enlarges the box by a factor of {padding:g}')
@@ -48,12 +53,18 @@ def pose_faults(export: ExportedModel) -> Iterator[Suspect]:
 
 
 class PoseTask(CodebaseTask):
-    kind = 'keypoints'
-    codebase_type = Pose
-    causes = POSE_CAUSES
+    codebase_types = (Pose, People)
+    causes = [*POSE_CAUSES, *PEOPLE_CAUSES]
     faults = pose_faults
-    served = "mmpose's top-down estimators"
+    served = "mmpose's top-down estimators, RTMO and YOLOX-Pose"
+
+    def prepare(self) -> None:
+        super().prepare()
+        if isinstance(self.codebase, People) and self.subject.settings.sdk:
+            raise InputError("mmdeploy's SDK has no post-processing for RTMO or YOLOX-Pose. Leave out --sdk.")
 
     def not_checked(self, evidence: Evidence[Arrays]) -> list[str]:
+        if isinstance(self.codebase, People):
+            return [*super().not_checked(evidence), f'People with a score under {LOWEST_SCORE}.']
         boxes = 'Boxes: each whole image was taken for one object. A COCO file as --test-img gives boxes.'
         return [*super().not_checked(evidence), 'The detector that finds the boxes.' if self.subject.boxes else boxes]

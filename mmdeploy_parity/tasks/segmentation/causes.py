@@ -13,15 +13,19 @@ import torch
 from mmengine import ConfigDict
 from mmengine.structures import PixelData
 
-from mmdeploy_parity.explain.causes import preprocessing
+from mmdeploy_parity.explain.causes import fixed_shape, preprocessing
 from mmdeploy_parity.explain.causes.base import NoRepair, Repair
-from mmdeploy_parity.explain.causes.codebase import CodebaseCause, ExportedModel, SdkOnlyCause, any_size, restoring
+from mmdeploy_parity.explain.causes.codebase import CodebaseCause, ExportedModel, SdkOnlyCause, restoring
 from mmdeploy_parity.explain.causes.detector import intercept
 from mmdeploy_parity.models.codebase import step_name
-from mmdeploy_parity.models.preprocessing import Steps
+from mmdeploy_parity.models.preprocessing import Steps, pipeline_changes, reference_steps
 from mmdeploy_parity.models.reference import Imitation
 from mmdeploy_parity.repair.codebases import RESIZES_SCORES
+from mmdeploy_parity.repair.codebases.letterbox import mark_letterbox
 from mmdeploy_parity.tasks.codebases import causes as shared
+from mmdeploy_parity.tasks.codebases.pooling import AdaptivePoolApproximated
+from mmdeploy_parity.tasks.codebases.sizes import with_dynamic_axes
+from mmdeploy_parity.tasks.codebases.steps import Normalisation
 from mmdeploy_parity.upstream.patching import replaced
 
 _WRAPPER = 'mmdeploy/codebase/mmseg/deploy/segmentation_model.py'
@@ -36,9 +40,7 @@ class _FixedShape(CodebaseCause):
         return [Imitation(self.id, edit_steps=export.codebase.fit_steps)]
 
     def repair(self, export: ExportedModel) -> Repair | NoRepair:
-        if export.deployment.backend != 'onnxruntime':
-            return NoRepair(f'Only dynamic axes would mend it. On {export.deployment.backend}, test at input_shape.')
-        return Repair(any_size(export, outputs_too=True), price="The file's height and width are no longer fixed.")
+        return with_dynamic_axes(export)
 
     def _changed_resize(self, export: ExportedModel) -> dict[str, Any] | None:
         steps = export.codebase.wrapper_steps()
@@ -49,10 +51,60 @@ class _FixedShape(CodebaseCause):
 
 
 class KeepRatioDropped(preprocessing.AnyKeepRatioDropped, _FixedShape):
-    advice = 'Export with dynamic axes, as --fix does for ONNX Runtime.'
+    advice = 'Run with --fix, which exports with dynamic axes for ONNX Runtime, and pads to one shape for RKNN.'
 
     def locate(self, export: ExportedModel) -> str | None:
         return shared.PIPELINE if (self._changed_resize(export) or {}).get('keep_ratio') else None
+
+    def repair(self, export: ExportedModel) -> Repair | NoRepair:
+        return _letterboxed(export) if export.deployment.backend == 'rknn' else super().repair(export)
+
+
+def _letterboxed(export: ExportedModel) -> Repair | NoRepair:
+    """Keep the model's own resize, and pad to a shape that holds every sample."""
+    *loading, resize, packing = export.codebase.loading(reference_steps(export.deployment))
+    if step_name(resize) != 'Resize' or export.largest_input is None:
+        return NoRepair('The image can be padded to one shape only where Resize is the last step of the pipeline.')
+    width, height = export.largest_input()
+    own = Normalisation.of_preprocessor(export.model.data_preprocessor)
+    colour = tuple(round(value) for value in (own.mean[::-1] if own.swaps else own.mean))
+    # mmdeploy edits only the transforms whose type is exactly 'Resize'.
+    padded = [dict(resize, type='mmseg.Resize'), dict(type='Pad', size=(width, height), pad_val=dict(img=colour))]
+    scores = _resizing_scores(export)
+    changes = {
+        **scores.deploy_cfg,
+        'codebase_config.restore.letterbox': True,
+        f'{export.deployment.ir_section}.input_shape': [width, height],
+        'backend_config.input_size_list': [[3, height, width]],
+    }
+    price = (
+        f'The input is {width}x{height}, the least that holds each test image after Resize. A larger one is refused.'
+    )
+    return Repair(changes, pipeline_changes(export.deployment, [*loading, *padded, packing]), price=price)
+
+
+class PadEnlarged(CodebaseCause):
+    id, summary, advice = fixed_shape.PadEnlarged.id, fixed_shape.PadEnlarged.summary, fixed_shape.PadEnlarged.advice
+    description = (
+        "One fixed shape holds images of several proportions, so some are padded where the model's own pipeline does "
+        'not pad them. That changes the features near the right and bottom edges, and any pooling over the image.'
+    )
+    source = 'the fixed input_shape'
+    step = 'preprocessing'
+
+    def locate(self, export: ExportedModel) -> str | None:
+        return shared.PIPELINE if export.restores('letterbox') else None
+
+    def imitations(self, export: ExportedModel) -> list[Imitation]:
+        def post_process(original: Callable, seg_logits: torch.Tensor, data_samples: list) -> list:
+            mark_letterbox(seg_logits, data_samples)
+            return original(seg_logits, data_samples)
+
+        steps = export.codebase.wrapper_steps()
+        return [Imitation(self.id, lambda _: steps, lambda model: intercept(model, _POST_PROCESSING, post_process))]
+
+    def repair(self, export: ExportedModel) -> NoRepair:
+        return NoRepair('One shape must hold images of all proportions. Those of one proportion need no padding.')
 
 
 class InputSizeChanged(preprocessing.AnyInputSizeChanged, _FixedShape):
@@ -236,13 +288,14 @@ SEGMENTATION_CAUSES: list[CodebaseCause] = [
     shared.PipelineDiffers(),
     KeepRatioDropped(),
     InputSizeChanged(),
+    PadEnlarged(),
     SdkStepsDropped(),
     shared.SdkResizeBackend(),
     shared.SdkResizeRounding(),
     shared.SdkNormalize(),
     SdkPaddingDropped(),
     SlideModeDropped(),
-    shared.AdaptivePoolApproximated(),
+    AdaptivePoolApproximated(),
     SdkAlignCorners(),
     ArgmaxBeforeResize(),
     PaddingNotCropped(),

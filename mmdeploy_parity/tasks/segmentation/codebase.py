@@ -22,6 +22,7 @@ from mmdeploy_parity.samples.images import ImageSample
 
 class Segmentation(Codebase):
     name = 'mmseg'
+    kind = 'segmentation'
     model_class = 'EncoderDecoder'
     sdk_function = 'segment'
     repair_module = 'mmdeploy_parity.repair.codebases.segmentation'

@@ -40,8 +40,7 @@ def segmentation_faults(export: ExportedModel) -> Iterator[Suspect]:
 
 
 class SegmentationTask(CodebaseTask):
-    kind = 'segmentation'
-    codebase_type = Segmentation
+    codebase_types = (Segmentation,)
     causes = SEGMENTATION_CAUSES
     faults = segmentation_faults
     served = "mmseg's encoder-decoder models"
