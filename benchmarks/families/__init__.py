@@ -1,1 +1,1 @@
-"""Run each detector family that mmdeploy lists through its stock deploy config, and follow the advice."""
+"""Run each family that mmdeploy lists through its stock deploy config, and follow the advice."""

@@ -1,17 +1,24 @@
-"""Convert every family with --fix, follow the printed advice, and write the table of docs/families.md."""
+"""Convert every family with --fix, follow the printed advice, and write the tables of docs/families.md."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
+import itertools
+import multiprocessing
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.families.cases import CASES, Case
-from benchmarks.families.table import render
+import cv2
+
+from benchmarks.families import codebases
+from benchmarks.families.cases import DETECTION, Case
+from benchmarks.families.stock import write_model
+from benchmarks.families.table import ends_in_a_pass, row, with_table
 from mmdeploy_parity.cli.main import main as run_command
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.report.advice import after_repair
@@ -21,15 +28,41 @@ ROOT = Path(__file__).resolve().parents[2]
 ZOO = ROOT / 'zoo'
 PAGE = ROOT / 'docs' / 'families.md'
 MAX_RUNS = 3
+TABLES = dict(
+    detection=DETECTION,
+    segmentation=codebases.SEGMENTATION,
+    pose=codebases.POSE,
+    classification=codebases.CLASSIFICATION,
+)
+CASES = [case for cases in TABLES.values() for case in cases]
+# Widths and heights. Each becomes a multiple of 16 in a segmentor's pipeline, without which UNet itself does not run.
+SIZES = [(200, 150), (120, 180), (200, 120), (150, 200), (160, 160), (240, 180), (180, 120), (120, 200)]
 
 
-def find_model(name: str, work: Path) -> Path:
-    """Return the folder of the zoo's model, or else of one that is trained now."""
-    if (ZOO / name).is_dir():
-        return ZOO / name
-    if not (work / 'models' / name / 'model.pth').exists():
-        subprocess.run([sys.executable, ZOO / 'training' / 'train.py', name, '--out', work / 'models'], check=True)
-    return work / 'models' / name
+def find_images(case: Case, work: Path) -> Path:
+    if case.stock is None:
+        return ZOO / 'images'
+    count = 24 if case.is_rknn else len(SIZES)  # A verdict at fp16 is an estimate, and needs more.
+    folder = work / f'images_{count}'
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, size in zip(sorted((ZOO / 'images').iterdir())[:count], itertools.cycle(SIZES)):
+        if not (folder / file.name).exists():
+            cv2.imwrite(str(folder / file.name), cv2.resize(cv2.imread(str(file)), size))
+    return folder
+
+
+def find_model(case: Case, work: Path) -> Path:
+    """Return the folder of the zoo's model, or else of one that is made now."""
+    if case.stock is None and (ZOO / case.model).is_dir():
+        return ZOO / case.model
+    folder = work / 'models' / case.model
+    if (folder / 'model.pth').exists():
+        return folder
+    if case.stock:
+        in_a_fork(write_model, case.stock, ZOO, folder)
+    else:
+        subprocess.run([sys.executable, ZOO / 'training' / 'train.py', case.model, '--out', folder.parent], check=True)
+    return folder
 
 
 def find_config(case: Case, mmdeploy_configs: Path) -> Path:
@@ -41,15 +74,23 @@ def find_config(case: Case, mmdeploy_configs: Path) -> Path:
     )
 
 
+def in_a_fork(function: Callable[..., None], *arguments: object) -> None:
+    """Keep one model's registries and rewriters from the next, without importing torch again."""
+    process = multiprocessing.get_context('fork').Process(target=function, args=arguments)
+    process.start()
+    process.join()
+
+
 def convert(case: Case, mmdeploy_configs: Path, work: Path) -> None:
     """Run with --fix, and again for as long as the report names more to accept."""
-    model, folder = find_model(case.model, work), work / case.name
+    model, images, folder = find_model(case, work), find_images(case, work), work / case.name
     shutil.rmtree(folder, ignore_errors=True)
     command = ['deploy', find_config(case, mmdeploy_configs), model / 'model.py', model / 'model.pth']
-    command += [ZOO / 'images' / '00.jpg', '--test-img', ZOO / 'images', '--work-dir', folder / 'model', '--fix']
-    if case.side:
-        command += ['--cfg-options', 'backend_config.common_config.target_platform=rk3588']
-        command += [f'onnx_config.input_shape=[{case.side},{case.side}]']
+    command += [images / '00.jpg', '--test-img', images, '--work-dir', folder / 'model', '--fix']
+    if case.size:
+        command += ['--cfg-options', 'onnx_config.input_shape=[{},{}]'.format(*case.size)]
+    if case.is_rknn:
+        command += ['backend_config.common_config.target_platform=rk3588']
     for number in range(MAX_RUNS):
         run_command([*map(str, command), '--report-dir', str(folder / f'run_{number}')])
         repair = read_reports(folder)[-1].repair
@@ -66,23 +107,24 @@ def read_reports(folder: Path) -> list[Report]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('configs', type=Path, help="the configs folder of mmdeploy's source, which its wheel lacks")
-    parser.add_argument('work', type=Path, help='the folder for the trained models and the reports')
-    parser.add_argument(
-        '--only', nargs='*', choices=[case.name for case in CASES], metavar='CASE', help='as in yolov5_ort'
-    )
+    parser.add_argument('work', type=Path, help='the folder for the models and the reports')
+    names = [*TABLES, *(case.name for case in CASES)]
+    parser.add_argument('--only', nargs='*', choices=names, metavar='NAME', help='tables or cases: pose, yolov5_ort')
+    parser.add_argument('--again', action='store_true', help='also run the cases that have passed in the folder')
     options = parser.parse_args()
     if not (options.configs / 'mmdet').is_dir():
         parser.error(f"{options.configs} is not mmdeploy's configs folder: it has no mmdet/.")
-    for case in CASES:
-        if options.only is None or case.name in options.only:
-            print(f'\n=== {case.name}', flush=True)
-            convert(case, options.configs, options.work)
-    runs = {case: read_reports(options.work / case.name) for case in CASES}
-    if not all(runs.values()):
-        print(f'{PAGE.name} is left as it is until every case has run.')
-        return
-    page, table = PAGE.read_text(encoding='utf-8'), render(runs)
-    write_text(PAGE, re.sub(r'(?<=<!-- table -->\n).*(?=<!-- end -->)', lambda _: f'{table}\n', page, flags=re.S))
+    importlib.import_module('mmdeploy_parity.drivers.deploy')  # Each fork would import it again.
+    for title, cases in TABLES.items():
+        for case in cases:
+            is_chosen = options.only is None or {title, case.name} & set(options.only)
+            if is_chosen and (options.again or not ends_in_a_pass(read_reports(options.work / case.name))):
+                print(f'\n=== {case.name}', flush=True)
+                in_a_fork(convert, case, options.configs, options.work)
+                if reports := read_reports(options.work / case.name):
+                    print(row(f'| {case.name} |', reports), flush=True)
+        runs = {case.name: read_reports(options.work / case.name) for case in cases}
+        write_text(PAGE, with_table(PAGE.read_text(encoding='utf-8'), title, cases, runs))
 
 
 if __name__ == '__main__':

@@ -1,27 +1,35 @@
-"""The families that mmdeploy and mmyolo list for ONNX Runtime or RKNN, each with the deploy config meant for it."""
+"""The detector families that mmdeploy and mmyolo list for ONNX Runtime or RKNN, each with its deploy config."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
+
+from benchmarks.families.stock import Stock
 
 
 class Case(NamedTuple):
     """One conversion.
 
     Attributes:
-        model: Its name in ``zoo/training/families.py``.
+        model: Its name. A detector has that name in ``zoo/training/families.py``.
         config: ``OWNER:PATH``, a path under the deploy configs of mmdeploy, of mmyolo or of this project.
-        side: For RKNN, the input's edge. The configs' own suit full-size models.
+        size: For a static config, the input's width and height. The configs' own suit full-size models.
+        stock: What any other model than a detector is made from.
     """
 
     family: str
     model: str
     config: str
-    side: int | None = None
+    size: tuple[int, int] | None = None
+    stock: Stock | None = None
+
+    @property
+    def is_rknn(self) -> bool:
+        return 'rknn' in self.config
 
     @property
     def name(self) -> str:
-        return f'{self.model}_{"rknn" if self.side else "ort"}'
+        return f'{self.model}_{"rknn" if self.is_rknn else "ort"}'
 
 
 _BOXES = 'mmdeploy:mmdet/detection/detection_onnxruntime_dynamic.py'
@@ -33,7 +41,7 @@ _RKNN = 'mmdeploy:mmdet/detection/detection_rknn-fp16_static-320x320.py'
 _YOLO = 'mmyolo:detection_onnxruntime_dynamic.py'
 _YOLO_RKNN = 'mmyolo:detection_rknn-fp16_static-320x320.py'
 
-CASES = [
+DETECTION = [
     Case('ATSS', 'atss', _BOXES),
     Case('Cascade Mask R-CNN', 'cascade_mask_rcnn', _MASKS),
     Case('Cascade R-CNN', 'cascade_rcnn', _BOXES),
@@ -71,13 +79,13 @@ CASES = [
     Case('mmyolo YOLOv6', 'yolov6', _YOLO),
     Case('mmyolo YOLOv8', 'yolov8', _YOLO),
     Case('mmyolo YOLOX', 'mmyolo_yolox', _YOLO),
-    Case('FSAF', 'fsaf', _RKNN, 224),
-    Case('RetinaNet', 'retinanet', _RKNN, 224),
-    Case('SSD', 'ssd', _RKNN, 160),
+    Case('FSAF', 'fsaf', _RKNN, (224, 224)),
+    Case('RetinaNet', 'retinanet', _RKNN, (224, 224)),
+    Case('SSD', 'ssd', _RKNN, (160, 160)),
     # mmdeploy's config has the partitions of these three only as comments.
-    Case('RTMDet', 'rtmdet', 'ours:rknn_fp16_rtmdet.py', 192),
-    Case('YOLOv3', 'yolov3', 'ours:rknn_fp16_yolov3.py', 192),
-    Case('YOLOX', 'yolox', 'ours:rknn_fp16_yolox.py', 192),
-    Case('mmyolo YOLOv5', 'yolov5', _YOLO_RKNN, 192),
-    Case('mmyolo YOLOv8', 'yolov8', _YOLO_RKNN, 192),
+    Case('RTMDet', 'rtmdet', 'ours:rknn_fp16_rtmdet.py', (192, 192)),
+    Case('YOLOv3', 'yolov3', 'ours:rknn_fp16_yolov3.py', (192, 192)),
+    Case('YOLOX', 'yolox', 'ours:rknn_fp16_yolox.py', (192, 192)),
+    Case('mmyolo YOLOv5', 'yolov5', _YOLO_RKNN, (192, 192)),
+    Case('mmyolo YOLOv8', 'yolov8', _YOLO_RKNN, (192, 192)),
 ]
