@@ -29,6 +29,7 @@ from mmdeploy_parity.tasks.pose.people import LOWEST_SCORE, PEOPLE_CAUSES, Peopl
 
 def pose_faults(export: ExportedModel) -> Iterator[Suspect]:
     if isinstance(export.codebase, People):
+        yield from filter_faults(export)
         yield from colour_faults(export)
         return
     for padding in sorted({1.0, USUAL_PADDING} - {export.step(BOX).get('padding', USUAL_PADDING)}):
