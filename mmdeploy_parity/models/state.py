@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 _TABLES = ('_buffers', '_parameters', '_modules')
+# What every module has, which is mostly a dozen tables of hooks.
+_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 # An object in an attribute can be a cache or a tracker. Beyond that lie a trainer and the rest of the process.
 _OBJECT_DEPTH = 2
@@ -33,7 +35,7 @@ class Snapshot:
     """The attributes of a module and of its submodules, with all that their tensors and containers hold.
 
     Args:
-        weights: Whether to copy the values of trainable parameters too.
+        weights: Whether to copy the values of trainable parameters too, and the hooks. A call changes neither.
     """
 
     def __init__(self, module: torch.nn.Module, *, weights: bool = False):
@@ -47,7 +49,7 @@ class Snapshot:
             self._tables += [(path, table, dict(table)) for table in tables]
             held = [*part.named_buffers(recurse=False), *part.named_parameters(recurse=False), *vars(part).items()]
             for name, value in held:
-                if name not in _TABLES:
+                if name not in (_TABLES if weights else _TORCHS_OWN):
                     self._save(Attribute(path, name), value, _OBJECT_DEPTH)
 
     def changes(self) -> list[Attribute]:
