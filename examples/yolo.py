@@ -1,6 +1,7 @@
 """Write a small trained detector in the form of Ultralytics' YOLOv8 export: python examples/yolo.py FOLDER
 
-The folder gets model.onnx, int8 settings in rknn.json, and app.py, a program that forgets to turn BGR into RGB.
+The folder gets model.onnx, int8 settings in rknn.json, and three programs as people write them: convert.py, a board's
+demo.py with two mistakes, and app.py, which forgets to turn BGR into RGB.
 The weights are those of the zoo's YOLOX, so this script needs mmdet. Checking its files does not.
 """
 
@@ -52,7 +53,8 @@ def write(folder: Path) -> None:
     config = dict(target_platform='rk3588', mean_values=[[0, 0, 0]], std_values=[[255, 255, 255]])
     settings = dict(config=config, build=dict(do_quantization=True, dataset='calibration.txt'))
     (folder / 'rknn.json').write_text(json.dumps(settings, indent=2), encoding='utf-8')
-    shutil.copyfile(Path(__file__).with_name('yolo_app.py'), folder / 'app.py')
+    for name in ('convert.py', 'demo.py', 'app.py'):
+        shutil.copyfile(Path(__file__).with_name(f'yolo_{name}'), folder / name)
 
 
 if __name__ == '__main__':

@@ -50,7 +50,7 @@ class _StageCheck(Generic[P]):
         comparator.criteria = _with_settings(comparator.criteria, checker)
         self._stage = stage.model_copy(deep=True, update=comparator.stage_fields())
         self._stage.scope = self._task.scope
-        self._stage.reference = _reference_name(self._task, model)
+        self._stage.reference = _reference_name(self._task, model) or stage.reference
         self._run.terminal.verbose |= checker.settings.verbose
         self._limits: list[Limit] = []
         self._probing: Probing | None = None
@@ -314,12 +314,12 @@ def _without_doubt(comparator: Comparator[P]) -> Comparator[P]:
     return strict
 
 
-def _reference_name(task: Task, model: ConvertedModel | None) -> str:
+def _reference_name(task: Task, model: ConvertedModel | None) -> str | None:
     while model:
         if task.is_reference(model):
             return _ONNX_REFERENCE
         model = model.source
-    return 'PyTorch' if task.has_own_pipeline or task.module_paths else 'the reference'
+    return 'PyTorch' if task.has_own_pipeline or task.module_paths else None
 
 
 def _both(first: Mapping[str, P], second: Mapping[str, P]) -> Mapping[str, P]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import faulthandler
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,11 +22,9 @@ _INPUT_OPTIONS = (
 )
 
 
-def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+def add_common_arguments(parser: argparse.ArgumentParser, report_dir: str = 'next to the model') -> None:
     group = parser.add_argument_group('parity options')
-    group.add_argument(
-        '--report-dir', type=Path, metavar='DIR', help='where the report goes (default: next to the model)'
-    )
+    group.add_argument('--report-dir', type=Path, metavar='DIR', help=f'where the report goes (default: {report_dir})')
     group.add_argument(
         '--accept',
         nargs='+',
@@ -86,8 +85,8 @@ def _named_inputs(options: argparse.Namespace) -> Iterator[str | Path]:
     for name in _INPUT_OPTIONS:
         value = getattr(options, name, None) or []
         yield from value if isinstance(value, list) else [value]
-    if file := (getattr(options, 'app', None) or '').rpartition(':')[0]:
-        yield file
+    if file := re.match(r'(.+?):\w[^:/\\]*(\(.*)?$', getattr(options, 'app', None) or ''):
+        yield file[1]
 
 
 def execute(

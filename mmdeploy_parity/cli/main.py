@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 
 from mmdeploy_parity import __version__
-from mmdeploy_parity.cli import causes, check, deploy, install_rknn, judge, tensors
+from mmdeploy_parity.cli import causes, check, deploy, install_rknn, judge, run, tensors
 from mmdeploy_parity.cli.doctor import command as doctor
 
-_COMMANDS = dict(deploy=deploy, check=check, tensors=tensors, judge=judge, causes=causes, doctor=doctor)
+_COMMANDS = dict(deploy=deploy, check=check, run=run, tensors=tensors, judge=judge, causes=causes, doctor=doctor)
 _COMMANDS['install-rknn'] = install_rknn
 _EXIT_CODES = 'Exit codes: 0 pass, 1 fail, 2 bad input, 3 inconclusive.'
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +26,7 @@ from mmdeploy_parity.runtimes.recorded import UNTIED, RecordedModel, Recording
 from mmdeploy_parity.runtimes.rknn.bundle import Bundle
 from mmdeploy_parity.runtimes.rknn.explain.normalisation import are_impossible_pixels, are_pixels
 from mmdeploy_parity.runtimes.rknn.opset import name_opset
+from mmdeploy_parity.runtimes.rknn.record import save_owned_record
 from mmdeploy_parity.runtimes.rknn.simulated import Calling, SimulatedModel
 from mmdeploy_parity.runtimes.rknn.toolkit.client import OpsetError, RuleError, Worker
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
@@ -54,6 +55,22 @@ class Board:
             raise InputError('A bundle runs one sample at a time. Remove build.rknn_batch_size to check a board.')
         if built.build.host_tail and self.recorded:
             raise InputError('A board records the heads. Remove hybrid.host_tail, and judge those with no --task.')
+
+
+@dataclass(frozen=True)
+class Built:
+    """A build that a user's script has made already.
+
+    Attributes:
+        simulator: None if the toolkit has raised ``crash``.
+        file: Where the script has saved it, or has loaded it from.
+        rebuilt: Whether it was made from the record of that file.
+    """
+
+    simulator: Simulator | None
+    file: Path | None
+    crash: ToolkitError | None = None
+    rebuilt: bool = False
 
 
 @dataclass(frozen=True)
@@ -145,11 +162,13 @@ def simulate(
     shipped: tuple[OwnedFolder, str] | None = None,
     *,
     later: Sequence[LaterStage] = (),
+    made: Built | None = None,
 ) -> Simulation:
     """Build, simulate and judge a model, and then what a board recorded and the later stages.
 
     Args:
         shipped: The folder and the name of the ``.rknn`` file. By default it goes into the stored run.
+        made: The build, if it exists already.
     """
     run, settings = checker.run, checker.settings
     folder, name = shipped or (run.files, 'run/model.rknn')
@@ -160,11 +179,15 @@ def simulate(
     if board.recorded:
         later = [partial(_judge_recording, _read_recording(checker, built, calling, board.recorded), built), *later]
     run.expect(['onnx2rknn', 'to_backend'] if later else ['onnx2rknn'])
-    with Worker(settings.rknn_python) as worker:
-        check_config(worker, built.build.config, quantises=built.build.quantises or built.is_prequantised)
+    with ExitStack() as stack:
+        if made is None:
+            worker = stack.enter_context(Worker(settings.rknn_python))
+            check_config(worker, built.build.config, quantises=built.build.quantises or built.is_prequantised)
         try:
-            simulator = _build(run, worker, built, folder.writing(name))
-            model = SimulatedModel(built, simulator, [folder.path / name], source, settings, calling)
+            simulator = _live(made) if made else _build(run, worker, built)
+            file = (made and made.file) or _save(simulator, folder, name)
+            model = SimulatedModel(built, simulator, [file], source, settings, calling)
+            model.rebuilt = bool(made and made.rebuilt)
             result, evidence = judge_model(checker, model, 'onnx2rknn', finishing)
         except ToolkitError as error:
             result = _crashed(run, built, error)
@@ -186,12 +209,22 @@ def _judge_recording(recording: Recording, built: RknnModel, checker: Checker, m
     judge_model(checker, RecordedModel(recording, built.precision, parent or model), 'to_backend')
 
 
-def _build(run: Run, worker: Worker, built: RknnModel, writing: AbstractContextManager[Path]) -> Simulator:
+def _live(made: Built) -> Simulator:
+    if made.simulator is None:
+        raise made.crash or ToolkitError('The toolkit has built nothing.')
+    return made.simulator
+
+
+def _save(simulator: Simulator, folder: OwnedFolder, name: str) -> Path:
+    with folder.writing(name) as file:
+        simulator.export(file)
+    save_owned_record(folder, name, simulator.build, simulator.plan)
+    return folder.path / name
+
+
+def _build(run: Run, worker: Worker, built: RknnModel) -> Simulator:
     with run.terminal.step(f'Building the {"repaired " if run.prefix else ""}RKNN model ({built.precision})'):
-        simulator = Simulator(worker, built.build)
-        with writing as file:
-            simulator.export(file)
-    return simulator
+        return Simulator(worker, built.build)
 
 
 def _write(bundle: Bundle, checker: Checker, result: StageResult, evidence: Evidence) -> None:

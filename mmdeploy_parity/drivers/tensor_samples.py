@@ -67,12 +67,15 @@ class Inputs:
 class FileSamples:
     """The files of ``--inputs`` and ``--fed``. All are read once here, so that a bad one is refused before the build.
 
+    Args:
+        warns: Whether to say what is assumed about images.
+
     Attributes:
         takes_bgr: The colour order in which the samples are read, if they are all images.
         doubts: What had to be assumed, and keeps the model from a pass.
     """
 
-    def __init__(self, run: Run, model: RknnModel, inputs: Inputs, fed: Sequence[str | Path]):
+    def __init__(self, run: Run, model: RknnModel, inputs: Inputs, fed: Sequence[str | Path], *, warns: bool = True):
         self._model, stated = model, model.build.model_input
         given, passed = inputs.samples, find_samples(fed, model.input_names)
         run.files.inputs.add(file for sample in (*given, *passed) for file in sample.files)
@@ -86,7 +89,7 @@ class FileSamples:
         self._bgr = model.build.reads_calibration_as_bgr(0) if stated.takes_bgr is None else stated.takes_bgr
         self.doubts: list[Limit] = []
         self.samples = self._read_all(run)
-        self.takes_bgr = self._settle_colours(run)
+        self.takes_bgr = self._settle_colours(run, warns)
         if model.build.config.get('dynamic_input'):
             usable = run.usable(self.samples)
             skipped = [sample for sample in self.samples if sample not in usable]
@@ -101,17 +104,17 @@ class FileSamples:
         colours = dict(rgb=not self._bgr, mean=per_channel(port.mean), std=per_channel(port.std))
         return replace(self._resizing(input_size(port.shape)), **colours)  # type: ignore[arg-type]
 
-    def _settle_colours(self, run: Run) -> bool | None:
+    def _settle_colours(self, run: Run, warns: bool) -> bool | None:
         """Warn of what is assumed about images. If all samples are images, return whether they are read as BGR."""
         stated = self._model.build.model_input
         are_images = [not is_array_file(file) for sample in self._given.values() for file in sample.files]
         if all(are_images) and self._passed and stated.takes_bgr is None:
             self._follow_fed_colours(run.usable(self.samples))
-        if any(are_images) and (stated.takes_bgr is None or not stated.states_normalisation):
+        if warns and any(are_images) and (stated.takes_bgr is None or not stated.states_normalisation):
             source = 'model_input' if stated.states_normalisation else 'mean_values and std_values'
             run.notice(
                 f'Images are read as {self._order} and normalised by {source}, so a mistake there cancels out. '
-                'State what the model was trained on as model_input in the settings.'
+                'State what the model was trained on as model_input in the settings, or with --model-input.'
             )
         return self._bgr if all(are_images) else None
 

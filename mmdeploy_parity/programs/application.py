@@ -38,7 +38,7 @@ class Application:
         return outcome
 
     def first_call(self, sample: ImageSample) -> SessionCall | None:
-        """Return its first call of ONNX Runtime on an image, if one was seen."""
+        """Return its first call of a model on an image, if one was seen."""
         outcome = self._outcome(sample)
         return None if isinstance(outcome, RunnerError) else next(iter(outcome.calls), None)
 
@@ -75,6 +75,8 @@ class ApplicationModel(UsersProgram):
         self._call = application.first_call(first)
         self._loaded = model_with_file(shipped, self._call.model) if self._call and self._call.model else None
         super().__init__(RUNTIME, self._loaded or shipped, programs)
+        if self._call and self._call.precision:
+            self.precision = self._call.precision
 
     def open(self, task: Task) -> Runner:
         def run(sample: ImageSample) -> Detections:

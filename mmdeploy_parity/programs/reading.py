@@ -49,6 +49,7 @@ FORMATS: dict[str, Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarr
     'cxcywh': lambda first, last: ((first + last) / 2, last - first),
     'yxyx': lambda first, last: (first[:, ::-1], last[:, ::-1]),
     'from xywh': lambda first, last: (first, first + last),
+    'centre for corner': lambda first, last: ((first + last) / 2, (first + last) / 2 + last - first),
     'from cxcywh': lambda first, last: (first - last / 2, first + last / 2),
 }
 # The far corner of what boxes are clipped to, in the image's pixels.

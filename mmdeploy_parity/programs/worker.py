@@ -5,6 +5,7 @@ Each line of standard input is a request in JSON, and is answered by one. Arrays
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import queue
@@ -47,7 +48,7 @@ class Host:
         module.__file__ = file
         sys.modules.setdefault(module.__name__, module)
         exec(compile(source, file, 'exec'), vars(module))
-        self._function = getattr(module, function)
+        self._function = find_callable(module, function)
         return {}
 
     def call(self, arguments: list[str], arrays_file: str, masks: bool, tensors: bool) -> dict:
@@ -66,6 +67,8 @@ class Host:
     def describe(self, error: BaseException) -> str:
         if isinstance(error, WrongResultError):
             return f'{error}. It must return {FORM}'
+        if isinstance(error, SystemExit) and 'argparse' in sys.modules and self._function is None:
+            return 'read its command line and exited. To check a whole script, use: mmdeploy-parity run -- SCRIPT.py'
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._file]
         place = f' in line {lines[-1]}' if lines else ''
         return f'raised {type(error).__name__}{place}: {" ".join(str(error).split())[:400]}'
@@ -77,6 +80,28 @@ class Host:
         arrays = {f'input {name}': np.array(value) for name, value in feed.items()}
         arrays.update({f'output {name}': np.array(value) for name, value in outputs.items()})
         self._calls.append((facts, {name: array for name, array in arrays.items() if array.dtype != object}))
+
+
+def find_callable(module: types.ModuleType, path: str) -> Any:
+    """Follow a path such as ``Detector('model.rknn').detect``. A class on the way is made with no arguments."""
+    head, closing, tail = path.rpartition(')')
+    found = eval(head + closing, vars(module)) if closing else module  # The parent has seen that these are literals.
+    for name in filter(None, tail.split('.')):
+        needs_instance = inspect.isclass(found) and inspect.isfunction(inspect.getattr_static(found, name, None))
+        found = getattr(instance_of(found) if needs_instance else found, name)
+    found = instance_of(found) if inspect.isclass(found) else found
+    if not callable(found):
+        methods = [name for name, _ in inspect.getmembers(found, inspect.ismethod) if not name.startswith('_')]
+        raise TypeError(f'{path} cannot be called. Name one of its methods after a dot: {", ".join(methods)}')
+    return found
+
+
+def instance_of(kind: type) -> Any:
+    try:
+        inspect.signature(kind).bind()
+    except TypeError as error:
+        raise TypeError(f'{kind.__name__} is {error}. Write the arguments after its name, in brackets') from None
+    return kind()
 
 
 def read_result(result: Any, masks: bool) -> dict[str, Any]:

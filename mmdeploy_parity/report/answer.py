@@ -13,7 +13,7 @@ from mmdeploy_parity.report.advice import after_repair, next_step
 from mmdeploy_parity.report.headlines import repair_headline, stage_headline, subject
 from mmdeploy_parity.report.text import percent
 from mmdeploy_parity.results.base import Verdict
-from mmdeploy_parity.results.explanation import PROGRAM_CODE, Attachment, Finding
+from mmdeploy_parity.results.explanation import PROGRAM_CODE, SCRIPT_ENDING, Attachment, Finding
 from mmdeploy_parity.results.report import RepairResult, Report, StageResult
 
 Rows = list[tuple[str, str]]
@@ -60,6 +60,7 @@ def short_answer(report: Report, page: Path) -> list[Block]:
     last = blocks[-1]
     last.rows += _closing_rows(report, stages, page)
     last.texts += _program_code(report)
+    last.texts += [item for stage in report.stages for item in stage.attachments if item.title == SCRIPT_ENDING]
     return blocks
 
 

@@ -16,6 +16,8 @@ Status = Literal['proven', 'suspected', 'accepted']
 
 # The titles of the attachments that show a program how to call the model, with the most useful first.
 PROGRAM_CODE = ('Calling code, from an image file', 'Calling code')
+# The title of the one that holds the traceback of a script that has failed.
+SCRIPT_ENDING = 'The last that it printed'
 
 
 class Experiment(Result):

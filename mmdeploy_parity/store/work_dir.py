@@ -34,12 +34,18 @@ class WorkDir:
         folder = self.private / 'calibration'
         return OwnedFolder(folder, self.private / 'calibration_written', inputs, _numbered_tensors)
 
+    def record_file(self, name: str) -> Path:
+        return self.private / f'{name}.json'
+
+    def record_names(self) -> list[str]:
+        return sorted(file.stem for file in self.private.glob('*.json'))
+
     def save(self, name: str, record: BaseModel) -> None:
-        write_text(self.private / f'{name}.json', record.model_dump_json(indent=1))
+        write_text(self.record_file(name), record.model_dump_json(indent=1))
 
     def load(self, name: str, kind: type[RecordT]) -> RecordT | None:
         try:
-            return kind.model_validate_json((self.private / f'{name}.json').read_bytes())
+            return kind.model_validate_json(self.record_file(name).read_bytes())
         except (OSError, ValidationError):
             return None
 

@@ -21,13 +21,18 @@ _ONLY_NUMBERS = re.compile(rf'(?:{_NUMBER.pattern}(?![\d.])|[\s,;\[\]()])+')
 
 @dataclass(frozen=True)
 class PlainOptions:
-    """The arguments of the same names of ``tensors`` and `check_module`. Raises `InputError` for a bad one."""
+    """The arguments of the same names of ``tensors`` and `check_module`. Raises `InputError` for a bad one.
+
+    Attributes:
+        recognises: Whether a YOLO model is taken for a detector even if no task is named.
+    """
 
     task: str | None = None
     decode: str | Callable | None = None
     model_input: Mapping[str, Any] = field(default_factory=dict)
     anchors: Any = None
     nms_iou: float | None = None
+    recognises: bool = False
 
     def __post_init__(self) -> None:
         check_task_name(self.task, self.decode)

@@ -24,6 +24,7 @@ from mmdeploy_parity.programs.explain.case import ProgramCase
 from mmdeploy_parity.programs.from_description import decoder_program
 from mmdeploy_parity.programs.process import Entry, ProgramProcess, ProgramStoppedError
 from mmdeploy_parity.programs.program import CorrectPrograms, Program
+from mmdeploy_parity.runtimes.rknn.stand_in.application import RknnStandIn
 from mmdeploy_parity.settings import ParitySettings
 from mmdeploy_parity.tasks.tensors import TensorSample
 
@@ -64,7 +65,8 @@ class ProgramStages:
             self._run.save()
 
     def _check_application(self, entry: Entry, checker: Checker, shipped: ConvertedModel) -> None:
-        with ProgramProcess(entry, str(entry), self._settings.app_seconds) as process:
+        stand_in = RknnStandIn(self._run, self._settings.rknn_python, shipped)
+        with ProgramProcess(entry, str(entry), self._settings.app_seconds, stand_in=stand_in) as process:
             program = application.Application(process)
             try:
                 found = program.detections(self._run.terminal.track(checker.samples, 'Running your program'))

@@ -16,12 +16,14 @@ from mmdeploy_parity.models.onnx import load_graph
 from mmdeploy_parity.results.loss import harmed_share
 from mmdeploy_parity.results.report import BuildOption, RepairResult
 from mmdeploy_parity.runtimes.rknn import convert_script
+from mmdeploy_parity.runtimes.rknn.record import save_owned_record
 from mmdeploy_parity.runtimes.rknn.repair.edits import settings_of
 from mmdeploy_parity.runtimes.rknn.repair.int8.choice import Choice, as_option
 from mmdeploy_parity.runtimes.rknn.repair.int8.trials import Trial
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.hybrid import PlanEdits
 from mmdeploy_parity.runtimes.rknn.toolkit.model import RknnModel
+from mmdeploy_parity.runtimes.rknn.toolkit.settings import read_build
 from mmdeploy_parity.store.fixed_dir import FixedDir
 
 SETTINGS = 'rknn.json'
@@ -88,9 +90,11 @@ def _save_other_builds(choice: Choice, folder: FixedDir) -> dict[Trial, Path]:
         shared = shared or save_calibration(build, folder, f'{_OTHERS}/calibration')
         dataset = shared if build.quantises else None
         places[trial] = save_build(build, folder, f'{place}/model.onnx', dataset).parent
-        _save_script(build.model_copy(update={'onnx_file': places[trial] / 'model.onnx'}), trial.edits, folder, dataset)
+        saved = read_build(places[trial] / SETTINGS, places[trial] / 'model.onnx')
+        _save_script(saved, trial.edits, folder, dataset)
         with folder.writing(f'{place}/model.rknn') as file:
             shutil.copyfile(trial.file, file)
+        save_owned_record(folder, f'{place}/model.rknn', saved)
     return places
 
 

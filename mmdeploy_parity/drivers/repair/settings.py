@@ -87,7 +87,7 @@ class SettingsConversion(Conversion):
         built = RknnModel(saved.model_copy(update={'model_input': self._build.model_input}))  # With what was implied.
         recheck.report.class_names = first.run.report.class_names
         checker = Checker(first.task, first.samples, recheck, first.settings, fitted=self._fitted)
-        calling = replace(self._first.calling, fed=None)
+        calling = replace(self._first.calling, fed=None, has_judged_feed=False)
         self._latest = simulate(checker, built, self._first.source, calling, Board(), (folder, rknn_name))
         repaired = self._latest.evidence and self._latest.evidence.converted.model
         if isinstance(repaired, SimulatedModel):

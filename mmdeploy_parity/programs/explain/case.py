@@ -38,6 +38,18 @@ _IN_AN_APPLICATION = {
 }
 
 
+def as_programs_fault(finding: Finding) -> Finding:
+    """Return a finding as one that lies in the user's program."""
+    return _reworded(finding).model_copy(update={'in_program': True})
+
+
+def _reworded(finding: Finding) -> Finding:
+    if finding.id not in _IN_AN_APPLICATION:
+        return finding
+    words = dict(description=_IN_AN_APPLICATION[finding.id], advice='Prepare the input as the input contract says.')
+    return finding.model_copy(update=dict(words, source='your program'))
+
+
 @dataclass
 class ProgramCase:
     """A program's detections, and the means to imitate it.
@@ -151,13 +163,9 @@ class ProgramCase:
             finding = tested_finding(
                 find_cause(cause_id), own[0].half, contrast, evidence=evidence, rivals=rivals, accept=self.accept
             )
-            finding.in_program = self.is_users
             if finding.status != 'suspected' and len(own) < len(faults):
                 finding.loss = self._loss_alone(right, own)
-            if cause_id in _IN_AN_APPLICATION:
-                finding.description, finding.source = _IN_AN_APPLICATION[cause_id], 'your program'
-                finding.advice = 'Prepare the input as the input contract says.'
-            findings.append(finding)
+            findings.append(as_programs_fault(finding) if self.is_users else _reworded(finding))
         return findings
 
     def _loss_alone(self, right: Program, faults: Sequence[ProgramFault]) -> float | None:

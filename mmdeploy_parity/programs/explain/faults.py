@@ -14,7 +14,7 @@ from mmdeploy_parity.programs.program import Program
 
 PREPROCESSING, POST_PROCESSING = 'preprocessing', 'post-processing'
 
-_RESIZING = ('fit', 'size', 'rounding')
+_RESIZING = ('fit', 'size', 'rounding', 'crop')
 _FILTERING = ('interpolation', 'resizes_floats')
 _EXTENT = ('canvas', 'divisor')
 _FILLING = ('colour', 'pad_value', 'anchor')
@@ -67,7 +67,7 @@ def feed_faults(right: Feed, theirs: Feed) -> list[ProgramFault]:
     add(_normalisation_id(right, theirs), _NORMALISING, wording.normalising(theirs), wording.normalising(right))
     # Another size brings its own canvas, and a letterbox in the place of a stretch brings all of its padding.
     implied: tuple[str, ...] = _EXTENT if (theirs.fit, theirs.size) != (right.fit, right.size) else ()
-    if implied and right.fit == 'stretch':
+    if implied and (right.fit == 'stretch' or right.crop):
         implied += _FILLING
     add('app_resize', (*_RESIZING, *implied), wording.resizing(theirs), wording.resizing(right))
     add('app_resize', _FILTERING, f'resize with {wording.filtering(theirs)}', f'use {wording.filtering(right)}')

@@ -16,7 +16,7 @@ from mmdeploy_parity.programs.program import Program
 from mmdeploy_parity.samples.images import ImageSample
 
 # The usual ones first, since a range of thresholds can keep the same boxes.
-_NMS_IOUS = (0.45, 0.5, 0.4, 0.3, 0.6, 0.7, 0.65, 0.55, 0.35, 0.25, 0.2, 0.15, 0.1, 0.05, 0.01, 0.75, 0.8, 0.9)
+NMS_IOUS = (0.45, 0.5, 0.4, 0.3, 0.6, 0.7, 0.65, 0.55, 0.35, 0.25, 0.2, 0.15, 0.1, 0.05, 0.01, 0.75, 0.8, 0.9)
 
 
 def _fault(cause_id: str, evidence: str, **reading: Any) -> ProgramFault:
@@ -53,6 +53,8 @@ _FORMATS = [
     _fault('app_box_format', 'It gives the centre and the size where the corners are due.', format='cxcywh'),
     _fault('app_box_format', "It takes the model's corners for a centre and a size.", misread='from cxcywh'),
     _fault('app_box_format', "It takes the model's far corner for width and height.", misread='from xywh'),
+    _fault('app_box_format', 'It takes the centre for the top left corner.', misread='centre for corner'),
+    _fault('app_box_format', 'It takes the centre and the size for the two corners.', misread='cxcywh'),
     _fault('app_box_format', 'It gives fractions of the image, not pixels.', relative=True),
 ]
 _CLIPS = [
@@ -65,6 +67,8 @@ _ROUNDINGS = [
     _fault('app_rounding', 'It cuts the fractions off.', whole=np.trunc),
     _fault('app_rounding', 'It rounds to the nearest pixel.', whole=np.rint),
 ]
+# A program has at most one fault of each group.
+PLACING_FAULTS = (_FACTORS, _OFFSETS, _FORMATS)
 LABEL_FAULTS = (
     _fault('app_label_offset', 'Its labels are too high by 1.', relabel=lambda labels: labels + 1),
     _fault('app_label_offset', 'Its labels are too low by 1.', relabel=lambda labels: labels - 1),
@@ -93,7 +97,7 @@ def _geometry(case: ProgramCase, program: Program, samples: Samples) -> list[Pro
     """Choose by the target's boxes that have no equal among the candidates, whatever the labels and the selection."""
     scenes = [_scene(case, program, sample) for sample in samples]
     are_whole = all((scene.theirs == np.rint(scene.theirs)).all() for scene in scenes)
-    groups = [_FACTORS, _OFFSETS, _FORMATS, _CLIPS, _ROUNDINGS if are_whole else []]
+    groups = [*PLACING_FAULTS, _CLIPS, _ROUNDINGS if are_whole else []]
     best: list[ProgramFault] = []
     least = _unplaced(case, program, scenes, np.inf)
     for count in range(1, len(groups) + 1):
@@ -148,7 +152,7 @@ def _selections(case: ProgramCase, program: Program) -> list[list[ProgramFault]]
     suppressions = [
         [_fault('app_nms', f'NMS {scope} at IoU {iou:g} keeps the same boxes.', nms_iou=iou, class_agnostic=agnostic)]
         for agnostic, scope in ((False, 'within each class'), (True, 'across classes'))
-        for iou in (program.reading.nms_iou or _NMS_IOUS[0], *_NMS_IOUS)
+        for iou in (program.reading.nms_iou or NMS_IOUS[0], *NMS_IOUS)
     ]
     if program.reading.nms_iou is not None:
         suppressions.append([_fault('app_nms', 'It runs no NMS.', nms_iou=1.0)])

@@ -2,39 +2,99 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
+from pathlib import Path, PurePosixPath
+from typing import Any, Optional
 
 from pydantic import BaseModel
 
-from mmdeploy_parity.files import file_digest
+from mmdeploy_parity.files import absolute, file_digest
+from mmdeploy_parity.programs.model_input import ModelInput
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.hybrid import PlanEdits
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
+from mmdeploy_parity.store.owner import OwnedFolder
 from mmdeploy_parity.store.work_dir import WorkDir
 
 
 class BuildRecord(BaseModel):
+    """A build, tied to the content of the file that it wrote. Older records lack the last four fields.
+
+    Attributes:
+        folder: Where that file was written. The build's paths move with it.
+        model_input: What the user has stated of it.
+        plan: The user's own plan of hybrid quantisation.
+    """
+
     build: RknnBuild
-    host_normalises: bool
+    host_normalises: bool = False
     onnx_sha256: str
     rknn_sha256: str
     fp16_layers: int = 0
     edits: PlanEdits = PlanEdits()
+    calibration_sha256: Optional[list[str]] = None
+    folder: Optional[Path] = None
+    model_input: dict[str, Any] = {}
+    plan: Optional[str] = None
+
+    @classmethod
+    def of(cls, file: Path, build: RknnBuild, **more: Any) -> BuildRecord:
+        return cls(
+            build=build,
+            onnx_sha256=file_digest(build.onnx_file),
+            rknn_sha256=file_digest(file),
+            calibration_sha256=[file_digest(one) for row in build.calibration for one in row],
+            folder=absolute(file).parent,
+            model_input=build.model_input.model_dump(exclude_unset=True, exclude_none=True),
+            **more,
+        )
+
+    def changed_file(self) -> Path | None:
+        """Return a file that the build was made from, and that is now another or gone."""
+        calibration = [file for row in self.build.calibration for file in row]
+        digests = [self.onnx_sha256, *(self.calibration_sha256 or [None] * len(calibration))]
+        for file, digest in zip([self.build.onnx_file, *calibration], digests):
+            if not file.is_file() or digest not in (None, file_digest(file)):
+                return file
+        return None
+
+    def found_in(self, folder: Path) -> BuildRecord:
+        """Return the record with its ``model_input``, and with the paths that it has if its folder was moved."""
+
+        def moved(file: Path) -> Path:
+            beside = absolute(folder / os.path.relpath(file, self.folder)) if self.folder else file
+            return beside if beside.is_file() and not file.is_file() else file
+
+        changes = dict(
+            onnx_file=moved(self.build.onnx_file),
+            calibration=[list(map(moved, row)) for row in self.build.calibration],
+            model_input=ModelInput().overridden(self.model_input),
+        )
+        return self.model_copy(update={'build': self.build.model_copy(update=changes)})
 
 
-def save_record(rknn_file: Path, simulator: Simulator, *, host_normalises: bool) -> None:
-    record = BuildRecord(
-        build=simulator.build,
-        host_normalises=host_normalises,
-        onnx_sha256=file_digest(simulator.build.onnx_file),
-        rknn_sha256=file_digest(rknn_file),
-        fp16_layers=len(simulator.edits.fp16),
-        edits=simulator.edits,
+def _record_of(rknn_file: Path, simulator: Simulator, **more: Any) -> BuildRecord:
+    edits = simulator.edits
+    return BuildRecord.of(
+        rknn_file, simulator.build, fp16_layers=len(edits.fp16), edits=edits, plan=simulator.plan, **more
     )
-    WorkDir(rknn_file.parent).save(rknn_file.name, record)
+
+
+def save_record(rknn_file: Path, simulator: Simulator, *, host_normalises: bool = False) -> None:
+    WorkDir(rknn_file.parent).save(rknn_file.name, _record_of(rknn_file, simulator, host_normalises=host_normalises))
+
+
+def save_owned_record(folder: OwnedFolder, name: str, build: RknnBuild, plan: str | None = None) -> None:
+    """Save the record of a file in one of our folders, so that it goes when the file does."""
+    record, file = BuildRecord.of(folder.path / name, build, plan=plan), PurePosixPath(name)
+    folder.write_text(WorkDir(Path(file.parent)).record_file(file.name).as_posix(), record.model_dump_json(indent=1))
 
 
 def find_record(rknn_file: Path) -> BuildRecord | None:
-    """Return the record of exactly this file, if this package made it."""
-    record = WorkDir(rknn_file.parent).load(rknn_file.name, BuildRecord)
-    return record if record and record.rknn_sha256 == file_digest(rknn_file) else None
+    """Return the record of a file with exactly this content, if this package made one in this folder."""
+    work_dir, digest = WorkDir(rknn_file.parent), file_digest(rknn_file)
+    for name in (rknn_file.name, *work_dir.record_names()):
+        record = work_dir.load(name, BuildRecord)
+        if record and record.rknn_sha256 == digest:
+            return record.found_in(absolute(rknn_file).parent)
+    return None

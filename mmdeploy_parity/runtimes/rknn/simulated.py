@@ -46,6 +46,7 @@ from mmdeploy_parity.store.spool import Mapped, Spool, SpoolByName
 _SAMPLES_TO_SEARCH = 64
 _SAMPLES_FOR_SIGNS = 32
 _SAMPLES_FOR_A_CONTROL = 4
+_REBUILT = 'The saved .rknn file itself, which the simulator cannot load. A rebuild stood in for it.'
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,14 @@ class Calling:
         fed: Gives what the user's program passes to ``inference`` for a sample.
         host_may_normalise: Whether the user's program is known, so that it and not the settings may apply mean and std.
         doubts: What had to be assumed about the feed, and keeps the build from a pass.
+        is_watched: Whether the build is a script's. With ``has_judged_feed`` that script's feed has a stage of its own.
     """
 
     fed: Callable[[Any], Arrays] | None = None
     host_may_normalise: bool = False
     doubts: Sequence[Limit] = ()
+    is_watched: bool = False
+    has_judged_feed: bool = False
 
     def right_feed(self, built: RknnModel, inputs: Arrays) -> Arrays:
         return built.right_feed(inputs) if self.host_may_normalise else built.pixel_feed(inputs)
@@ -122,11 +126,16 @@ class SimulatedModel(ConvertedModel):
         return calibrating_samples(self.built, samples, lambda sample: self.right_feed(task, sample), task.picture)
 
     def not_checked(self) -> list[str]:
-        sentences = ['A board. The simulator is not the chip; --bundle writes what it takes to check one.']
-        if self._fed is None:
-            sentences.append('What your program feeds: the feed was derived from the settings. Give yours with --fed.')
+        is_watched = self._calling.is_watched
+        bundle = 'tensors --bundle' if is_watched else '--bundle'
+        sentences = [f'A board. The simulator is not the chip; {bundle} writes what it takes to check one.']
+        sentences += [_REBUILT] * self.rebuilt
+        if self._fed is None and not self._calling.has_judged_feed:
+            way = 'Run the script that feeds it images in the same way' if is_watched else 'Give yours with --fed'
+            sentences.append(f'What your program feeds: the feed was derived from the settings. {way}.')
         if assumed := self._assumed():
-            sentences.append(f"The model's {assumed} assumed. State its input as model_input in the settings.")
+            way = 'with --model-input' if is_watched else 'as model_input in the settings'
+            sentences.append(f"The model's {assumed} assumed. State its input {way}.")
         return sentences
 
     def why_no_repair(self, cause: Cause, task: Task) -> str | None:
@@ -333,10 +342,7 @@ class HostedModel(SimulatedModel):
         return dict(build=self.built.build.model_dump(mode='json'), host_normalises=self.host_normalises)
 
     def not_checked(self) -> list[str]:
-        sentences = ['A board. The simulator is not the chip.']
-        if self.rebuilt:
-            sentences.append('The saved .rknn file itself, which the simulator cannot load. A rebuild stood in for it.')
-        return sentences
+        return ['A board. The simulator is not the chip.', *[_REBUILT] * self.rebuilt]
 
     def remarks(self, evidence: Evidence, judgement: Judgement, findings: Sequence[Finding]) -> Explanation:
         # Where mmdeploy's own code makes the feed and reads the outputs, the contract is news only if it is broken.

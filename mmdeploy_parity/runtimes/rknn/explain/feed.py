@@ -17,6 +17,9 @@ from mmdeploy_parity.runtimes.rknn.explain.feed_fit import Fit, relaid
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading, is_rescaled, value_range, with_other_sign
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 
+# No usual mean and std leave a value as large as this, or differ from one another by such a factor.
+_FAR = 8
+
 
 def feed_changes(
     ports: Sequence[Port], inputs: Sequence[Arrays], fed: Sequence[Arrays], *, slack: float = 1e-5
@@ -77,8 +80,9 @@ def _value_changes(ports: Sequence[Port], reading: FeedReading) -> list[BuildCha
         return (raw if slot in scaled else rescale(slot, raw))[:, ::-1]
 
     changes = []
-    for cause, twice in ((causes.InputNormalizedTwice(), True), (causes.InputNotNormalized(), False)):
-        slots = [slot for slot, fit in scaled.items() if _shrinks(fit) == twice]
+    kinds = {slot: _scaling_cause(ports[slot], fit, raws[slot], rights[fit.source]) for slot, fit in scaled.items()}
+    for cause in (causes.InputNormalizedTwice(), causes.InputNotNormalized(), causes.InputMeanStd()):
+        slots = [slot for slot, kind in kinds.items() if isinstance(cause, kind)]
         evidence = ' '.join(_ranges(ports[slot], raws[slot], rights[fits[slot].source]) for slot in slots)
         changes += _on_inputs(cause, ports, slots, evidence, 'Fed the same arrays, scaled to the right range.', rescale)
     flipped = [slot for slot, fit in fits.items() if fit.flipped]
@@ -104,6 +108,15 @@ def _layout_evidence(port: Port, fit: Fit) -> str:
     if _is_in_graph_order(port, fit):
         return f"{port.name} is fed in the graph's own layout, {list(port.shape)}, and read as {list(port.fed_shape)}."
     return f'The memory of {port.name} is in {"another order" if port.has_channels_last_graph else fit.layout}.'
+
+
+def _scaling_cause(port: Port, fit: Fit, raws: Arrays, rights: Arrays) -> type[Cause]:
+    """Where neither the fed values nor the right ones are pixels, the caller has normalised once, in its own way."""
+    extents = [max(float(np.abs(array).max()) for array in arrays) for arrays in (raws, rights)]
+    if not port.is_image or port.normalises or max(extents) > _FAR or not 1 / _FAR < np.mean(fit.gain) < _FAR:
+        return causes.InputNormalizedTwice if _shrinks(fit) else causes.InputNotNormalized
+    is_only_divided = all(array.min() >= 0 and array.max() <= 1 for array in raws)
+    return causes.InputNotNormalized if is_only_divided else causes.InputMeanStd
 
 
 def _shrinks(fit: Fit) -> bool:

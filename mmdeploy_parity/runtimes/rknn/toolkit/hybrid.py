@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import yaml
 from pydantic import BaseModel
 
+from mmdeploy_parity.errors import InputError, describe
 from mmdeploy_parity.runtimes.rknn.toolkit.build import Range, RknnBuild
 
 
@@ -32,6 +34,25 @@ def edit_plan(plan: dict[str, Any], build: RknnBuild) -> PlanEdits:
         entries[name].update(min=[low], max=[high])
     plan['custom_quantize_layers'] = {**(plan['custom_quantize_layers'] or {}), **dict.fromkeys(edits.fp16, 'float16')}
     return edits
+
+
+def with_plan(build: RknnBuild, calibrated: str, edited: str) -> RknnBuild:
+    """Return a build with the changes that a user has made to its plan, as far as its fields can state them."""
+    try:
+        before, after = yaml.safe_load(calibrated), yaml.safe_load(edited)
+        entries = [
+            (str(name), entry, before['quantize_parameters'][name])
+            for name, entry in after['quantize_parameters'].items()
+        ]
+        ranges = {
+            name: (min(new['min']), max(new['max'])) for name, new, old in entries if _range_of(new) != _range_of(old)
+        }
+        kept = list(map(str, after['custom_quantize_layers'] or {}))
+    except (yaml.YAMLError, KeyError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(
+            f'The plan of hybrid quantisation is not of the form that the first step wrote ({describe(error)}).'
+        ) from error
+    return build.model_copy(update=dict(fp16_tensors=kept, tensor_ranges=ranges))
 
 
 def _variants(tensors: Iterable[str], names: Iterable[str]) -> list[str]:

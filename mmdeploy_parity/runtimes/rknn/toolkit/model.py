@@ -20,7 +20,7 @@ from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.models.onnx import OnnxEngine, is_quantised
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.loading import graph_for
-from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port, read_ports
+from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port, inference_options, read_ports
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
 from mmdeploy_parity.samples.arrays import in_order, is_array_file, read_arrays, read_pixels, resampled
 from mmdeploy_parity.settings import Precision
@@ -84,10 +84,7 @@ class RknnModel:
 
     @property
     def inference_options(self) -> dict[str, list]:
-        options: dict[str, list] = {'data_format': ['nhwc' if port.channels_last else 'nchw' for port in self.ports]}
-        if any(port.passes_through for port in self.ports):
-            options['inputs_pass_through'] = [int(port.passes_through) for port in self.ports]
-        return options
+        return inference_options(self.ports)
 
     def right_feed(self, inputs: Arrays) -> list[np.ndarray]:
         """Return what to pass to ``inference`` so that the graph sees ``inputs``."""

@@ -105,6 +105,14 @@ class Port:
         )
 
 
+def inference_options(ports: Sequence[Port]) -> dict[str, list]:
+    """Return the arguments with which ``inference`` reads its inputs as these ports do."""
+    options: dict[str, list] = {'data_format': ['nhwc' if port.channels_last else 'nchw' for port in ports]}
+    if any(port.passes_through for port in ports):
+        options['inputs_pass_through'] = [int(port.passes_through) for port in ports]
+    return options
+
+
 def read_ports(model: onnx.ModelProto, build: RknnBuild) -> list[Port]:
     """Return the inputs of a model that `graph_for` has fitted to the build."""
     inputs = graph_inputs(model)

@@ -49,10 +49,10 @@ class Toolkit:
         _require(self._rknn.load_onnx(model=model, **load_onnx), 'load_onnx')
         _require(self._rknn.build(**build), 'build')
 
-    def calibrate(self, model: str, load_onnx: dict, dataset: str, batch_size: int | None) -> None:
+    def calibrate(self, model: str, load_onnx: dict, dataset: str, batch_size: int | None, options: dict) -> None:
         """Take the first step of hybrid quantisation, which writes three files named after the model."""
         _require(self._rknn.load_onnx(model=model, **load_onnx), 'load_onnx')
-        status = self._rknn.hybrid_quantization_step1(dataset=dataset, rknn_batch_size=batch_size)
+        status = self._rknn.hybrid_quantization_step1(dataset=dataset, rknn_batch_size=batch_size, **options)
         _require(status, 'hybrid_quantization_step1')
 
     def build_hybrid(self, stem: str, verbose: bool) -> None:
@@ -63,6 +63,9 @@ class Toolkit:
 
     def export(self, path: str) -> None:
         _require(self._rknn.export_rknn(path), 'export_rknn')
+
+    def analyse_accuracy(self, inputs: list[str], output_dir: str) -> None:
+        _require(self._rknn.accuracy_analysis(inputs, output_dir, target=None), 'accuracy_analysis')
 
     def start_simulator(self) -> None:
         _require(self._rknn.init_runtime(target=None), 'init_runtime')

@@ -1,0 +1,1 @@
+"""What ``mmdeploy-parity run`` does."""

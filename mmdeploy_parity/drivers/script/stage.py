@@ -1,0 +1,286 @@
+"""The stage that judges a script: what it feeds its model, and the boxes that it draws."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmdeploy_parity.check.checker import Checker
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Runner, Task
+from mmdeploy_parity.compare.comparator import Comparator
+from mmdeploy_parity.compare.raw import are_finite
+from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.drivers.script.subject import Subject
+from mmdeploy_parity.drivers.simulate import judge_model
+from mmdeploy_parity.explain.causes.base import Cause
+from mmdeploy_parity.explain.explanation import Search
+from mmdeploy_parity.models.engine import Arrays
+from mmdeploy_parity.programs.application import RUNTIME
+from mmdeploy_parity.programs.feed import Feed, Placement
+from mmdeploy_parity.programs.from_description import decoder_program
+from mmdeploy_parity.programs.program import Program
+from mmdeploy_parity.report.text import plural
+from mmdeploy_parity.results.explanation import Attachment
+from mmdeploy_parity.results.report import Limit, StageResult
+from mmdeploy_parity.runtimes.rknn.stand_in.served import ServedModel
+from mmdeploy_parity.runtimes.script.boxes import DrawnBoxes
+from mmdeploy_parity.runtimes.script.case import ScriptCase
+from mmdeploy_parity.runtimes.script.drawings import Drawings, read_drawings
+from mmdeploy_parity.runtimes.script.selection import Scene
+from mmdeploy_parity.settings import Step, Tolerance
+from mmdeploy_parity.tasks.tensors import OnnxTask, TensorSample
+
+# The lowest score at which scripts cut, as they do to compute mAP.
+_LOWEST_SCORE = 0.001
+_OTHER_WAYS = 'Give its function as --app FILE.py:FUNCTION, or a COCO file of its results as --results.'
+
+
+@dataclass
+class _Remarks:
+    """What goes with the verdict."""
+
+    limits: list[Limit] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def doubt(self, reason: str) -> None:
+        self.limits.append(Limit(verdict='inconclusive', reason=reason))
+
+
+class ScriptTask(Task):
+    """Its reference is a correct program around the model that the script runs."""
+
+    def __init__(self, case: ScriptCase, plain: OnnxTask):
+        self._case, self._plain = case, plain
+        self.scope = '' if case.boxes else 'Only its input was checked.'
+
+    def comparator(
+        self, model: ConvertedModel, tolerance: Tolerance | None, score_threshold: float | None = None
+    ) -> Comparator:
+        exact = ConvertedModel(RUNTIME, 'fp32', [], model.source)
+        if self._case.boxes is None:
+            return self._plain.comparator(exact, tolerance, score_threshold)
+        return self._plain.comparator(exact, Tolerance(max_shift_px=self._case.boxes.limit), _LOWEST_SCORE)
+
+    def reference(self) -> Runner:
+        return Runner(self._case.imitated, is_reference=True)
+
+    def feed(self, sample: TensorSample) -> Arrays:
+        return sample.inputs()
+
+    def decode(self, sample: TensorSample, outputs: Arrays) -> Any:
+        return self._plain.decode(sample, outputs)
+
+    def picture(self, sample: TensorSample) -> np.ndarray | None:
+        return self._plain.picture(sample)
+
+    def explain(self, evidence: Evidence, search: Search) -> None:
+        self._case.explain(evidence, search)
+
+    def why_no_repair(self, cause: Cause) -> str:
+        return cause.advice
+
+
+class ScriptModel(ConvertedModel):
+    """The script, as it was seen to behave."""
+
+    processes_images = True
+
+    def __init__(self, case: ScriptCase, model: ConvertedModel, remarks: _Remarks, attachments: Sequence[Attachment]):
+        super().__init__(RUNTIME, model.precision, [])
+        self._case, self._model, self._remarks, self._attachments = case, model, remarks, attachments
+
+    def open(self, task: Task) -> Runner:
+        return Runner(self._case.observed)
+
+    def blank_result(self, stage_type: str, after: Step) -> StageResult:
+        where = 'ONNX model' if self._model.is_onnx_export else 'RKNN model in the simulator'
+        facts = dict(reference=f'a correct program around the same {where}', attachments=list(self._attachments))
+        return super().blank_result(stage_type, after).model_copy(update=facts)
+
+    def output_names(self) -> Sequence[str]:
+        return self._model.output_names()
+
+    def limits(self, evidence: Evidence) -> list[Limit]:
+        return self._remarks.limits
+
+    def not_checked(self) -> list[str]:
+        return self._remarks.not_checked
+
+
+class ScriptStage:
+    """Judges a script whose feed has been traced back to its images.
+
+    Args:
+        others: The names of the script's other models.
+        is_cut_short: Whether it was stopped or has failed, so that it may not have drawn on its last image.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        limits: Sequence[Limit],
+        others: Sequence[str],
+        attachments: Sequence[Attachment],
+        *,
+        is_cut_short: bool,
+    ):
+        assert subject.inputs and subject.inputs.first
+        self._subject, self._inputs, self._origin = subject, subject.inputs, subject.inputs.first.origin
+        self._attachments, self._is_cut_short = attachments, is_cut_short
+        self._remarks = _Remarks(list(limits), [f"The script's other models: {', '.join(others)}."] * bool(others))
+        self._task_for = cache(self._task_with)
+
+    def judge(self, checker: Checker, shipped: ConvertedModel) -> None:
+        subject, samples = self._subject, self._subject.fed_samples
+        read_lines = next(iter(self._origin.pictures.values())).lines
+        run, is_own_model = self._engine()
+        case = ScriptCase(subject.calls, subject.feeding, run, self._decode, self._candidates, read_lines)
+        self._remark_on_feed()
+        with subject.run.terminal.step('Reading the boxes that the script has drawn'):
+            samples = self._add_boxes(case, samples) if is_own_model else samples
+        self._remarks.not_checked += shipped.not_checked()[:1]
+        fitted = Checker(ScriptTask(case, subject.task), samples, subject.run, subject.settings)
+        model = ScriptModel(case, shipped, self._remarks, self._attachments)
+        judge_model(fitted.branch('script', samples), model, 'to_backend', notes=self._remarks.notes)
+
+    def _engine(self) -> tuple[Callable[[Arrays], Arrays], bool]:
+        """Return the model from fed arrays to outputs, and whether it is the one that the script has run."""
+        model, inputs, plain = self._subject.model, self._inputs, self._subject.plain
+
+        def in_onnx_runtime(fed: Arrays) -> Arrays:
+            return plain.engine(inputs.seen(fed))
+
+        def in_simulator(fed: Arrays) -> Arrays:
+            assert isinstance(model, ServedModel)
+            return plain.built.join(model.infer(fed, inputs.calls[0].options))
+
+        if isinstance(model, Path):
+            return in_onnx_runtime, True
+        if all(are_finite(*in_simulator(self._subject.feeding.fed(call, ()))) for call in inputs.calls):
+            return in_simulator, True
+        self._remarks.notes.append(
+            'The RKNN model gives NaN or infinity on the right feed, so the ONNX model stood in.'
+        )
+        self._remarks.not_checked.append("The script's post-processing: the model gives it no usable outputs.")
+        return in_onnx_runtime, False
+
+    def _task_with(self, resizing: Feed) -> OnnxTask:
+        subject, meaning = self._subject, copy(self._subject.plain.meaning)
+        meaning.program = meaning.program and replace(meaning.program, feed=resizing)
+        return OnnxTask(subject.source, subject.plain.engine, meaning, takes_bgr=None)
+
+    def _decode(self, sample: TensorSample, outputs: Arrays, resizing: Feed) -> Any:
+        assert sample.placement
+        placed = replace(sample, placement=resizing.place_size(sample.placement.image))
+        return self._task_for(resizing).decode(placed, outputs)
+
+    def _program(self) -> Program:
+        meaning, feed = self._subject.plain.meaning, self._origin.feed
+        if meaning.program is None:
+            shape = self._inputs.ports[0].shape[2:]
+            return decoder_program(lambda outputs: meaning.own_detections(outputs, (shape[0], shape[1])), feed)
+        head = meaning.program.head
+        return replace(
+            meaning.program, head=head and replace(head, settings=dict(head.settings, score_thr=_LOWEST_SCORE))
+        )
+
+    def _candidates(self, sample: TensorSample, outputs: Arrays, resizing: Feed) -> tuple[Detections, Placement]:
+        assert sample.placement
+        place = resizing.place_size(sample.placement.image)
+        return self._program().candidates(outputs, place), place
+
+    def _remark_on_feed(self) -> None:
+        subject, inputs, remarks = self._subject, self._inputs, self._remarks
+        known, build = subject.plain.known, subject.first_build.build
+        for slot, image in inputs.images.items():
+            if not subject.knows_normalisation(slot):
+                remarks.doubt(
+                    'Nothing says which mean and std the model was trained on, so any would pass. State them, as in: '
+                    '--model-input mean=0 std=255 channel_order=rgb'
+                )
+            if known.takes_bgr is None and image.is_bgr != build.reads_calibration_as_bgr(slot):
+                order = 'BGR' if image.is_bgr else 'RGB'
+                remarks.doubt(
+                    f'It feeds {order}, and nothing says whether the model takes that. Add --model-input '
+                    'channel_order=rgb, or bgr if it was trained on that.'
+                )
+        unstated = {'colour order': known.takes_bgr is None, 'resize': not subject.plain.knows_resize}
+        if open_facts := [fact for fact, is_open in unstated.items() if is_open]:
+            remarks.not_checked.append(f'The {" and ".join(open_facts)} that the model expects: add --model-input.')
+        for slot in set(inputs.image_slots) - inputs.images.keys():
+            remarks.doubt(f'What it feeds {inputs.ports[slot].name} is none of the images that it has read.')
+        self._remark_on_calls()
+
+    def _remark_on_calls(self) -> None:
+        subject, inputs, remarks = self._subject, self._inputs, self._remarks
+        calls = len(subject.observed.calls_of(subject.model))
+        if inputs.left_out > len(inputs.calls):
+            remarks.doubt(f'Only {len(inputs.calls)} of its {calls} calls feed one of the images that it has read.')
+        if others := calls - len(inputs.calls):
+            remarks.not_checked.append(
+                f'{plural(others, "call")} with another shape, or with no image that it has read.'
+            )
+        if subject.observed.unrecorded:
+            remarks.not_checked.append(f'{plural(subject.observed.unrecorded, "further call")}: raise --max-samples.')
+        for port, shape in zip(inputs.graph_ports, inputs.calls[0].shapes):
+            if shape != port.fed_shape:
+                remarks.notes.append(
+                    f'{port.name} is fed in the shape {list(shape)}, and was read as {list(port.fed_shape)}. '
+                    'The plain simulator, and some releases of the runtime on a board, refuse any other shape.'
+                )
+
+    def _add_boxes(self, case: ScriptCase, samples: list[TensorSample]) -> list[TensorSample]:
+        """Give the case the drawn boxes, if there are any, and return the samples on which the script is judged."""
+        subject, origin, remarks = self._subject, self._origin, self._remarks
+        drawings = read_drawings(
+            subject.observed, {call: origin.pictures[call] for call in self._inputs.calls}, origin.feed
+        )
+        if reason := self._why_no_boxes(drawings):
+            remarks.not_checked.insert(0, f"The script's post-processing: {reason}")
+            return samples
+        drawn_on = [number for number, sample in enumerate(samples) if subject.calls[sample.name] in drawings.boxes]
+        last = drawn_on[-1] - (self._is_cut_short and len(drawn_on) > 1)
+        judged, scenes = samples[drawn_on[0] : last + 1], {}
+        for sample in judged:
+            call = subject.calls[sample.name]
+            drawn = drawings.boxes.get(call, np.zeros((0, 4), np.float32))
+            scenes[sample.name] = Scene(*self._candidates(sample, case.run(call.fed), origin.feed), drawn)
+        # Corners may be made whole numbers in the input's pixels, and again on the canvas.
+        limit = drawings.coarseness + max(1, *(1 / scene.place.factor.min() for scene in scenes.values()))
+        case.boxes = DrawnBoxes(scenes, round(float(limit), 2), self._program().reading.nms_iou)
+        case.drawing_lines = drawings.lines
+        self._remark_on_boxes(case.boxes, drawings, len(samples) - len(judged))
+        return judged
+
+    def _why_no_boxes(self, drawings: Drawings) -> str:
+        if self._subject.plain.meaning.task != 'detection':
+            if drawings.boxes:
+                return 'it draws boxes, but the outputs are in no known format. Add --task detection to see why.'
+            return 'it draws no boxes, and what it prints is not read.'
+        if not drawings.boxes:
+            return f'it has drawn no rectangle on an image that it ran. Let it draw them. Or: {_OTHER_WAYS}'
+        return '' if self._origin.is_placed else f'its resize is not known to the pixel. {_OTHER_WAYS}'
+
+    def _remark_on_boxes(self, boxes: DrawnBoxes, drawings: Drawings, undrawn: int) -> None:
+        remarks, rule, names = self._remarks, boxes.rule, self._subject.run.report.class_names
+        scope = 'across classes' if rule.class_agnostic else 'within each class'
+        nms = f', and its boxes fit an NMS {scope} at IoU {rule.nms_iou:g}' if rule.nms_iou < 1 else ''
+        remarks.notes.append(
+            f'The lowest score that it draws is {rule.lowest:.2f}{nms}. Those are its own choice. A corner may be off by '
+            f'{boxes.limit:g} px, since it is drawn at a whole pixel.'
+        )
+        remarks.not_checked.insert(0, 'The labels and scores that the script writes: only its boxes were read.')
+        if rule.skipped:
+            skipped = ', '.join(names[label] if label < len(names) else str(label) for label in sorted(rule.skipped))
+            self._subject.run.notice(f'The script never draws these classes, which was taken to be meant: {skipped}.')
+        if undrawn:
+            remarks.not_checked.append(f'{plural(undrawn, "image")} before its first drawing or after its last.')
+        if drawings.strays:
+            remarks.not_checked.append(f'{plural(drawings.strays, "rectangle")} on other images than it has run.')

@@ -1,0 +1,193 @@
+"""Work out a script's post-processing from the boxes that it has drawn: its own choices, and its faults."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmdeploy_parity.compare.boxes import box_iou, corner_shift
+from mmdeploy_parity.detections import Detections
+from mmdeploy_parity.programs.explain.faults import ProgramFault
+from mmdeploy_parity.programs.explain.readings import NMS_IOUS, PLACING_FAULTS
+from mmdeploy_parity.programs.feed import Placement
+from mmdeploy_parity.programs.reading import Reading
+from mmdeploy_parity.runtimes.script.selection import UNDRAWN, Landing, Rule, Scene
+
+_SCENES_SEARCHED = 8
+_STRONGEST = 500
+_READINGS_TRIED = 12
+_LOWEST_USUAL_IOU = 0.1
+_NO_NMS = 1.0
+# Truncated corners can leave a box of a few pixels too little overlap with itself to be paired.
+_PAIRABLE = 0.7
+_NMS_FORMATS = {
+    'from xywh': 'Its NMS takes the far corner for the width and the height. cv2.dnn.NMSBoxes takes x, y, width, height.',
+    'centre for corner': 'Its NMS takes the centre for the top left corner. cv2.dnn.NMSBoxes takes x, y, width, height.',
+}
+
+
+@dataclass(frozen=True)
+class _Account:
+    """Faults and a rule, and the number of boxes that they leave unexplained."""
+
+    faults: Sequence[ProgramFault]
+    rule: Rule
+    mismatches: int
+
+
+class DrawnBoxes:
+    """A script's boxes beside the model's candidates.
+
+    Args:
+        limit: The most pixels by which a right script's corners are off, for it makes them whole numbers.
+        usual_iou: That of the model's NMS. None if it needs none.
+
+    Attributes:
+        evidence: By the id of each cause, what the script does.
+        rivals: The other causes that would give the same boxes.
+    """
+
+    def __init__(self, scenes: Mapping[str, Scene], limit: float, usual_iou: float | None):
+        self.limit, self._scenes, self._usual_iou = limit, scenes, usual_iou
+        self.rivals: list[str] = []
+        account = self._best_account()
+        self._faults, self.rule = account.faults, account.rule
+        self._landings = dict(zip(scenes, self._land(list(scenes.values()), self._faults)))
+        self.evidence = {
+            cause: ' '.join(fault.evidence for fault in self._faults if fault.id == cause)
+            for cause in dict.fromkeys(fault.id for fault in self._faults)
+        }
+        if nms_fault := self._nms_fault(self.rule):
+            self.evidence['app_nms'] = nms_fault
+
+    def drawn(self, name: str) -> Detections:
+        """Return the drawn boxes, each with the score and the label of the candidate that it stands for."""
+        landing = self._landings[name]
+        pairs = [(index, box) for index, box in landing.select(self.rule).items() if box != UNDRAWN]
+        claimed = {box for _, box in pairs}
+        pairs += [(index, box) for box, index in enumerate(landing.best.tolist()) if box not in claimed]
+        indices, boxes = np.array(pairs, int).reshape(-1, 2).T
+        found, corners = landing.scene.candidates, landing.drawn[boxes]
+        ours = np.vstack([landing.boxes, np.full(4, -np.inf)])[indices]
+        is_tiny = (corner_shift(ours, corners) <= self.limit) & (
+            box_iou(np.nan_to_num(ours, neginf=0), corners) < _PAIRABLE
+        )
+        corners = np.where(is_tiny[:, None], ours, corners).astype(np.float32)
+        return Detections(corners, np.append(found.scores, np.float32(1))[indices], np.append(found.labels, 0)[indices])
+
+    def imitated(self, name: str, kept: Collection[str]) -> Detections:
+        """Return what a script with only the ``kept`` causes draws from the outputs that this one got."""
+        landing = self._landings[name]
+        return self._read(landing.scene, np.array(list(landing.select(self._rule_with(kept))), int), kept)
+
+    def imitated_on(self, candidates: Detections, place: Placement, kept: Collection[str]) -> Detections:
+        """Likewise from other outputs."""
+        rule = self._rule_with(kept)
+        candidates = candidates.take(np.flatnonzero(~np.isin(candidates.labels, list(rule.skipped))))
+        choice = Reading(min_score=rule.lowest, nms_iou=rule.nms_iou, class_agnostic=rule.class_agnostic)
+        return self._read(Scene(candidates, place, np.zeros((0, 4))), choice.select(candidates), kept)
+
+    def usual_shift(self) -> np.ndarray | None:
+        """Return how far the corners of the misplaced boxes lie from the right ones, in the median."""
+        shifts = [
+            landing.drawn[box] - landing.boxes[index]
+            for landing in self._landings.values()
+            for index, box in landing.select(self.rule).items()
+            if box != UNDRAWN and not landing.is_exact[index, box]
+        ]
+        return np.median(shifts, axis=0) if shifts else None
+
+    def _read(self, scene: Scene, indices: np.ndarray, kept: Collection[str]) -> Detections:
+        reading = _reading([fault for fault in self._faults if fault.id in kept])
+        return replace(scene.candidates.take(indices), boxes=scene.restored(reading, indices))
+
+    def _rule_with(self, kept: Collection[str]) -> Rule:
+        if 'app_nms' in kept or 'app_nms' not in self.evidence:
+            return self.rule
+        return replace(self.rule, nms_iou=self._usual_iou or _NO_NMS, nms_format='xyxy')
+
+    def _nms_fault(self, rule: Rule) -> str | None:
+        if rule.nms_format != 'xyxy':
+            return _NMS_FORMATS[rule.nms_format]
+        return 'It runs no NMS.' if rule.nms_iou == _NO_NMS and self._usual_iou else None
+
+    def _land(self, scenes: Sequence[Scene], faults: Sequence[ProgramFault]) -> list[Landing]:
+        return [Landing(scene, _reading(faults), self.limit) for scene in scenes]
+
+    def _best_account(self) -> _Account:
+        scenes = list(self._scenes.values())
+        faultless = self._account(scenes, [])
+        if not faultless.mismatches:
+            return faultless
+        telling = sorted(scenes, key=lambda scene: -len(scene.drawn))[:_SCENES_SEARCHED]
+        accounts = [self._account(scenes, faults) for faults in self._likely_faults(telling)]
+        best = min([faultless, *accounts], key=lambda account: (account.mismatches, len(account.faults)))
+        if 2 * best.mismatches > faultless.mismatches:
+            return faultless
+        equals = [one for one in accounts if (one.mismatches, len(one.faults)) == (best.mismatches, len(best.faults))]
+        self.rivals = sorted({fault.id for one in equals for fault in one.faults} - {one.id for one in best.faults})
+        return best
+
+    def _likely_faults(self, scenes: Sequence[Scene]) -> list[Sequence[ProgramFault]]:
+        """Return the sets of faults with which the most drawn boxes equal a candidate, the smallest first."""
+        strongest = [np.argsort(-scene.candidates.scores)[:_STRONGEST] for scene in scenes]
+
+        def landed(faults: Sequence[ProgramFault]) -> int:
+            count = 0
+            for scene, indices in zip(scenes, strongest):
+                ours, theirs = scene.restored(_reading(faults), indices), scene.drawn.clip(0, scene.place.image * 2)
+                count += int((corner_shift(ours[:, None], theirs[None]) <= self.limit).any(axis=0).sum())
+            return count
+
+        options = itertools.product(*([None, *group] for group in PLACING_FAULTS))
+        counted = [(landed(faults), faults) for option in options if (faults := list(filter(None, option)))]
+        most = max(count for count, _ in counted)
+        likely = [faults for count, faults in counted if count >= max(0.9 * most, 1)]
+        return sorted(likely, key=len)[:_READINGS_TRIED]  # type: ignore[return-value]
+
+    def _account(self, scenes: Sequence[Scene], faults: Sequence[ProgramFault]) -> _Account:
+        """Return the rule that suits the drawings best. A faulty NMS is taken only if no right one comes near."""
+        landings = self._land(scenes, faults)
+        right, faulty = self._rules(landings)
+        best = _nearest(right, landings, faults)
+        if best.mismatches and self._usual_iou:
+            other = _nearest(faulty, landings, faults)
+            best = other if 2 * other.mismatches < best.mismatches else best
+        return best
+
+    def _rules(self, landings: Sequence[Landing]) -> tuple[list[Rule], list[Rule]]:
+        """Return the right rules that the drawings allow, and the faulty ones."""
+        drawn = [one.scene.candidates.take(one.best[one.best != UNDRAWN]) for one in landings]
+        lowest = min((float(found.scores.min()) for found in drawn if len(found)), default=0.5)
+        strong = (one.scene.candidates.labels[one.scene.candidates.scores >= lowest] for one in landings)
+        labels = {*np.concatenate([found.labels for found in drawn]).tolist()}
+        skipped = {*np.concatenate(list(strong)).tolist()} - labels if labels else set()
+        ious = dict.fromkeys([self._usual_iou or _NO_NMS, *(iou for iou in NMS_IOUS if iou >= _LOWEST_USUAL_IOU)])
+        right = [Rule(lowest, iou, agnostic) for iou in ious for agnostic in (False, True)]
+        right += [replace(rule, skipped=skipped) for rule in right if skipped]
+        misreading = [replace(rule, nms_format=name) for name in _NMS_FORMATS for rule in right[:12]]
+        return right, [Rule(lowest, _NO_NMS), *misreading]
+
+
+def _nearest(rules: Sequence[Rule], landings: Sequence[Landing], faults: Sequence[ProgramFault]) -> _Account:
+    """Among equals the earlier rule is taken."""
+    best: _Account | None = None
+    for rule in rules:
+        count = 0
+        for landing in landings:
+            count += landing.mismatches(rule)
+            if best and count >= best.mismatches:
+                break
+        if best is None or count < best.mismatches:
+            best = _Account(faults, rule, count)
+        if not best.mismatches:
+            break
+    assert best
+    return best
+
+
+def _reading(faults: Sequence[ProgramFault]) -> Reading:
+    return Reading(**{name: value for fault in faults for name, value in fault.reading.items()})

@@ -1,0 +1,106 @@
+"""Turn the rectangles that a script has drawn into boxes in the pixels of its pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import cv2
+import numpy as np
+
+from mmdeploy_parity.programs.feed import Feed, Size
+from mmdeploy_parity.programs.listener import Line
+from mmdeploy_parity.programs.reading import Reading
+from mmdeploy_parity.runtimes.script.observed import Call, Observed, Picture, Rectangle
+from mmdeploy_parity.upstream.site.parity_stand_in.telling import sketch
+
+# A canvas holds a picture if this share of its sketch is the same, or else if the two correlate this well.
+_SAME_VALUES, _CORRELATION = 0.5, 0.7
+
+
+@dataclass
+class Drawings:
+    """The boxes on each call's picture.
+
+    Attributes:
+        coarseness: How many of a picture's pixels one of a canvas covers, at most.
+        strays: The number of rectangles on anything else than a picture that the model has been run on.
+    """
+
+    boxes: dict[Call, np.ndarray] = field(default_factory=dict)
+    lines: Sequence[Line] = ()
+    coarseness: float = 1.0
+    strays: int = 0
+
+
+def read_drawings(observed: Observed, pictures: Mapping[Call, Picture], feed: Feed) -> Drawings:
+    """``pictures`` are those behind the calls, and ``feed`` says how they were resized."""
+    drawings, canvases = Drawings(), _Canvases(observed, pictures, feed)
+    by_call: dict[Call, list[Rectangle]] = {}
+    for rectangle in observed.rectangles:
+        if call := canvases.call_behind(rectangle):
+            by_call.setdefault(call, []).append(rectangle)
+        else:
+            drawings.strays += not rectangle.is_filled
+    for call, rectangles in by_call.items():
+        if outlines := _outlines(rectangles):
+            size = pictures[call].size
+            drawings.boxes[call] = np.array([_in_picture(one, size, feed) for one in outlines], np.float32)
+            drawings.lines = outlines[0].lines
+            drawings.coarseness = max(drawings.coarseness, *(size[0] / one.canvas[0] for one in outlines))
+    return drawings
+
+
+def _outlines(rectangles: Sequence[Rectangle]) -> list[Rectangle]:
+    """Leave out the labels' backgrounds, their frames, repeats, and the nested lines that make a thick one."""
+    seen = {one.corners for one in rectangles if one.is_filled}
+    outlines, previous = [], None
+    for one in (one for one in rectangles if not one.is_filled):
+        step = np.subtract(one.corners, previous) * [1, 1, -1, -1] if previous else np.zeros(4)
+        if one.corners not in seen and not (np.allclose(step, 1) or np.allclose(step, -1)):
+            outlines.append(one)
+        seen.add(previous := one.corners)
+    return outlines
+
+
+def _in_picture(rectangle: Rectangle, size: Size, feed: Feed) -> np.ndarray:
+    place, corners = feed.place_size(size), np.array(rectangle.corners)
+    if rectangle.canvas != size and rectangle.canvas == place.tensor:
+        return Reading().restore(corners[None], place)[0]
+    return corners * np.tile(np.divide(size, rectangle.canvas), 2)
+
+
+class _Canvases:
+    """Finds the picture on a canvas by its content, since a script with threads draws in another order than it runs."""
+
+    def __init__(self, observed: Observed, pictures: Mapping[Call, Picture], feed: Feed):
+        self._observed, self._pictures, self._feed = observed, pictures, feed
+        self._sketch = lru_cache(maxsize=None)(self._sketch_of)
+
+    def call_behind(self, rectangle: Rectangle) -> Call | None:
+        calls = {picture: call for call, picture in self._pictures.items() if call.number < rectangle.moment}
+        unfed = [one for one in self._observed.pictures if one not in calls and one.moment <= rectangle.moment]
+        # Among equals, the picture that was run last. The others are rivals, such as the frames that a script skips.
+        candidates = [*reversed(calls), *(one for one in unfed if one.size == rectangle.canvas)]
+        if not calls:
+            return None
+        sketches = np.array([self._sketch(picture, rectangle.canvas) for picture in candidates])
+        canvas = rectangle.sketch.ravel().astype(float)
+        same = (sketches == canvas).mean(axis=1)
+        if same.max() > _SAME_VALUES:
+            return calls.get(candidates[int(same.argmax())])
+        if self._observed.unrecorded:
+            return None
+        if np.mean(canvas == np.median(canvas)) > _SAME_VALUES:  # An empty layer, to be blended with the picture.
+            return calls[candidates[0]] if candidates[0].size == rectangle.canvas else None
+        with np.errstate(all='ignore'):
+            correlations = np.nan_to_num(np.corrcoef(canvas, sketches)[0, 1:])
+        return calls.get(candidates[int(correlations.argmax())]) if correlations.max() > _CORRELATION else None
+
+    def _sketch_of(self, picture: Picture, canvas: Size) -> np.ndarray:
+        pixels = picture.image.read()
+        if canvas != picture.size:
+            is_input = canvas == self._feed.place_size(picture.size).tensor
+            pixels = self._feed.pixels(pixels) if is_input else cv2.resize(pixels, canvas)
+        return sketch(pixels).ravel()
