@@ -23,6 +23,7 @@ from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.results.report import StageResult
 from mmdeploy_parity.runtimes.interface import interface_of, scripted_files
+from mmdeploy_parity.runtimes.rknn.stand_in.application import stand_in_for_script
 from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.store.owner import OwnedFolder
 from mmdeploy_parity.tasks.tensors import TensorTask
@@ -57,7 +58,7 @@ def _attachments(
         if isinstance(program, Program):
             script = replace(script, score_threshold=evidence.comparator.criteria.score_threshold)
             check = partial(check_detections, script, evidence, _OTHER)
-        handed = hand_over(script, check, run, beside)
+        handed = hand_over(script, check, run, beside, stand_in=stand_in_for_script(run, model))
     except WithheldError as error:
         handed = withheld(error)
     return [contract(program, interface), handed]

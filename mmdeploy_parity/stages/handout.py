@@ -21,6 +21,7 @@ from mmdeploy_parity.programs.task_program import TaskProgram
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.runtimes.interface import interface_of, scripted_files
+from mmdeploy_parity.runtimes.rknn.stand_in.application import stand_in_for_script
 from mmdeploy_parity.samples.names import seeded_subset
 from mmdeploy_parity.stages.job import Job
 from mmdeploy_parity.store.owner import OwnedFolder
@@ -46,7 +47,8 @@ def hand_out(job: Job, evidence: Evidence) -> list[Attachment]:
         if isinstance(task, DetectionTask):
             handed = _hand_over_detector(job, task, evidence, script)
         else:
-            handed = hand_over(script, partial(_check_results, script, evidence), job.run, _folder_beside(job))
+            check, stand_in = partial(_check_results, script, evidence), stand_in_for_script(job.run, model)
+            handed = hand_over(script, check, job.run, _folder_beside(job), stand_in=stand_in)
     except WithheldError as error:
         withdraw_script(job)
         handed = withheld(error)
@@ -110,8 +112,9 @@ def _hand_over_detector(job: Job, task: DetectionTask, evidence: Evidence, scrip
     """A script whose masks are not the wrapper's is still of use for its boxes."""
     script = replace(script, score_threshold=evidence.comparator.criteria.score_threshold)
     check = partial(check_detections, script, evidence, _WRAPPER)
+    receipt, stand_in = partial(task.receipt, evidence), stand_in_for_script(job.run, evidence.converted.model)
     try:
-        return hand_over(script, check, job.run, _folder_beside(job), partial(task.receipt, evidence))
+        return hand_over(script, check, job.run, _folder_beside(job), receipt, stand_in=stand_in)
     except WithheldError:
         if script.interface.mask_threshold is None:
             raise

@@ -18,6 +18,7 @@ from mmdeploy_parity.programs.from_configs.detector import correct_programs
 from mmdeploy_parity.programs.process import Entry, ProgramProcess
 from mmdeploy_parity.programs.program import CorrectPrograms
 from mmdeploy_parity.results.report import StageResult
+from mmdeploy_parity.runtimes.rknn.stand_in.application import RknnStandIn
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.stages.base import Stage
 from mmdeploy_parity.stages.job import Job
@@ -98,7 +99,8 @@ class ApplicationStage(ShippedStage):
         job.run.depend_on('application', self._entry.file)
 
     def open(self, job: Job, model: ConvertedModel, stack: ExitStack) -> ConvertedModel:
-        process = stack.enter_context(ProgramProcess(self._entry, str(self._entry), job.settings.app_seconds))
+        stand_in, seconds = RknnStandIn(job.run, job.settings.rknn_python, model), job.settings.app_seconds
+        process = stack.enter_context(ProgramProcess(self._entry, str(self._entry), seconds, stand_in=stand_in))
         if job.codebase_task:
             return application_model(process, job.codebase_task.codebase, job.samples[0], model)
         return application.ApplicationModel(application.Application(process), job.samples[0], model, programs_of(job))

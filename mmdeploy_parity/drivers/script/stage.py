@@ -273,8 +273,8 @@ class ScriptStage:
         scope = 'across classes' if rule.class_agnostic else 'within each class'
         nms = f', and its boxes fit an NMS {scope} at IoU {rule.nms_iou:g}' if rule.nms_iou < 1 else ''
         remarks.notes.append(
-            f'The lowest score that it draws is {rule.lowest:.2f}{nms}. Those are its own choice. A corner may be off by '
-            f'{boxes.limit:g} px, since it is drawn at a whole pixel.'
+            f'The lowest score that it draws is {rule.lowest:.2f}{nms}. Those are its own choice. '
+            f'A corner may be off by {boxes.limit:g} px, since it is drawn at a whole pixel.'
         )
         remarks.not_checked.insert(0, 'The labels and scores that the script writes: only its boxes were read.')
         if rule.skipped:

@@ -41,7 +41,7 @@ _CALLS_FOR_A_RANGE = 16
 def choose_model(
     builds: Sequence[ServedModel], observed: Observed, named: str | None
 ) -> tuple[Model | None, list[str]]:
-    """Return the model to judge, and the names of the others. Beside RKNN, ONNX Runtime serves as the script's check."""
+    """Return the model to judge, and the names of the others. A script with RKNN has ONNX Runtime as a helper."""
     sessions = list(dict.fromkeys(call.model for call in observed.calls if isinstance(call.model, Path)))
     # A failed build that the script has got over, or one that it has neither saved nor run, does not ship.
     used = [model for model in builds if model.file or observed.calls_of(model)]
@@ -113,8 +113,8 @@ class Subject:
         if inputs.image_slots and self.observed.pictures:
             port, fed = inputs.ports[inputs.image_slots[0]], inputs.calls[0].fed[inputs.image_slots[0]]
             return (
-                f'What it feeds {port.name} ({fed.dtype}, {value_range([fed])}) is none of the images that it has read, '
-                'stretched, letterboxed or cropped at the centre. To judge its results, give its function as --app.'
+                f'What it feeds {port.name} ({fed.dtype}, {value_range([fed])}) is none of the images that it has '
+                'read, stretched, letterboxed or cropped at the centre. Its results can be judged with --app.'
             )
         for slot in (slot for slot in inputs.image_slots if is_for_pixels(inputs.ports[slot])):
             arrays = [call.fed[slot] for call in inputs.calls[:_CALLS_FOR_A_RANGE]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from mmdeploy_parity.check.run import Run
 from mmdeploy_parity.errors import InputError, ParityError, RunnerError, log_error
 from mmdeploy_parity.files import write_text
 from mmdeploy_parity.programs.handout.script import Script
-from mmdeploy_parity.programs.process import Entry, ProgramProcess, ProgramStoppedError
+from mmdeploy_parity.programs.process import Entry, ProgramProcess, ProgramStoppedError, StandIn
 from mmdeploy_parity.results.explanation import Attachment
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.store.cache import Receipt
@@ -28,6 +29,8 @@ Call = Callable[[ImageSample, Sequence[Any], Sequence[Any]], Mapping[str, np.nda
 Check = Callable[[Call], str]
 
 _SECONDS = 600
+# What the script imports, if the build ends at the model's heads.
+_JOINING_FILES = ('decode.py', 'tail.onnx')
 
 
 class WithheldError(ParityError):
@@ -45,12 +48,15 @@ def hand_over(
     run: Run,
     beside: OwnedFolder | None = None,
     receipt_for: Callable[[str], Receipt] = lambda source: Receipt(None),
+    *,
+    stand_in: StandIn | None = None,
 ) -> Attachment:
     """Check a script and write it, and return what the user should know about it. Raises `WithheldError`.
 
     Args:
         beside: The folder of the model. If that cannot take the script, the report's folder does.
         receipt_for: Gives the record by which the same check of the same source is spared.
+        stand_in: Serves the board's runtime, for an RKNN model.
     """
     folder = beside if beside and _can_hold(beside, script) else run.files
     if not _can_hold(folder, script):
@@ -58,7 +64,7 @@ def hand_over(
     source, path = script.source(folder.path), folder.path / SCRIPT
     receipt = receipt_for(source)
     with run.terminal.step(f'Checking {SCRIPT}'):
-        sentence = receipt.read() or _run_check(script, source, check)
+        sentence = receipt.read() or _run_check(script, source, check, stand_in)
     receipt.write(sentence)
     if path not in folder.inputs:
         folder.write_text(SCRIPT, source)
@@ -66,7 +72,7 @@ def hand_over(
     if beside and folder is not beside:
         lines.append(f'The {SCRIPT} beside the model is yours, or is in use, and was left as it is.')
     if script.interface.is_rknn:
-        lines.append("It ran with the ONNX model. Its call of the board's runtime has not been run.")
+        lines.append("A stand-in read its arrays as the board's runtime does, and answered with the ONNX model.")
     return Attachment(title=SCRIPT, text='\n'.join(lines), path=str(path))
 
 
@@ -81,14 +87,17 @@ def _can_hold(folder: OwnedFolder, script: Script) -> bool:
     return True
 
 
-def _run_check(script: Script, source: str, check: Check) -> str:
+def _run_check(script: Script, source: str, check: Check, stand_in: StandIn | None) -> str:
     with tempfile.TemporaryDirectory(prefix='mmdeploy_parity_') as scratch:
         file = Path(scratch, SCRIPT)
         write_text(file, source)
-        with ProgramProcess(Entry(file, script.function), SCRIPT, _SECONDS, watches=False) as process:
+        for name in _JOINING_FILES if script.interface.joins_heads else ():
+            shutil.copy(script.model_file.with_name(name), scratch)
+        entry = Entry(file, script.function)
+        with ProgramProcess(entry, SCRIPT, _SECONDS, watches=False, stand_in=stand_in) as process:
 
             def call(sample: ImageSample, before: Sequence[Any], after: Sequence[Any]) -> Mapping[str, np.ndarray]:
-                return process.call_for_arrays(sample.path, *before, str(script.onnx_file), *after)[0]
+                return process.call_for_arrays(sample.path, *before, str(script.model_file), *after)[0]
 
             try:
                 return check(call)

@@ -24,8 +24,8 @@ _NO_NMS = 1.0
 # Truncated corners can leave a box of a few pixels too little overlap with itself to be paired.
 _PAIRABLE = 0.7
 _NMS_FORMATS = {
-    'from xywh': 'Its NMS takes the far corner for the width and the height. cv2.dnn.NMSBoxes takes x, y, width, height.',
-    'centre for corner': 'Its NMS takes the centre for the top left corner. cv2.dnn.NMSBoxes takes x, y, width, height.',
+    'from xywh': 'Its NMS takes the far corner for the width and the height.',
+    'centre for corner': 'Its NMS takes the centre for the top left corner.',
 }
 
 
@@ -111,7 +111,9 @@ class DrawnBoxes:
 
     def _nms_fault(self, rule: Rule) -> str | None:
         if rule.nms_format != 'xyxy':
-            return _NMS_FORMATS[rule.nms_format]
+            return (
+                f'{_NMS_FORMATS[rule.nms_format]} cv2.dnn.NMSBoxes takes the left, the top, the width and the height.'
+            )
         return 'It runs no NMS.' if rule.nms_iou == _NO_NMS and self._usual_iou else None
 
     def _land(self, scenes: Sequence[Scene], faults: Sequence[ProgramFault]) -> list[Landing]:

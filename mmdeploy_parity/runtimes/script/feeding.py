@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmdeploy_parity.explain.causes.general import InputChannelOrder
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.programs.explain.faults import ProgramFault, feed_faults
 from mmdeploy_parity.programs.feed import Feed
@@ -50,6 +51,9 @@ class Feeding:
         self.evidence = {fault.id: fault.evidence for faults in self._resize_faults.values() for fault in faults}
         self._resize_ids = set(self.evidence)
         self.evidence.update({str(change.id): change.evidence for change in self._changes})
+        if InputChannelOrder.id in self.evidence:
+            fed, due = ('RGB', 'BGR') if next(iter(wanted.values())).is_bgr else ('BGR', 'RGB')
+            self.evidence[InputChannelOrder.id] = f'It feeds {fed}, and the model takes {due}.'
         self.advice = {str(change.id): change.advice for change in self._changes if change.advice}
 
     def resizing(self, kept: Collection[str] | None, slot: int | None = None) -> Feed:

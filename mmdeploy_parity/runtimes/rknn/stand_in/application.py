@@ -54,6 +54,11 @@ class ExactStandIn(RknnStandIn):
         return _AnsweredByOnnx(shipped.built, shipped.simulator, shipped.files[0])
 
 
+def stand_in_for_script(run: Run, model: ConvertedModel) -> ExactStandIn | None:
+    """Return the stand-in with which a model's ``infer.py`` is checked, if it needs one."""
+    return ExactStandIn(run, None, model) if isinstance(model, SimulatedModel) else None
+
+
 class _AnsweredByOnnx(ServedModel):
     _engine: OnnxEngine | None = None
 
