@@ -36,6 +36,7 @@ class Criteria:
 
     Attributes:
         samples_differ: Whether the inputs are unlike one another, so that the results must tell them apart.
+        leans: Whether each figure is taken at its word, as it can be where both sides run the very same model.
     """
 
     tolerance: Tolerance = field(default_factory=Tolerance)
@@ -43,6 +44,7 @@ class Criteria:
     rules: SelectionRules = field(default_factory=SelectionRules)
     class_names: Sequence[str] = ()
     samples_differ: bool = False
+    leans: bool = False
 
     @property
     def allowed_loss(self) -> float:
@@ -165,7 +167,7 @@ class Comparator(ABC, Generic[P]):
 
     def judge_figures(self, summary: Summary) -> Judgement:
         """Judge some figures, which cannot pass unless their negative control holds."""
-        judgement = self.decide(summary)
+        judgement = self.decide(summary, leans=self.criteria.leans)
         if judgement.lacks_only_samples and self.decide(summary, leans=True).fails:
             return replace(judgement, leans_to_fail=True)
         if summary.control is None or summary.control.holds or not (judgement.passes or judgement.lacks_only_samples):

@@ -173,7 +173,8 @@ def simulate(
     run, settings = checker.run, checker.settings
     folder, name = shipped or (run.files, 'run/model.rknn')
     board.require_suitable(built)
-    finishing = [partial(hand_out, run, shipped and folder)]
+    # A user whose own script feeds the model needs no infer.py.
+    finishing = [] if calling.has_judged_feed else [partial(hand_out, run, shipped and folder)]
     if board.bundle:
         finishing.append(partial(_write, Bundle(board.bundle, run.files.inputs), checker))
     if board.recorded:

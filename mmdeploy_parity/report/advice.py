@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from mmdeploy_parity.compare.weighing import TENTH
@@ -16,7 +17,7 @@ _NOTHING_CAN = 'No option of this command can make this model work'
 _FIX = 'Add --fix to repair the conversion.'
 
 
-def next_step(stage: StageResult, *, may_fix: bool = True) -> str | None:
+def next_step(stage: StageResult, *, may_fix: bool = True, is_model_right: bool = True) -> str | None:
     """Say what to do about a stage that has a gap. ``may_fix`` is False once ``--fix`` has been tried."""
     if stage.loses_too_much:
         return _instead_of_accepting(stage.causes_with('accepted'))
@@ -28,7 +29,8 @@ def next_step(stage: StageResult, *, may_fix: bool = True) -> str | None:
     if stage.unexplained:
         return _for_unexplained(stage, may_fix)
     if lies_in_program(stage):
-        return f'The model is right, and your program must change. {_corrections(stage)}{_offer(proven, stage.loss)}'
+        opening = 'The model is right, and your program must change.' if is_model_right else 'Your program must change.'
+        return f'{opening} {_corrections(stage)}{_offer(proven, stage.loss)}'
     return _for_proven(proven, stage.loss) if proven else None
 
 
@@ -73,6 +75,8 @@ def _for_unexplained(stage: StageResult, may_fix: bool) -> str:
         return f'Add --fix to repair {" and ".join(_ids(fixable))}. {opening}'
     if stage.after == 'torch2onnx' and any(layer.departs for layer in stage.layers):
         return f'{opening} If the model has changed since this export, export it again. Otherwise look at that place.'
+    if stage.runtime == 'application' and any(step.differs for step in stage.ladder):
+        return ' '.join(filter(None, [opening, _corrections(stage), 'Look at the part of your program that departs.']))
     return ' '.join(filter(None, [opening, _advice(proven), 'No option of this command is known to help.']))
 
 
@@ -88,7 +92,8 @@ def _corrections(stage: StageResult) -> str:
     proven = stage.causes_with('proven')
     if stage.fed_by_program:
         return _advice(proven)
-    return ' '.join(dict.fromkeys(cause.evidence or cause.advice for cause in proven))
+    sentences = [one for cause in proven for one in re.split(r'(?<=\.) (?=[A-Z])', cause.evidence or cause.advice)]
+    return ' '.join(reversed(dict.fromkeys(reversed(sentences))))  # One that several causes end with is said once.
 
 
 def _hides_its_reason(stage: StageResult) -> bool:

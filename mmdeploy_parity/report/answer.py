@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mmdeploy_parity.report import wording
 from mmdeploy_parity.report.advice import after_repair, next_step
-from mmdeploy_parity.report.headlines import repair_headline, stage_headline, subject
+from mmdeploy_parity.report.headlines import lies_in_program, repair_headline, stage_headline, subject
 from mmdeploy_parity.report.text import percent
 from mmdeploy_parity.results.base import Verdict
 from mmdeploy_parity.results.explanation import PROGRAM_CODE, SCRIPT_ENDING, Attachment, Finding
@@ -143,8 +143,18 @@ def _next_steps(report: Report) -> list[str]:
         return ['Your program must change too. Feed the model as the code below does.']
     if repair and (repair.stages or repair.verdict != 'fail'):
         return []
-    steps = (next_step(stage, may_fix=repair is None) for stage in report.stages)
-    return list(filter(None, steps))[:1]
+    return _steps_of_stages(report.stages, may_fix=repair is None)
+
+
+def _steps_of_stages(stages: Sequence[StageResult], *, may_fix: bool) -> list[str]:
+    """A fault that lies in the user's program is mended apart from the model, so it has a step of its own."""
+    steps: list[str] = []
+    for number, stage in enumerate(stages):
+        is_model_right = all(earlier.verdict == 'pass' for earlier in stages[:number])
+        step = next_step(stage, may_fix=may_fix, is_model_right=is_model_right)
+        if step and (not steps or lies_in_program(stage)):
+            steps.append(step)
+    return steps
 
 
 def _what_to_ship(report: Report) -> Rows:

@@ -21,6 +21,7 @@ from mmdeploy_parity.drivers.simulate import STAGE_TYPE, Board, Built, run_later
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.programs.application import RUNTIME
 from mmdeploy_parity.repair.budget import Budget
+from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import SCRIPT_ENDING, Attachment
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runtimes.rknn.stand_in.served import ServedModel
@@ -107,8 +108,9 @@ class _Trouble:
 
 def _nothing_to_judge(model: ServedModel | Path | None) -> str:
     if isinstance(model, ServedModel):
-        verb = 'loaded' if model.record else 'built'
-        return f'It has {verb} {model.name}, and has not run it. To check that model, add --inputs with some images.'
+        deed = f'{"loaded" if model.record else "built"} {model.name}, and has not run it'
+        record = ' Its record is saved, so other scripts can load it.' * bool(model.file and not model.record)
+        return f'It has {deed}. To check that model, add --inputs with some images.{record}'
     return 'It has neither built nor run a model, with rknn.api, rknnlite.api or ONNX Runtime.'
 
 
@@ -149,5 +151,8 @@ def _judge_build(
     made = Built(model.simulator, model.file, model.crash, rebuilt=model.record is not None)
     calling = replace(subject.calling, doubts=doubts)
     simulation = simulate(subject.checker, built, subject.source, calling, Board(), later=later, made=made)
+    if simulation.evidence and simulation.result.verdict == 'inconclusive' and not subject.sources:
+        count = plural(len(subject.checker.samples), 'sample')
+        run.notice(f'The build was judged on what the script has fed it, which is {count}. --inputs gives it more.')
     if repairing:
         repairing.repair(SettingsConversion(simulation))

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mmdeploy_parity.check.checker import Checker
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Runner, Task
-from mmdeploy_parity.compare.comparator import Comparator
+from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Runner, Task
+from mmdeploy_parity.compare.comparator import Comparator, Judgement
 from mmdeploy_parity.compare.raw import are_finite
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.drivers.script.subject import Subject
@@ -56,17 +56,27 @@ class _Remarks:
 class ScriptTask(Task):
     """Its reference is a correct program around the model that the script runs."""
 
-    def __init__(self, case: ScriptCase, plain: OnnxTask):
-        self._case, self._plain = case, plain
+    def __init__(self, case: ScriptCase, plain: OnnxTask, accept: Sequence[str]):
+        self._case, self._plain, self._accept = case, plain, accept
         self.scope = '' if case.boxes else 'Only its input was checked.'
 
     def comparator(
         self, model: ConvertedModel, tolerance: Tolerance | None, score_threshold: float | None = None
     ) -> Comparator:
         exact = ConvertedModel(RUNTIME, 'fp32', [], model.source)
-        if self._case.boxes is None:
-            return self._plain.comparator(exact, tolerance, score_threshold)
-        return self._plain.comparator(exact, Tolerance(max_shift_px=self._case.boxes.limit), _LOWEST_SCORE)
+        if self._case.boxes:
+            tolerance, score_threshold = Tolerance(max_shift_px=self._case.boxes.limit), _LOWEST_SCORE
+        comparator = self._plain.comparator(exact, tolerance, score_threshold)
+        comparator.criteria = replace(comparator.criteria, leans=True)
+        return comparator
+
+    def probe(self, evidence: Evidence, judgement: Judgement) -> Probing:
+        """A feed that is seen to be wrong does not pass just because these images do not show it."""
+        faults = [words for cause, words in self._case.feeding.evidence.items() if cause not in self._accept]
+        if judgement.fails or not faults:
+            return Probing()
+        reason = f'{" ".join(faults)} On these images that changes no result. Correct it, or run it on others.'
+        return Probing(limits=[Limit(verdict='inconclusive', reason=reason)])
 
     def reference(self) -> Runner:
         return Runner(self._case.imitated, is_reference=True)
@@ -146,7 +156,9 @@ class ScriptStage:
         with subject.run.terminal.step('Reading the boxes that the script has drawn'):
             samples = self._add_boxes(case, samples) if is_own_model else samples
         self._remarks.not_checked += shipped.not_checked()[:1]
-        fitted = Checker(ScriptTask(case, subject.task), samples, subject.run, subject.settings)
+        fitted = Checker(
+            ScriptTask(case, subject.task, subject.settings.accept), samples, subject.run, subject.settings
+        )
         model = ScriptModel(case, shipped, self._remarks, self._attachments)
         judge_model(fitted.branch('script', samples), model, 'to_backend', notes=self._remarks.notes)
 

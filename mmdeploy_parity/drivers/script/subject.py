@@ -67,7 +67,6 @@ class Subject:
 
     Attributes:
         inputs: None if the script has not run the model.
-        assumed: The keys of ``model_input`` that were taken from the script, and may be wrong.
     """
 
     def __init__(
@@ -80,7 +79,7 @@ class Subject:
         sources: Sequence[str],
     ):
         self.run, self.settings, self.options, self.model, self.observed = run, settings, options, model, observed
-        self._sources = sources
+        self.sources = sources
         calls = most_usual(observed.calls_of(model))
         self.first_build = model.built if isinstance(model, ServedModel) else _described(model, calls[0], options)
         self._require_files()
@@ -170,12 +169,11 @@ class Subject:
     def _right_inputs(self, call: Call) -> Sequence[np.ndarray]:
         assert self.inputs
         fed = self.feeding.fed(call, ())
-        seen = self.inputs.seen(fed)
+        normalising = list(self.inputs.graph_ports)
         for slot, image in self.inputs.images.items():  # Where the settings are wrong, the graph does not see these.
-            port, trained = self.inputs.graph_ports[slot], self.plain.built.trained_ports[slot]
             if image.feeds_pixels and self._normalises_inside(slot):
-                seen[slot] = trained.normalise(port.read(fed[slot]))
-        return seen
+                normalising[slot] = self.plain.built.trained_ports[slot]
+        return [one.normalise(port.read(array)) for one, port, array in zip(normalising, self.inputs.graph_ports, fed)]
 
     def _normalises_inside(self, slot: int) -> bool:
         assert self.inputs
@@ -204,24 +202,24 @@ class Subject:
 
     def _find_samples(self) -> Inputs:
         names = self.first_build.input_names
-        if self._sources or self.inputs is None:
-            return Inputs.find(self._sources, names, self.settings.image_root)
+        if self.sources or self.inputs is None:
+            return Inputs.find(self.sources, names, self.settings.image_root)
         return Inputs([], [ArraySample(name, self._files_of(call)) for name, call in self.calls.items()])
 
     def _files_of(self, call: Call) -> list[Path]:
         assert self.inputs
         files = []
-        for slot, array in enumerate(self.inputs.seen(call.fed)):
+        for slot in range(len(self.inputs.ports)):
             if image := self.inputs.images.get(slot):
                 files.append(image.origin.pictures[call].image.path)
             else:
                 files.append(self.observed.scratch / f'call_{call.number}_{slot}.npy')
-                np.save(files[-1], array)
+                np.save(files[-1], self.inputs.seen(call.fed)[slot])
         return files
 
     def _samples_of_the_build(self) -> Sequence[TensorSample]:
         """With the script's own resize, the simulator's outputs for a right script serve this check too."""
-        if self._sources or not self.has_checkable_feed:
+        if self.sources or not self.has_checkable_feed:
             return self.plain.files.samples
         meaning, resizing = self.plain.meaning, self.feeding.resizing(())
         if meaning.feed:

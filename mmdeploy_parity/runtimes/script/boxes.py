@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from mmdeploy_parity.programs.feed import Placement
 from mmdeploy_parity.programs.reading import Reading
 from mmdeploy_parity.runtimes.script.selection import UNDRAWN, Landing, Rule, Scene
 
-_SCENES_SEARCHED = 8
+_SCENES_SEARCHED, _BOXES_SEARCHED, _TELLING_BOXES = 8, 60, 15
 _STRONGEST = 500
 _READINGS_TRIED = 12
 _LOWEST_USUAL_IOU = 0.1
@@ -28,6 +29,8 @@ _NMS_FORMATS = {
     'centre for corner': 'Its NMS takes the centre for the top left corner.',
 }
 
+T = TypeVar('T')
+
 
 @dataclass(frozen=True)
 class _Account:
@@ -36,6 +39,10 @@ class _Account:
     faults: Sequence[ProgramFault]
     rule: Rule
     mismatches: int
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.mismatches, len(self.faults)
 
 
 class DrawnBoxes:
@@ -63,19 +70,22 @@ class DrawnBoxes:
         if nms_fault := self._nms_fault(self.rule):
             self.evidence['app_nms'] = nms_fault
 
-    def drawn(self, name: str) -> Detections:
-        """Return the drawn boxes, each with the score and the label of the candidate that it stands for."""
+    def drawn(self, name: str, *, unrounded: bool = False) -> Detections:
+        """Return the drawn boxes, each with the score and the label of the candidate that it stands for.
+
+        With ``unrounded``, a box that equals its candidate takes that one's very corners.
+        """
         landing = self._landings[name]
-        pairs = [(index, box) for index, box in landing.select(self.rule).items() if box != UNDRAWN]
-        claimed = {box for _, box in pairs}
-        pairs += [(index, box) for box, index in enumerate(landing.best.tolist()) if box not in claimed]
+        found, kept = landing.scene.candidates, landing.select(self.rule)
+        pairs = [(index, box) for index, box in kept.items() if box != UNDRAWN]
+        pairs += [(landing.best[box], box) for box in landing.surplus(kept)]
         indices, boxes = np.array(pairs, int).reshape(-1, 2).T
-        found, corners = landing.scene.candidates, landing.drawn[boxes]
-        ours = np.vstack([landing.boxes, np.full(4, -np.inf)])[indices]
-        is_tiny = (corner_shift(ours, corners) <= self.limit) & (
-            box_iou(np.nan_to_num(ours, neginf=0), corners) < _PAIRABLE
-        )
-        corners = np.where(is_tiny[:, None], ours, corners).astype(np.float32)
+        corners = landing.drawn[boxes].astype(np.float32)
+        for row in np.flatnonzero(indices != UNDRAWN):
+            ours = landing.boxes[indices[row]]
+            if landing.is_exact[indices[row], boxes[row]] and (unrounded or box_iou(ours, corners[row]) < _PAIRABLE):
+                corners[row] = ours
+        # A box that stands for no candidate takes the last entry.
         return Detections(corners, np.append(found.scores, np.float32(1))[indices], np.append(found.labels, 0)[indices])
 
     def imitated(self, name: str, kept: Collection[str]) -> Detections:
@@ -124,14 +134,17 @@ class DrawnBoxes:
         faultless = self._account(scenes, [])
         if not faultless.mismatches:
             return faultless
-        telling = sorted(scenes, key=lambda scene: -len(scene.drawn))[:_SCENES_SEARCHED]
-        accounts = [self._account(scenes, faults) for faults in self._likely_faults(telling)]
-        best = min([faultless, *accounts], key=lambda account: (account.mismatches, len(account.faults)))
-        if 2 * best.mismatches > faultless.mismatches:
+        telling = _telling(scenes, scenes)
+        accounts = [self._account(telling, faults) for faults in self._likely_faults(telling)]
+        if not accounts:
             return faultless
-        equals = [one for one in accounts if (one.mismatches, len(one.faults)) == (best.mismatches, len(best.faults))]
-        self.rivals = sorted({fault.id for one in equals for fault in one.faults} - {one.id for one in best.faults})
-        return best
+        best = min(accounts, key=lambda account: account.rank)
+        confirmed = self._account(scenes, best.faults)
+        if 2 * confirmed.mismatches > faultless.mismatches:
+            return faultless
+        equals = {fault.id for account in accounts if account.rank == best.rank for fault in account.faults}
+        self.rivals = sorted(equals - {fault.id for fault in best.faults})
+        return confirmed
 
     def _likely_faults(self, scenes: Sequence[Scene]) -> list[Sequence[ProgramFault]]:
         """Return the sets of faults with which the most drawn boxes equal a candidate, the smallest first."""
@@ -174,21 +187,23 @@ class DrawnBoxes:
         return right, [Rule(lowest, _NO_NMS), *misreading]
 
 
+def _telling(items: Sequence[T], scenes: Sequence[Scene]) -> list[T]:
+    """Return the items of a few scenes that have many boxes, but not the flood that a broken feed brings."""
+    order = np.argsort([abs(len(scene.drawn) - _TELLING_BOXES) for scene in scenes], kind='stable')
+    counts = np.cumsum([len(scenes[index].drawn) for index in order])
+    return [items[index] for index in order[: min(_SCENES_SEARCHED, int(np.searchsorted(counts, _BOXES_SEARCHED)) + 1)]]
+
+
 def _nearest(rules: Sequence[Rule], landings: Sequence[Landing], faults: Sequence[ProgramFault]) -> _Account:
-    """Among equals the earlier rule is taken."""
-    best: _Account | None = None
-    for rule in rules:
-        count = 0
-        for landing in landings:
-            count += landing.mismatches(rule)
-            if best and count >= best.mismatches:
-                break
-        if best is None or count < best.mismatches:
-            best = _Account(faults, rule, count)
-        if not best.mismatches:
-            break
-    assert best
-    return best
+    """Among equals the earlier rule is taken. A rule is tried on all scenes only if it does better on a few."""
+    best, counts = rules[0], [landing.mismatches(rules[0]) for landing in landings]
+    for rule in rules[1:]:
+        failing = np.flatnonzero(counts).tolist()
+        few = _telling(failing, [landings[index].scene for index in failing])
+        if sum(landings[index].mismatches(rule) - counts[index] for index in few) < 0:
+            tried = [landing.mismatches(rule) for landing in landings]
+            best, counts = (rule, tried) if sum(tried) < sum(counts) else (best, counts)
+    return _Account(faults, best, sum(counts))
 
 
 def _reading(faults: Sequence[ProgramFault]) -> Reading:

@@ -105,12 +105,14 @@ class ScriptCase:
         finding = as_programs_fault(finding)
         finding.evidence = f'{finding.evidence} {self.feeding.advice.get(cause_id, "")}'.rstrip()
         finding.loss = measure_loss(evidence.comparator, without, alone)
+        finding.can_accept = len(samples) == SAMPLES_FOR_A_LOSS  # A loss on fewer samples is no ground for that advice.
         return finding
 
     def _explain_boxes(self, evidence: Evidence, search: Search) -> tuple[list[Finding], bool]:
         """Return the faults of the post-processing, and whether they account for every drawn box."""
-        boxes, names, target = self.boxes, evidence.names, evidence.converted.predictions
+        boxes, names = self.boxes, evidence.names
         assert boxes
+        target = {name: boxes.drawn(name, unrounded=True) for name in names}
 
         def imitation(kept: Collection[str]) -> dict[str, Detections]:
             return {name: boxes.imitated(name, kept) for name in names}
@@ -132,7 +134,7 @@ class ScriptCase:
         step = LadderStep(step=f"your program's {POST_PROCESSING}", differs=right.fails, gap=right.summary)
         search.explanation.ladder.append(step.model_copy(update={'places': [f'before {where}'] * right.fails}))
         if closed.fails and (shift := boxes.usual_shift()) is not None:
-            corners = ', '.join(f'{value:+.0f}' for value in shift)
+            corners = ', '.join(f'{round(value):+d}' for value in shift)
             search.explanation.notes.append(f'The misplaced boxes are off by about {corners} px in x1, y1, x2, y2.')
         is_sure = all(finding.status != 'suspected' for finding in findings)
         return findings, is_sure and not closed.fails

@@ -38,8 +38,12 @@ def read_drawings(observed: Observed, pictures: Mapping[Call, Picture], feed: Fe
     """``pictures`` are those behind the calls, and ``feed`` says how they were resized."""
     drawings, canvases = Drawings(), _Canvases(observed, pictures, feed)
     by_call: dict[Call, list[Rectangle]] = {}
+    previous, call = None, None
     for rectangle in observed.rectangles:
-        if call := canvases.call_behind(rectangle):
+        # The more that has been drawn on a canvas, the less it looks like its picture.
+        call = canvases.call_behind(rectangle) or (call if previous and _share_a_canvas(previous, rectangle) else None)
+        previous = rectangle
+        if call:
             by_call.setdefault(call, []).append(rectangle)
         else:
             drawings.strays += not rectangle.is_filled
@@ -50,6 +54,10 @@ def read_drawings(observed: Observed, pictures: Mapping[Call, Picture], feed: Fe
             drawings.lines = outlines[0].lines
             drawings.coarseness = max(drawings.coarseness, *(size[0] / one.canvas[0] for one in outlines))
     return drawings
+
+
+def _share_a_canvas(first: Rectangle, second: Rectangle) -> bool:
+    return first.canvas_id == second.canvas_id and bool(np.mean(first.sketch == second.sketch) > _SAME_VALUES)
 
 
 def _outlines(rectangles: Sequence[Rectangle]) -> list[Rectangle]:

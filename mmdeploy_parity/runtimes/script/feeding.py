@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmdeploy_parity.compare.control import spread_over
 from mmdeploy_parity.explain.causes.general import InputChannelOrder
 from mmdeploy_parity.models.engine import Arrays
 from mmdeploy_parity.programs.explain.faults import ProgramFault, feed_faults
 from mmdeploy_parity.programs.feed import Feed
 from mmdeploy_parity.runtimes.rknn.explain.feed import edited_feed, feed_changes
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
-from mmdeploy_parity.runtimes.script.inputs import ScriptInputs, pixels_of
+from mmdeploy_parity.runtimes.script.inputs import CALLS_READ, ScriptInputs, pixels_of
 from mmdeploy_parity.runtimes.script.observed import Call
 from mmdeploy_parity.runtimes.script.origin import Origin
-from mmdeploy_parity.store.spool import Mapped
 
 # Letterboxes that round in other ways differ by this many pixels.
 _ROUNDING_PX = 1
@@ -45,8 +45,9 @@ class Feeding:
         self._resize_faults = {
             slot: _resize_faults(wanted[slot].resizing, image.origin) for slot, image in inputs.images.items()
         }
-        own = Mapped(lambda call: self._made_anew(call, None), inputs.calls)
-        changes = feed_changes(inputs.ports, own, Mapped(lambda call: call.fed, inputs.calls)) if wanted else []
+        calls = spread_over(inputs.calls, CALLS_READ)
+        own, fed = [self._made_anew(call, None) for call in calls], [call.fed for call in calls]
+        changes = feed_changes(inputs.ports, own, fed) if wanted else []
         self._changes = [change for change in changes if change.cause]
         self.evidence = {fault.id: fault.evidence for faults in self._resize_faults.values() for fault in faults}
         self._resize_ids = set(self.evidence)

@@ -10,13 +10,15 @@ from typing import Any
 import cv2
 import numpy as np
 
+from mmdeploy_parity.compare.control import spread_over
 from mmdeploy_parity.programs.feed import Feed
 from mmdeploy_parity.runtimes.rknn.explain.feed_reading import FeedReading, is_rescaled
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 from mmdeploy_parity.runtimes.script.observed import Call, Picture
 from mmdeploy_parity.runtimes.script.origin import Origin, find_origin
-from mmdeploy_parity.store.spool import Mapped
 
+# The scale and the colour order of a feed are read off this many calls.
+CALLS_READ = 8
 # A mean or a std beyond this is meant for pixels from 0 to 255. None for values from 0 to 1 comes near.
 _PIXEL_SCALE = 8
 
@@ -74,7 +76,7 @@ class ScriptInputs:
     Attributes:
         images: By position, the inputs that were traced back to pictures.
         calls: Those that are judged. Beside calls with pictures, one without is a warm-up and is left out.
-        takes_images: Whether there is an input for one image at a time.
+        image_slots: The positions of all inputs that take one image at a time.
     """
 
     def __init__(self, calls: Sequence[Call], ports: Sequence[Port], pictures: Sequence[Picture]):
@@ -112,10 +114,9 @@ class ScriptInputs:
         """Set the arrays beside plain RGB pixels, which shows their colour order and their scale."""
         port = self.ports[slot]
         plain = replace(port, mean=np.array(0.0), std=np.array(1.0), dtype=np.dtype(np.float32))
-        pixels = Mapped(
-            lambda call: [pixels_of(origin.pictures[call], origin.feed, port.shape[1], bgr=False)], self.calls
-        )
-        reading = FeedReading([plain], pixels, Mapped(lambda call: [call.fed[slot]], self.calls))
+        calls = spread_over(self.calls, CALLS_READ)
+        pixels = [[pixels_of(origin.pictures[call], origin.feed, port.shape[1], bgr=False)] for call in calls]
+        reading = FeedReading([plain], pixels, [[call.fed[slot]] for call in calls])
         fit = reading.fits.get(0)
         if fit is None:
             return None

@@ -65,6 +65,7 @@ class Rectangle(NamedTuple):
     """A rectangle that was drawn on a canvas of some size.
 
     Attributes:
+        canvas_id: Tells the canvas from others, until the script reads or feeds something new.
         sketch: Shows what the canvas holds.
         moment: How many calls had been recorded by then.
     """
@@ -72,6 +73,7 @@ class Rectangle(NamedTuple):
     corners: tuple[float, ...]
     is_filled: bool
     canvas: Size
+    canvas_id: tuple[int, int]
     sketch: np.ndarray
     lines: Sequence[Line]
     moment: int

@@ -5,7 +5,7 @@ NMS has many right forms, which differ on ties and on boxes near its limit. Thos
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,13 +83,15 @@ class Landing:
         order = order[(is_sure | self._fits.any(axis=1))[order]]
         overlaps = _Overlaps(self.scene, order, rule, self._limit)
         kept: dict[int, int] = {}
+        claimed: set[int] = set()
         for position, index in enumerate(order.tolist()):
             if overlaps.surely_drops(position):
                 continue
             drawn = sorted(np.flatnonzero(self._fits[index]).tolist(), key=self._shifts[index].__getitem__)
-            free = [box for box in drawn if box not in kept.values()]
+            free = [box for box in drawn if box not in claimed]
             if free or (is_sure[index] and overlaps.surely_keeps(position)):
                 kept[index] = [*free, *drawn, UNDRAWN][0]
+                claimed.add(kept[index])
                 overlaps.add(position)
         return kept
 
@@ -97,7 +99,12 @@ class Landing:
         """Count the boxes that are due and not drawn in their place, and those that are drawn and not due."""
         kept = self.select(rule)
         misplaced = sum(box == UNDRAWN or not self.is_exact[index, box] for index, box in kept.items())
-        return misplaced + len(self.drawn) - len(set(kept.values()) - {UNDRAWN})
+        return misplaced + len(self.surplus(kept))
+
+    def surplus(self, kept: Mapping[int, int]) -> list[int]:
+        """Return the drawn boxes that stand for none of the kept candidates. A box may be drawn twice."""
+        is_due = self.is_exact[list(kept)].any(axis=0)
+        return sorted({*np.flatnonzero(~is_due).tolist()} - {*kept.values()})
 
 
 class _Overlaps:

@@ -71,10 +71,12 @@ class Watcher:
         if self._observed.add_picture(request.arrays[0], name, request.lines, is_rgb=is_rgb):
             self._advance()
 
-    def rectangle(self, request: Request, size: list[int], corners: list[float], is_filled: bool) -> None:
+    def rectangle(self, request: Request, size: list[int], address: int, corners: list[float], is_filled: bool) -> None:
         canvas, moment = (size[0], size[1]), len(self._observed.calls)
         self._observed.add_rectangle(
-            Rectangle(tuple(corners), is_filled, canvas, request.arrays[0], request.lines, moment)
+            Rectangle(
+                tuple(corners), is_filled, canvas, (address, self.progress), request.arrays[0], request.lines, moment
+            )
         )
 
     def session_run(self, request: Request, model: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 import numpy as np
@@ -51,10 +52,16 @@ def relaid(port: Port, raw: np.ndarray, layout: str | None, shape: Sequence[int]
     return port.feed(raw).reshape([shape[axes.index(axis)] for axis in range(4)]).transpose(axes)
 
 
+def are_equal(raws: Sequence[np.ndarray], rights: Sequence[np.ndarray]) -> bool:
+    return all(map(np.array_equal, raws, rights))
+
+
 def best_fit(port: Port, raws: Sequence[np.ndarray], source: int, rights: Sequence[np.ndarray]) -> Fit | None:
     """Return the simplest account of what ``port`` is fed, as made from the right values of the input ``source``."""
     if raws[0].size != rights[0].size:
         return None
+    if are_equal(raws, rights):
+        return next(_fits(port, raws, source, rights))
     fits = sorted(_fits(port, raws, source, rights), key=lambda fit: fit.faults)
     least = min(fit.residual for fit in fits)
     return next(fit for fit in fits if fit.residual <= 2 * least + EXACT / 10)
@@ -81,8 +88,13 @@ def _by_channel(arrays: Sequence[np.ndarray], port: Port) -> np.ndarray:
         np.moveaxis(array, 1, 0).reshape(array.shape[1], -1) if has_channels else array.reshape(1, -1)
         for array in arrays
     ]
-    picks = np.random.default_rng(0).permutation(rows[0].shape[1])[:_VALUES_TO_FIT]
+    picks = _picks(rows[0].shape[1])
     return np.nan_to_num(np.concatenate([row[:, picks] for row in rows], axis=1).astype(np.float64))
+
+
+@lru_cache(maxsize=8)
+def _picks(count: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:_VALUES_TO_FIT])
 
 
 def _regress(fed: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from mmdeploy_parity.models.engine import Arrays
-from mmdeploy_parity.runtimes.rknn.explain.feed_fit import EXACT, Fit, best_fit
+from mmdeploy_parity.runtimes.rknn.explain.feed_fit import EXACT, Fit, are_equal, best_fit
 from mmdeploy_parity.runtimes.rknn.toolkit.ports import Port
 
 _SAMPLES_TO_FIT = 8
@@ -44,7 +44,7 @@ class FeedReading:
         self.fits = _assign(ports, self.raws, self.rights)
 
     def _has_wrong_sign(self, slot: int, port: Port) -> bool:
-        if self.raws[slot][0].dtype not in (np.int8, np.uint8):
+        if self.raws[slot][0].dtype not in (np.int8, np.uint8) or are_equal(self.raws[slot], self.rights[slot]):
             return False
         readings = self.raws[slot], list(map(with_other_sign, self.raws[slot]))
         as_fed, other = (best_fit(port, raws, slot, self.rights[slot]) for raws in readings)

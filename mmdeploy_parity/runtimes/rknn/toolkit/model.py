@@ -99,11 +99,14 @@ class RknnModel:
 
     def pixel_feed(self, inputs: Arrays) -> list[np.ndarray]:
         """Return the pixels that ``inputs`` were made from, whatever the settings then make of them."""
-        fed = self.right_feed(inputs)
-        for slot in filter(self.takes_pixels, range(len(fed))):
-            pixels = self.trained_ports[slot].denormalise(inputs[slot])
+        fed = []
+        for slot, (port, array) in enumerate(zip(self.ports, inputs)):
+            if not self.takes_pixels(slot):
+                fed.append(port.feed(port.denormalise(array)))
+                continue
+            pixels = self.trained_ports[slot].denormalise(array)
             as_bytes = np.rint(pixels).clip(0, 255).astype(np.uint8)
-            fed[slot] = self.ports[slot].feed(as_bytes if np.abs(pixels - as_bytes).max() < 1e-3 else pixels)
+            fed.append(port.feed(as_bytes if np.abs(pixels - as_bytes).max() < 1e-3 else pixels))
         return fed
 
     def seen(self, fed: Arrays) -> list[np.ndarray]:

@@ -93,16 +93,26 @@ class Port:
         return np.ascontiguousarray(raw.transpose(0, 2, 3, 1) if self.channels_last else raw)
 
     def normalise(self, raw: np.ndarray) -> np.ndarray:
+        if self._only_divides and raw.dtype in (np.uint8, np.float32):
+            return raw / self.std.astype(np.float32)
         return ((raw - self.mean) / self.std if self.normalises else raw).astype(self.dtype)
 
     def denormalise(self, normalised: np.ndarray) -> np.ndarray:
         if self.dtype.kind != 'f':
             return normalised
-        raw = (normalised * self.std + self.mean).astype(np.float32)
-        # Pixels come back as the whole numbers that they were.
-        return (
-            np.rint(raw) + 0 if self.normalises and np.abs(raw - np.rint(raw)).max() < 1e-3 < np.ptp(raw) / 8 else raw
-        )
+        if self._only_divides and normalised.dtype == np.float32:
+            raw = normalised * self.std.astype(np.float32)
+        else:
+            raw = (normalised * self.std + self.mean).astype(np.float32)
+        if not self.normalises:
+            return raw
+        whole = np.rint(raw) + 0  # Pixels come back as the whole numbers that they were.
+        return whole if np.abs(raw - whole).max() < 1e-3 < np.ptp(raw) / 8 else raw
+
+    @property
+    def _only_divides(self) -> bool:
+        """Whether float32 gives the very result of float64, as for a division by 255. It is several times quicker."""
+        return self.dtype == np.float32 and self.std.ndim > 0 and not (self.mean.any() or (self.std % 1).any())
 
 
 def inference_options(ports: Sequence[Port]) -> dict[str, list]:

@@ -53,7 +53,7 @@ def _on_rectangle(_: Any, img: Any, *arguments: Any, **keywords: Any) -> None:
         corners = [*given['pt1'], *given['pt2']]
     corners = [float(value) / 2 ** given.get('shift', 0) for value in corners]
     canvas = img.get() if hasattr(img, 'get') else img  # A UMat holds its pixels elsewhere.
-    tell_rectangle(canvas, corners, is_filled=given.get('thickness', 1) < 0)
+    tell_rectangle(canvas, corners, address=id(img), is_filled=given.get('thickness', 1) < 0)
 
 
 class _Capture:

@@ -57,7 +57,7 @@ def _tell_rectangle(draw: Any, xy: Any, fill: Any, outline: Any) -> None:
 
     is_translucent = isinstance(fill, tuple) and len(fill) == 4 and fill[3] < 255
     is_filled = fill is not None and not (is_translucent and outline is not None)
-    tell_rectangle(np.asarray(draw._image), np.ravel(xy).tolist(), is_filled=is_filled)
+    tell_rectangle(np.asarray(draw._image), np.ravel(xy).tolist(), address=id(draw._image), is_filled=is_filled)
 
 
 WATCHERS = {

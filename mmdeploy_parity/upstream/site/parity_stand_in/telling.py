@@ -40,7 +40,14 @@ def sketch(pixels: Any) -> Any:
     return plane[rows][:, columns]
 
 
-def tell_rectangle(canvas: Any, corners: Sequence[Any], *, is_filled: bool) -> None:
+def tell_rectangle(canvas: Any, corners: Sequence[Any], *, address: int, is_filled: bool) -> None:
     if canvas.size:
         corners = list(map(float, corners))
-        ask('rectangle', [sketch(canvas)], size=canvas.shape[1::-1], corners=corners, is_filled=is_filled)
+        ask(
+            'rectangle',
+            [sketch(canvas)],
+            size=canvas.shape[1::-1],
+            address=address,
+            corners=corners,
+            is_filled=is_filled,
+        )
