@@ -46,6 +46,8 @@ RIGHT = {
     'drawn on the input': {BACK: 'np.c_[corners, corners + sizes][kept]', 'return boxes': 'return canvas, boxes', 'draw(image, detect(image))': 'draw(*detect(image))'},
     'drawn at half the size': {'draw(image, detect(image))': 'draw(cv2.resize(image, None, fx=0.5, fy=0.5), (np.reshape(detect(image), (-1, 4)) // 2).tolist())'},
     'a rectangle by its size': {OUTLINE: 'cv2.rectangle(image, (x1, y1, x2 - x1, y2 - y1), color=(0, 255, 0))'},
+    'tinted boxes': {OUTLINE: f'{OUTLINE}; cv2.rectangle(image.copy(), (x1, y1), (x2, y2), (0, 255, 0), -1)'},
+    'framed labels': {OUTLINE: f'{OUTLINE}; cv2.rectangle(image, (x1, y1 - 12), (x1 + 30, y1), (0, 0, 0), 1)'},
     'a warm-up': {'def detect': "session.run(None, {'images': np.zeros((1, 3, 192, 192), np.float32)})\ndef detect"},
     'one class only': {'    corners, sizes =': '    scores = scores * (labels == 1)\n    corners, sizes ='},
 }  # fmt: skip

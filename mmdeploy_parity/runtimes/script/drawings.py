@@ -47,8 +47,10 @@ def read_drawings(observed: Observed, pictures: Mapping[Call, Picture], feed: Fe
             by_call.setdefault(call, []).append(rectangle)
         else:
             drawings.strays += not rectangle.is_filled
+    filled = {one.corners for one in observed.rectangles if one.is_filled}
+    tints_boxes = filled.issuperset(one.corners for one in observed.rectangles if not one.is_filled)
     for call, rectangles in by_call.items():
-        if outlines := _outlines(rectangles):
+        if outlines := _outlines(rectangles, tints_boxes):
             size = pictures[call].size
             drawings.boxes[call] = np.array([_in_picture(one, size, feed) for one in outlines], np.float32)
             drawings.lines = outlines[0].lines
@@ -60,9 +62,12 @@ def _share_a_canvas(first: Rectangle, second: Rectangle) -> bool:
     return first.canvas_id == second.canvas_id and bool(np.mean(first.sketch == second.sketch) > _SAME_VALUES)
 
 
-def _outlines(rectangles: Sequence[Rectangle]) -> list[Rectangle]:
-    """Leave out the labels' backgrounds, their frames, repeats, and the nested lines that make a thick one."""
-    seen = {one.corners for one in rectangles if one.is_filled}
+def _outlines(rectangles: Sequence[Rectangle], tints_boxes: bool) -> list[Rectangle]:
+    """Leave out the labels' backgrounds, their frames, repeats, and the nested lines that make a thick one.
+
+    An outline around a filled rectangle is a label's frame, unless the script fills all of its boxes to tint them.
+    """
+    seen = {one.corners for one in rectangles if one.is_filled and not tints_boxes}
     outlines, previous = [], None
     for one in (one for one in rectangles if not one.is_filled):
         step = np.subtract(one.corners, previous) * [1, 1, -1, -1] if previous else np.zeros(4)

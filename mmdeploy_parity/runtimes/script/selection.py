@@ -82,6 +82,7 @@ class Landing:
         order = np.lexsort((self._shifts.min(axis=1, initial=np.inf), -found.scores))
         order = order[(is_sure | self._fits.any(axis=1))[order]]
         overlaps = _Overlaps(self.scene, order, rule, self._limit)
+        is_drawn = self.is_exact[order].any(axis=1)
         kept: dict[int, int] = {}
         claimed: set[int] = set()
         for position, index in enumerate(order.tolist()):
@@ -89,7 +90,7 @@ class Landing:
                 continue
             drawn = sorted(np.flatnonzero(self._fits[index]).tolist(), key=self._shifts[index].__getitem__)
             free = [box for box in drawn if box not in claimed]
-            if free or (is_sure[index] and overlaps.surely_keeps(position)):
+            if free or (is_sure[index] and overlaps.surely_keeps(position, is_drawn)):
                 kept[index] = [*free, *drawn, UNDRAWN][0]
                 claimed.add(kept[index])
                 overlaps.add(position)
@@ -118,14 +119,24 @@ class _Overlaps:
         self._groups = np.zeros(len(order)) if rule.class_agnostic else scene.candidates.labels[order]
         edges = (boxes[1][:, 2:] - boxes[1][:, :2]).min(axis=1, initial=np.inf).clip(1)
         self._slack = np.minimum(_IOU_SLACK + limit / 2 / edges, _MOST_IOU_SLACK)
-        self._largest, self._limit = np.zeros((len(boxes), len(order))), rule.nms_iou
+        self._scores, self._limit = scene.candidates.scores[order], rule.nms_iou
+        self._with_any, self._with_better = np.zeros((2, len(boxes), len(order)))
+
+    def _ious(self, position: int) -> np.ndarray:
+        return box_iou(self._boxes[:, position, None], self._boxes) * (self._groups == self._groups[position])
 
     def add(self, position: int) -> None:
-        ious = box_iou(self._boxes[:, position, None], self._boxes) * (self._groups == self._groups[position])
-        self._largest = np.maximum(self._largest, ious)
+        ious = self._ious(position)
+        self._with_any = np.maximum(self._with_any, ious)
+        # Among equal scores, which int8 gives often, a script may take either box first.
+        self._with_better = np.maximum(self._with_better, ious * (self._scores < self._scores[position]))
 
     def surely_drops(self, position: int) -> bool:
-        return self._largest[:, position].min() > self._limit + self._slack[position]
+        return self._with_better[:, position].min() > self._limit + self._slack[position]
 
-    def surely_keeps(self, position: int) -> bool:
-        return self._largest[:, position].max() < max(self._limit - self._slack[position], _IOU_SLACK)
+    def surely_keeps(self, position: int, is_drawn: np.ndarray) -> bool:
+        limit = max(self._limit - self._slack[position], _IOU_SLACK)
+        if self._with_any[:, position].max() >= limit:
+            return False
+        is_tied = is_drawn & (self._scores == self._scores[position])
+        return self._ious(position)[:, is_tied].max(initial=0) < limit
