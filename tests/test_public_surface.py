@@ -61,6 +61,8 @@ FLAGS = {
     'check': f'{WITH_CONFIGS} --model',
     'tensors': f'{COMMON} --inputs --rknn --fed --bundle --recorded --task --decode --model-input --anchors --nms-iou '
     '--score-threshold --image-root --max-map-drop --app --results',
+    'run': f'{COMMON} --inputs --model --max-samples --script-seconds --task --decode --model-input --anchors '
+    '--nms-iou --score-threshold --image-root --max-map-drop --app --results',
     'judge': '--tolerance --score-threshold --max-map-drop --after --report-dir --verbose',
     'causes': '--help',
     'doctor': '--rknn-python',

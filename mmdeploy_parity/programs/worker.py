@@ -85,7 +85,7 @@ class Host:
 def find_callable(module: types.ModuleType, path: str) -> Any:
     """Follow a path such as ``Detector('model.rknn').detect``. A class on the way is made with no arguments."""
     head, closing, tail = path.rpartition(')')
-    found = eval(head + closing, vars(module)) if closing else module  # The parent has seen that these are literals.
+    found: Any = eval(head + closing, vars(module)) if closing else module  # The arguments are known to be literals.
     for name in filter(None, tail.split('.')):
         needs_instance = inspect.isclass(found) and inspect.isfunction(inspect.getattr_static(found, name, None))
         found = getattr(instance_of(found) if needs_instance else found, name)

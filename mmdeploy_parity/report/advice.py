@@ -73,11 +73,17 @@ def _for_unexplained(stage: StageResult, may_fix: bool) -> str:
         return f'Add --fix to search for a build that passes. {opening}'
     if may_fix and fixable:
         return f'Add --fix to repair {" and ".join(_ids(fixable))}. {opening}'
+    return _where_to_look(stage, opening)
+
+
+def _where_to_look(stage: StageResult, opening: str) -> str:
     if stage.after == 'torch2onnx' and any(layer.departs for layer in stage.layers):
         return f'{opening} If the model has changed since this export, export it again. Otherwise look at that place.'
     if stage.runtime == 'application' and any(step.differs for step in stage.ladder):
         return ' '.join(filter(None, [opening, _corrections(stage), 'Look at the part of your program that departs.']))
-    return ' '.join(filter(None, [opening, _advice(proven), 'No option of this command is known to help.']))
+    return ' '.join(
+        filter(None, [opening, _advice(stage.causes_with('proven')), 'No option of this command is known to help.'])
+    )
 
 
 def _instead_of_accepting(accepted: Sequence[Finding]) -> str:

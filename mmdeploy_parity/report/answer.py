@@ -59,8 +59,7 @@ def short_answer(report: Report, page: Path) -> list[Block]:
         blocks.append(Block(report.final_verdict, report.error or 'The run has not finished.'))
     last = blocks[-1]
     last.rows += _closing_rows(report, stages, page)
-    last.texts += _program_code(report)
-    last.texts += [item for stage in report.stages for item in stage.attachments if item.title == SCRIPT_ENDING]
+    last.texts += [*_program_code(report), *_script_ending(report)]
     return blocks
 
 
@@ -189,6 +188,10 @@ def _program_code(report: Report) -> list[Attachment]:
         return []
     by_title = {item.title: item for item in _attachments(report)}
     return [by_title[title] for title in PROGRAM_CODE if title in by_title][:1]
+
+
+def _script_ending(report: Report) -> list[Attachment]:
+    return [item for stage in report.stages for item in stage.attachments if item.title == SCRIPT_ENDING]
 
 
 def _near(path: Path) -> str:

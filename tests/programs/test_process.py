@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from mmdeploy_parity.errors import RunnerError
-from mmdeploy_parity.programs.process import EarlyCall, Entry, ProgramProcess
+from mmdeploy_parity.programs.process import EarlyCall, Entry, ProgramProcess, ProgramStoppedError
 from tests.zoo import EXPORT_IMAGE, Case
 
 pytestmark = pytest.mark.slow
@@ -19,6 +19,16 @@ calls = []
 def count(path):
     calls.append(path)
     return 1 / (len(calls) - 1)
+"""
+CLASSES = """
+class Counter:
+    def __init__(self, start=1):
+        self.start = start
+    def count(self, path):
+        return self.start + 1
+    __call__ = count
+    fixed = staticmethod(lambda path: 2)
+made = Counter()
 """
 
 
@@ -55,3 +65,23 @@ def test_the_last_models_script_goes_when_its_model_does(tmp_path, monkeypatch):
     monkeypatch.setattr('mmdeploy_parity.stages.plan.Plan.run_after', stop)
     assert deploy().exit_code == 130
     assert not (tmp_path / 'out' / 'infer.py').exists()
+
+
+@pytest.mark.parametrize('path', ['Counter', 'Counter.count', 'Counter(start=1).count', 'made.count', 'Counter.fixed'])
+def test_a_class_or_a_method_serves_as_the_function(path, tmp_path):
+    (tmp_path / 'app.py').write_text(CLASSES)
+    with ProgramProcess(Entry.parse(f'{tmp_path / "app.py"}:{path}'), 'the program', 60, watches=False) as process:
+        assert process.call_for_arrays(EXPORT_IMAGE)[0]['result'] == 2
+
+
+@pytest.mark.parametrize(
+    ('source', 'path', 'words'),
+    [
+        ('class A:\n    def __init__(self, model): pass\n', 'A', 'Write the arguments after its name'),
+        ('class A:\n    def detect(self, path): pass\n', 'A', 'after a dot: detect'),
+        ('import argparse\nargparse.ArgumentParser().parse_args(["-x"])\ndef f(): pass\n', 'f', 'mmdeploy-parity run'),
+    ],
+)
+def test_what_cannot_be_called_says_what_to_write(source, path, words, tmp_path):
+    with process_of(tmp_path, source, path) as process, pytest.raises(ProgramStoppedError, match=words):
+        process.call_for_arrays(EXPORT_IMAGE)

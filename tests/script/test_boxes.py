@@ -7,7 +7,7 @@ import cv2
 import pytest
 
 from tests.script.scripts import DETECTOR, LOOP, edited, line_of, run_source
-from tests.zoo import FEW_IMAGES, IMAGES, thorough_among
+from tests.zoo import FEW_IMAGES, IMAGES, run, thorough_among
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures('yolo')]
 
@@ -150,3 +150,9 @@ def test_a_camera_plays_the_inputs_and_its_endless_loop_is_stopped(capfd):
     outcome = run_source(source, '--inputs', *FEW_IMAGES)
     assert outcome.exit_code == 0
     assert any('would not end by itself' in notice for notice in outcome.report['notices'])
+
+
+def test_judge_gives_a_stored_run_its_verdict_again():
+    assert run_source(edited(DETECTOR, {BACK: f'{BACK} + 5'}), '--no-explain').exit_code == 1
+    assert run('judge', 'parity') == 1
+    assert run('judge', 'parity', '--tolerance', 'max_shift_px=1') == 1

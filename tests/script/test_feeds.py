@@ -78,9 +78,10 @@ def test_wrong_settings_are_blamed_on_the_build_and_not_on_a_script_that_feeds_p
         ({}, (), 3, 'Nothing says which mean and std'),
         ({'[..., ::-1]': ''}, STATED[:1] + STATED[2:], 3, 'It feeds BGR, and nothing says'),
         ({READ: f'np.rot90({READ})'}, STATED, 3, 'is none of the images that it has read'),
+        ({READ: f'255 * ({READ} / 255) ** 0.6'}, (*STATED,), 3, 'in some unknown way'),
         ({READ: CROPPED}, STATED, 0, 'Only its input was checked'),
     ],
-    ids=['nothing stated', 'colours unstated', 'turned', 'cropped with Pillow'],
+    ids=['nothing stated', 'colours unstated', 'turned', 'gamma', 'cropped with Pillow'],
 )
 def test_a_feed_passes_only_against_what_is_known(changes, flags, exit_code, words):
     save_convolution('model.onnx')

@@ -18,6 +18,7 @@ from mmdeploy_parity.compare.raw import are_finite
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.drivers.script.subject import Subject
 from mmdeploy_parity.drivers.simulate import judge_model
+from mmdeploy_parity.explain.causes.application import AppResize
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.models.engine import Arrays
@@ -67,7 +68,10 @@ class ScriptTask(Task):
         if self._case.boxes:
             tolerance, score_threshold = Tolerance(max_shift_px=self._case.boxes.limit), _LOWEST_SCORE
         comparator = self._plain.comparator(exact, tolerance, score_threshold)
-        comparator.criteria = replace(comparator.criteria, leans=True)
+        rules = comparator.criteria.rules
+        if self._case.boxes:
+            rules = rules.model_copy(update=dict(score_floor=self._case.boxes.rule.lowest))
+        comparator.criteria = replace(comparator.criteria, rules=rules, leans=True)
         return comparator
 
     def probe(self, evidence: Evidence, judgement: Judgement) -> Probing:
@@ -228,6 +232,11 @@ class ScriptStage:
             remarks.not_checked.append(f'The {" and ".join(open_facts)} that the model expects: add --model-input.')
         for slot in set(inputs.image_slots) - inputs.images.keys():
             remarks.doubt(f'What it feeds {inputs.ports[slot].name} is none of the images that it has read.')
+        for name in subject.feeding.unknown:
+            remarks.doubt(f'It changes the brightness or the colours of the images for {name} in some unknown way.')
+        if AppResize.id in subject.feeding.evidence and 'resize' not in subject.plain.stated.model_fields_set:
+            way = f'--model-input resize={self._origin.keys["resize"]}'
+            subject.feeding.advice[AppResize.id] = f"If the model was trained in the script's way, add {way}."
         self._remark_on_calls()
 
     def _remark_on_calls(self) -> None:

@@ -42,16 +42,21 @@ def choose_model(
     builds: Sequence[ServedModel], observed: Observed, named: str | None
 ) -> tuple[Model | None, list[str]]:
     """Return the model to judge, and the names of the others. A script with RKNN has ONNX Runtime as a helper."""
-    sessions = list(dict.fromkeys(call.model for call in observed.calls if isinstance(call.model, Path)))
-    # A failed build that the script has got over, or one that it has neither saved nor run, does not ship.
-    used = [model for model in builds if model.file or observed.calls_of(model)]
-    models: Sequence[Model] = sorted(used or builds[-1:], key=lambda model: not observed.calls_of(model)) or sessions
-    if named is not None:
-        fitting = [model for model in (*builds, *sessions) if _is_named(model, named)]
-        if models and not fitting:
+    sessions: list[Model] = [model for model in observed.models if isinstance(model, Path)]
+    models = _shipped_builds(builds, observed) or sessions
+    if named is not None and models:
+        everything: list[Model] = [*builds, *sessions]
+        chosen = next((model for model in everything if _is_named(model, named)), None)
+        if chosen is None:
             raise InputError(f'The script uses no model {named}, but {", ".join(model.name for model in models)}.')
-        models = [*fitting[:1], *(model for model in models if model not in fitting[:1])]
+        models = list(dict.fromkeys([chosen, *models]))
     return next(iter(models), None), [model.name for model in models[1:]]
+
+
+def _shipped_builds(builds: Sequence[ServedModel], observed: Observed) -> list[Model]:
+    """Return those that were run or saved, the former first. If there are none, it is the last one."""
+    used = [model for model in builds if model.file or observed.calls_of(model)]
+    return [*sorted(used or builds[-1:], key=lambda model: not observed.calls_of(model))]
 
 
 def _is_named(model: Model, name: str) -> bool:
@@ -154,12 +159,11 @@ class Subject:
     @cached_property
     def fed_samples(self) -> list[TensorSample]:
         """A sample for each call, whose inputs are those of a correct program."""
-        inputs, samples = self.inputs, []
-        assert inputs
+        assert self.inputs and self.inputs.first
+        pictures, resizing, samples = self.inputs.first.origin.pictures, self.feeding.resizing(()), []
         for name, call in self.calls.items():
-            picture = inputs.picture(call)
-            place = picture and self.feeding.resizing(()).place_size(picture.size)
-            samples.append(TensorSample(name, partial(self._right_inputs, call), picture and picture.image, place))
+            place = resizing.place_size(pictures[call].size)
+            samples.append(TensorSample(name, partial(self._right_inputs, call), pictures[call].image, place))
         return samples
 
     def knows_normalisation(self, slot: int) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -29,6 +31,7 @@ from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator, 
 from mmdeploy_parity.samples.images import ImageSample, find_images
 from mmdeploy_parity.settings import Step, parse_settings
 from mmdeploy_parity.store.work_dir import WorkDir
+from mmdeploy_parity.tasks.deployed import SWAP_FLAGS
 from mmdeploy_parity.upstream.mmdeploy_fixes import normalisation
 
 _HYBRID_KEYS = ('fp16_tensors', 'tensor_ranges')
@@ -104,7 +107,7 @@ class RknnBackend(Backend):
         with self.run.terminal.step(f'Building the RKNN model ({build.precision})'):
             simulator = Simulator(self._worker, build)
             simulator.export(rknn_file)
-        save_record(rknn_file, simulator, host_normalises=host_normalises)
+        save_record(rknn_file, simulator, host_normalises=host_normalises, model_input=self._model_input())
         return HostedModel(simulator, [rknn_file], self.settings, host_normalises=host_normalises)
 
     def refuse_files(self, files: Sequence[Path]) -> None:
@@ -145,6 +148,17 @@ class RknnBackend(Backend):
     @property
     def _quantises(self) -> bool:
         return rknn_quantises(self.deployment.deploy_cfg.backend_config)
+
+    def _model_input(self) -> dict[str, Any]:
+        """Return what a script that loads the file is to be held to."""
+        model_cfg = self.deployment.model_cfg
+        if re.search('normalize|rgb', repr(model_cfg.get('test_pipeline')), re.IGNORECASE):
+            return {}  # The preprocessor's settings are then not the whole of it.
+        settings = normalisation(copy.deepcopy(model_cfg))
+        stated: dict[str, Any] = {key: np.ravel(settings[key]).tolist() for key in ('mean', 'std')}
+        if swaps := [settings[flag] for flag in SWAP_FLAGS if flag in settings]:
+            stated['channel_order'] = 'rgb' if any(swaps) else 'bgr'
+        return stated
 
     def _toolkit_config(self) -> dict[str, Any]:
         return Config(dict(get_common_config(self.deployment.deploy_cfg))).to_dict()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
+from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from typing import Any, Optional
 
 from pydantic import BaseModel
 
 from mmdeploy_parity.files import absolute, file_digest
-from mmdeploy_parity.programs.model_input import ModelInput
 from mmdeploy_parity.runtimes.rknn.toolkit.build import RknnBuild
 from mmdeploy_parity.runtimes.rknn.toolkit.hybrid import PlanEdits
 from mmdeploy_parity.runtimes.rknn.toolkit.simulator import Simulator
@@ -22,7 +22,7 @@ class BuildRecord(BaseModel):
 
     Attributes:
         folder: Where that file was written. The build's paths move with it.
-        model_input: What the user has stated of it.
+        model_input: What the user or the model's config says of it.
         plan: The user's own plan of hybrid quantisation.
     """
 
@@ -39,27 +39,27 @@ class BuildRecord(BaseModel):
 
     @classmethod
     def of(cls, file: Path, build: RknnBuild, **more: Any) -> BuildRecord:
+        more.setdefault('model_input', build.model_input.model_dump(exclude_unset=True, exclude_none=True))
         return cls(
             build=build,
             onnx_sha256=file_digest(build.onnx_file),
             rknn_sha256=file_digest(file),
             calibration_sha256=[file_digest(one) for row in build.calibration for one in row],
             folder=absolute(file).parent,
-            model_input=build.model_input.model_dump(exclude_unset=True, exclude_none=True),
             **more,
         )
 
     def changed_file(self) -> Path | None:
         """Return a file that the build was made from, and that is now another or gone."""
         calibration = [file for row in self.build.calibration for file in row]
-        digests = [self.onnx_sha256, *(self.calibration_sha256 or [None] * len(calibration))]
-        for file, digest in zip([self.build.onnx_file, *calibration], digests):
+        digests = [self.onnx_sha256, *(self.calibration_sha256 or [])]
+        for file, digest in zip_longest([self.build.onnx_file, *calibration], digests):
             if not file.is_file() or digest not in (None, file_digest(file)):
                 return file
         return None
 
     def found_in(self, folder: Path) -> BuildRecord:
-        """Return the record with its ``model_input``, and with the paths that it has if its folder was moved."""
+        """Return the record with the paths that it has if its folder was moved."""
 
         def moved(file: Path) -> Path:
             beside = absolute(folder / os.path.relpath(file, self.folder)) if self.folder else file
@@ -68,20 +68,14 @@ class BuildRecord(BaseModel):
         changes = dict(
             onnx_file=moved(self.build.onnx_file),
             calibration=[list(map(moved, row)) for row in self.build.calibration],
-            model_input=ModelInput().overridden(self.model_input),
         )
         return self.model_copy(update={'build': self.build.model_copy(update=changes)})
 
 
-def _record_of(rknn_file: Path, simulator: Simulator, **more: Any) -> BuildRecord:
-    edits = simulator.edits
-    return BuildRecord.of(
-        rknn_file, simulator.build, fp16_layers=len(edits.fp16), edits=edits, plan=simulator.plan, **more
-    )
-
-
-def save_record(rknn_file: Path, simulator: Simulator, *, host_normalises: bool = False) -> None:
-    WorkDir(rknn_file.parent).save(rknn_file.name, _record_of(rknn_file, simulator, host_normalises=host_normalises))
+def save_record(rknn_file: Path, simulator: Simulator, **more: Any) -> None:
+    """``more`` holds further fields of the record."""
+    facts = dict(fp16_layers=len(simulator.edits.fp16), edits=simulator.edits, plan=simulator.plan)
+    WorkDir(rknn_file.parent).save(rknn_file.name, BuildRecord.of(rknn_file, simulator.build, **facts, **more))
 
 
 def save_owned_record(folder: OwnedFolder, name: str, build: RknnBuild, plan: str | None = None) -> None:

@@ -15,7 +15,7 @@ from mmdeploy_parity.programs.explain.faults import ProgramFault
 from mmdeploy_parity.programs.explain.readings import NMS_IOUS, PLACING_FAULTS
 from mmdeploy_parity.programs.feed import Placement
 from mmdeploy_parity.programs.reading import Reading
-from mmdeploy_parity.runtimes.script.selection import UNDRAWN, Landing, Rule, Scene
+from mmdeploy_parity.runtimes.script.selection import FREE_SCORES, UNDRAWN, Landing, Rule, Scene
 
 _SCENES_SEARCHED, _BOXES_SEARCHED, _TELLING_BOXES = 8, 60, 15
 _STRONGEST = 500
@@ -175,16 +175,23 @@ class DrawnBoxes:
 
     def _rules(self, landings: Sequence[Landing]) -> tuple[list[Rule], list[Rule]]:
         """Return the right rules that the drawings allow, and the faulty ones."""
-        drawn = [one.scene.candidates.take(one.best[one.best != UNDRAWN]) for one in landings]
-        lowest = min((float(found.scores.min()) for found in drawn if len(found)), default=0.5)
-        strong = (one.scene.candidates.labels[one.scene.candidates.scores >= lowest] for one in landings)
-        labels = {*np.concatenate([found.labels for found in drawn]).tolist()}
-        skipped = {*np.concatenate(list(strong)).tolist()} - labels if labels else set()
+        lowest, skipped = _what_is_drawn(landings)
         ious = dict.fromkeys([self._usual_iou or _NO_NMS, *(iou for iou in NMS_IOUS if iou >= _LOWEST_USUAL_IOU)])
         right = [Rule(lowest, iou, agnostic) for iou in ious for agnostic in (False, True)]
         right += [replace(rule, skipped=skipped) for rule in right if skipped]
         misreading = [replace(rule, nms_format=name) for name in _NMS_FORMATS for rule in right[:12]]
         return right, [Rule(lowest, _NO_NMS), *misreading]
+
+
+def _what_is_drawn(landings: Sequence[Landing]) -> tuple[float, set[int]]:
+    """Return the lowest score of a drawn box, and the classes that reach it and are never drawn."""
+    drawn = [one.scene.candidates.take(one.best[one.best != UNDRAWN]) for one in landings]
+    labels = {*np.concatenate([found.labels for found in drawn]).tolist()}
+    if not labels:
+        return FREE_SCORES, set()
+    lowest = float(np.concatenate([found.scores for found in drawn]).min())
+    strong = [one.scene.candidates.labels[one.scene.candidates.scores >= lowest] for one in landings]
+    return lowest, {*np.concatenate(strong).tolist()} - labels
 
 
 def _telling(items: Sequence[T], scenes: Sequence[Scene]) -> list[T]:

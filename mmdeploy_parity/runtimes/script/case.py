@@ -6,11 +6,12 @@ Both sides run the very same model, so neither fp16 nor int8 can hide a fault of
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmdeploy_parity.check.interfaces import Evidence
-from mmdeploy_parity.compare.comparator import Judgement
+from mmdeploy_parity.compare.comparator import Criteria, Judgement
 from mmdeploy_parity.compare.loss import SAMPLES_FOR_A_LOSS, measure_loss
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.explain.causes.catalogue import find_cause
@@ -92,7 +93,9 @@ class ScriptCase:
             {sample.name: self._decoded(sample, kept) for sample in search.progress.timed(samples)}
             for kept in (setting, {*setting, cause_id})
         )
-        judge = evidence.comparator.judge_experiment
+        comparator = copy(evidence.comparator)  # That of drawn boxes covers the very lowest scores.
+        comparator.criteria = replace(comparator.criteria, score_threshold=Criteria.score_threshold)
+        judge = comparator.judge_experiment
         count = plural(len(samples), evidence.comparator.sample_noun)
         method = f'On {count}, the model was fed with this fault alone, and then without it.'
         contrast = Contrast(method, judge(names, without, alone), judge(names, without, without))
@@ -104,7 +107,7 @@ class ScriptCase:
         finding = tested_finding(find_cause(cause_id), where, contrast, evidence=words, accept=search.accept)
         finding = as_programs_fault(finding)
         finding.evidence = f'{finding.evidence} {self.feeding.advice.get(cause_id, "")}'.rstrip()
-        finding.loss = measure_loss(evidence.comparator, without, alone)
+        finding.loss = measure_loss(comparator, without, alone)
         finding.can_accept = len(samples) == SAMPLES_FOR_A_LOSS  # A loss on fewer samples is no ground for that advice.
         return finding
 

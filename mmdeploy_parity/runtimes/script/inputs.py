@@ -86,17 +86,14 @@ class ScriptInputs:
         found = {slot: find_origin(calls, slot, self.ports[slot].shape, pictures) for slot in self.image_slots}
         origins = {slot: origin for slot, origin in found.items() if origin}
         self.calls = [call for call in calls if all(call in origin.pictures for origin in origins.values())]
-        self.images = {slot: self._read(slot, origin) for slot, origin in origins.items()} if self.calls else {}
-        self.images = {slot: image for slot, image in self.images.items() if image}
+        read = {slot: self._read(slot, origin) for slot, origin in origins.items() if self.calls}
+        self.images = {slot: image for slot, image in read.items() if image}
         self.calls = self.calls or list(calls)
         self.left_out = len(calls) - len(self.calls)
 
     @property
     def first(self) -> ImageInput | None:
         return next(iter(self.images.values()), None)
-
-    def picture(self, call: Call) -> Picture | None:
-        return self.first and self.first.origin.pictures[call]
 
     def seen(self, fed: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Return what the graph sees. Of a batch it is the first sample."""

@@ -102,6 +102,10 @@ class Observed:
     def pictures(self) -> list[Picture]:
         return list(self._pictures.values())
 
+    @property
+    def models(self) -> list[Model]:
+        return list(dict.fromkeys(call.model for call in self.calls))
+
     def calls_of(self, model: Model) -> list[Call]:
         return [call for call in self.calls if call.model == model]
 
@@ -113,7 +117,7 @@ class Observed:
         digest = _digest([bgr])
         if not self._is_new(digest):
             return False
-        if not self.unrecorded:
+        if any(len(self.calls_of(model)) < self.most_calls for model in self.models) or not self.calls:
             file = self.scratch / f'{digest}.bmp'
             cv2.imencode('.bmp', bgr)[1].tofile(file)
             image = ImageSample(file, name or f'image {len(self._pictures) + 1}')

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -113,13 +113,14 @@ def _serve(popen: subprocess.Popen, listener: Listener, watcher: Watcher, second
 
 
 def _ask_for_stack(popen: subprocess.Popen) -> None:
-    if sys.platform == 'linux':
-        popen.send_signal(signal.SIGUSR1)
-        time.sleep(0.5)
+    if sys.platform != 'win32':
+        popen.send_signal(signal.SIGABRT)
+        with suppress(subprocess.TimeoutExpired):
+            popen.wait(timeout=2)
 
 
 def _last_words(printed: str) -> str:
     starts = [found.start() for found in _STACK_START.finditer(printed)]
     if starts:
-        printed = _OWN_FRAME.sub('', printed[starts[-1] :])
+        printed = _OWN_FRAME.sub('', printed[starts[-1] :]).partition('\nExtension modules:')[0]
     return '\n'.join(line[:300] for line in printed.strip().splitlines()[-_LINES_SHOWN:])

@@ -19,7 +19,7 @@ from mmdeploy_parity.programs.reading import FORMATS, Reading
 UNDRAWN = -1
 
 # Some scripts cut at the objectness and at the class score apart, so their products have no sharp limit below this.
-_FREE_SCORES = 0.5
+FREE_SCORES = 0.5
 _IOU_SLACK, _MOST_IOU_SLACK = 0.03, 0.3
 # A drawn box that equals no candidate is still shown beside the one that it overlaps by this much.
 _SAME_OBJECT = 0.6
@@ -78,7 +78,7 @@ class Landing:
     def select(self, rule: Rule) -> dict[int, int]:
         """Return the candidates that are due, each with its drawn box or `UNDRAWN`."""
         found = self.scene.candidates
-        is_sure = (found.scores > max(rule.lowest, _FREE_SCORES)) & ~np.isin(found.labels, list(rule.skipped))
+        is_sure = (found.scores > max(rule.lowest, FREE_SCORES)) & ~np.isin(found.labels, list(rule.skipped))
         order = np.lexsort((self._shifts.min(axis=1, initial=np.inf), -found.scores))
         order = order[(is_sure | self._fits.any(axis=1))[order]]
         overlaps = _Overlaps(self.scene, order, rule, self._limit)

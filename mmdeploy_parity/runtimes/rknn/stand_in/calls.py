@@ -212,6 +212,7 @@ class ToolkitCalls:
                 f'{file.name} was built from {changed}, which has since been changed or removed. Restore that file, '
                 'or run the script that makes the model under this command again.'
             )
+        record.build.model_input = record.build.model_input.overridden(record.model_input)
         return record
 
 

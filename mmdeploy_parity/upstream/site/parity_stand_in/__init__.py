@@ -28,10 +28,10 @@ def _watch() -> None:
     from . import opencv, pillow, sessions
 
     sys.meta_path.insert(0, AfterImport({**opencv.WATCHERS, **pillow.WATCHERS, **sessions.WATCHERS}))
-    builtins.input = _press_enter  # type: ignore[assignment]
+    builtins.input = _press_enter
+    faulthandler.enable()  # Shows where a script crashes, and where one that is aborted hangs.
     if sys.platform == 'linux' and str(os.getppid()) == os.environ[link.WATCHES]:
-        faulthandler.register(signal.SIGUSR1)  # Shows where a script hangs.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _press_enter(prompt: object = '') -> str:

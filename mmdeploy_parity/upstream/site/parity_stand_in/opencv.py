@@ -43,7 +43,7 @@ def _on_decode(pixels: Any, buf: Any, flags: int) -> None:
 
 
 def _on_rectangle(_: Any, img: Any, *arguments: Any, **keywords: Any) -> None:
-    first = arguments[0] if arguments else keywords.get('rec', keywords.get('pt1'))
+    first = arguments[0] if arguments else keywords.get('rec', keywords.get('pt1', ()))
     names = ('rec',) if len(first) == 4 else ('pt1', 'pt2')
     given = {**dict(zip((*names, 'color', 'thickness', 'lineType', 'shift'), arguments)), **keywords}
     if 'rec' in given:  # OpenCV draws this form through the last pixel inside, but it stands for the whole width.
