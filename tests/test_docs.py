@@ -25,10 +25,10 @@ def commands(page):
 
 
 def assert_shown(text, printed):
-    """Each row of the manual's output is printed. Figures in int8 vary with the CPU, so no decimal is compared."""
+    """Each row of the manual's output is printed. Figures in int8 vary with the CPU, so no share is compared."""
 
     def plain(words):
-        return re.sub(r'\d+\.\d+', '#', ' '.join(words.split()))
+        return re.sub(r'\d+\.\d+%?|\d+%', '#', ' '.join(words.split()))
 
     for row in re.split(r'\n(?=(?: {6})?\w)', text):
         assert plain(row) in plain(printed)
@@ -71,6 +71,19 @@ def test_the_walk_through_without_openmmlab(tmp_path):
     done = run_without_openmmlab(command, tmp_path, 'torch')
     assert done.returncode == 0
     assert_shown(blocks(START, 'text')[5], done.stdout)
+
+
+@pytest.mark.slow
+def test_the_walk_through_with_the_users_scripts(tmp_path, monkeypatch):
+    (_, script, folder), convert, demo = commands('docs/scripts.md')[:3]
+    (tmp_path / 'zoo').symlink_to(ROOT / 'zoo')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, 'argv', [script, folder])
+    runpy.run_path(str(ROOT / script), run_name='__main__')
+    converted, checked = run_without_openmmlab(convert, tmp_path), run_without_openmmlab(demo, tmp_path, 'torch')
+    assert (converted.returncode, checked.returncode) == (0, 1)
+    assert_shown(blocks('docs/scripts.md', 'text')[0], converted.stdout)
+    assert_shown(blocks('docs/scripts.md', 'text')[1], checked.stdout)
 
 
 def test_the_causes_command(capsys):

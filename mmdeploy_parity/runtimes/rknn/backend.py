@@ -31,7 +31,6 @@ from mmdeploy_parity.runtimes.rknn.toolkit.simulator import RUNTIME, Simulator, 
 from mmdeploy_parity.samples.images import ImageSample, find_images
 from mmdeploy_parity.settings import Step, parse_settings
 from mmdeploy_parity.store.work_dir import WorkDir
-from mmdeploy_parity.tasks.deployed import SWAP_FLAGS
 from mmdeploy_parity.upstream.mmdeploy_fixes import normalisation
 
 _HYBRID_KEYS = ('fp16_tensors', 'tensor_ranges')
@@ -156,7 +155,7 @@ class RknnBackend(Backend):
             return {}  # The preprocessor's settings are then not the whole of it.
         settings = normalisation(copy.deepcopy(model_cfg))
         stated: dict[str, Any] = {key: np.ravel(settings[key]).tolist() for key in ('mean', 'std')}
-        if swaps := [settings[flag] for flag in SWAP_FLAGS if flag in settings]:
+        if swaps := [settings[flag] for flag in ('bgr_to_rgb', 'rgb_to_bgr', 'to_rgb') if flag in settings]:
             stated['channel_order'] = 'rgb' if any(swaps) else 'bgr'
         return stated
 
