@@ -48,6 +48,7 @@ RIGHT = {
     'a rectangle by its size': {OUTLINE: 'cv2.rectangle(image, (x1, y1, x2 - x1, y2 - y1), color=(0, 255, 0))'},
     'tinted boxes': {OUTLINE: f'{OUTLINE}; cv2.rectangle(image.copy(), (x1, y1), (x2, y2), (0, 255, 0), -1)'},
     'framed labels': {OUTLINE: f'{OUTLINE}; cv2.rectangle(image, (x1, y1 - 12), (x1 + 30, y1), (0, 0, 0), 1)'},
+    'labels in a frame, and a region': {'(0, 255, 0), -1)': '(0, 255, 0), 1); cv2.rectangle(image, (5, 5), (90, 60), 0)'},
     'a warm-up': {'def detect': "session.run(None, {'images': np.zeros((1, 3, 192, 192), np.float32)})\ndef detect"},
     'one class only': {'    corners, sizes =': '    scores = scores * (labels == 1)\n    corners, sizes ='},
 }  # fmt: skip

@@ -271,8 +271,7 @@ class ScriptStage:
         judged, scenes = samples[drawn_on[0] : last + 1], {}
         for sample in judged:
             call = subject.calls[sample.name]
-            drawn = drawings.boxes.get(call, np.zeros((0, 4), np.float32))
-            scenes[sample.name] = Scene(*self._candidates(sample, case.run(call.fed), origin.feed), drawn)
+            scenes[sample.name] = Scene(*self._candidates(sample, case.run(call.fed), origin.feed), *drawings.on(call))
         # Corners may be made whole numbers in the input's pixels, and again on the canvas.
         limit = drawings.coarseness + max(1, *(1 / scene.place.factor.min() for scene in scenes.values()))
         case.boxes = DrawnBoxes(scenes, round(float(limit), 2), self._program().reading.nms_iou)

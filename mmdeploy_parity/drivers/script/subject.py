@@ -116,9 +116,13 @@ class Subject:
             return ''
         if inputs.image_slots and self.observed.pictures:
             port, fed = inputs.ports[inputs.image_slots[0]], inputs.calls[0].fed[inputs.image_slots[0]]
+            shape = inputs.calls[0].shapes[inputs.image_slots[0]]
+            due = (
+                '' if port.fed_shape in (shape, (1, *shape)) else f' The model takes the shape {list(port.fed_shape)}.'
+            )
             return (
-                f'What it feeds {port.name} ({fed.dtype}, {value_range([fed])}) is none of the images that it has '
-                'read, stretched, letterboxed or cropped at the centre. Its results can be judged with --app.'
+                f'What it feeds {port.name} ({fed.dtype}, {list(shape)}, {value_range([fed])}) is none of the images '
+                f'that it has read, stretched, letterboxed or cropped at the centre.{due} --app can judge its results.'
             )
         for slot in (slot for slot in inputs.image_slots if is_for_pixels(inputs.ports[slot])):
             arrays = [call.fed[slot] for call in inputs.calls[:_CALLS_FOR_A_RANGE]]

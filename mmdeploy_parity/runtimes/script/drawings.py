@@ -17,6 +17,8 @@ from mmdeploy_parity.upstream.site.parity_stand_in.telling import sketch
 
 # A canvas holds a picture if this share of its sketch is the same, or else if the two correlate this well.
 _SAME_VALUES, _CORRELATION = 0.5, 0.7
+# A label is at most this high, and lies this near the top left corner of its box, in the pixels of the canvas.
+_LABEL_HEIGHT, _LABEL_GAP = 48, 12
 
 
 @dataclass
@@ -32,6 +34,20 @@ class Drawings:
     lines: Sequence[Line] = ()
     coarseness: float = 1.0
     strays: int = 0
+
+    def on(self, call: Call) -> tuple[np.ndarray, np.ndarray]:
+        """Return a picture's boxes, and which of them may be the frame of a label or a region on every picture."""
+        boxes = self.boxes.get(call, np.zeros((0, 4), np.float32))
+        (left, top, _, bottom), reach = boxes.T[:, :, None], _LABEL_GAP * self.coarseness
+        is_beside = (np.abs(left - left.T) <= reach) & (
+            np.minimum(np.abs(top - top.T), np.abs(bottom - top.T)) <= reach
+        )
+        is_label = (is_beside & (bottom < bottom.T)).any(axis=1) & (bottom - top <= _LABEL_HEIGHT * self.coarseness)[
+            :, 0
+        ]
+        on_all = set.intersection(*({*map(tuple, drawn.tolist())} for drawn in self.boxes.values()))
+        is_fixed = [len(self.boxes) > 1 and tuple(box) in on_all for box in boxes.tolist()]
+        return boxes, is_label | np.array(is_fixed, bool)
 
 
 def read_drawings(observed: Observed, pictures: Mapping[Call, Picture], feed: Feed) -> Drawings:

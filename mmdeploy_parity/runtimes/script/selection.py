@@ -43,11 +43,16 @@ class Rule:
 
 
 class Scene(NamedTuple):
-    """A picture's candidates in the pixels of the input, and the boxes that were drawn on it."""
+    """A picture's candidates in the pixels of the input, and the boxes that were drawn on it.
+
+    Attributes:
+        is_ornament: Which of those look like something else than a detection. They count only if they equal one.
+    """
 
     candidates: Detections
     place: Placement
     drawn: np.ndarray
+    is_ornament: np.ndarray | bool = False
 
     def restored(self, reading: Reading, indices: np.ndarray | slice = slice(None)) -> np.ndarray:
         """What lies outside the picture cannot be seen, and right scripts differ in it."""
@@ -66,8 +71,10 @@ class Landing:
 
     def __init__(self, scene: Scene, reading: Reading, limit: float):
         self.scene, self._limit = scene, limit
-        self.boxes, self.drawn = scene.restored(reading), scene.drawn.clip(0, scene.place.image * 2)
-        self._shifts = corner_shift(self.boxes[:, None], self.drawn[None])
+        self.boxes, drawn = scene.restored(reading), scene.drawn.clip(0, scene.place.image * 2)
+        shifts = corner_shift(self.boxes[:, None], drawn[None])
+        counts = (shifts <= limit).any(axis=0) | np.logical_not(scene.is_ornament)
+        self.drawn, self._shifts = drawn[counts], shifts[:, counts]
         self.is_exact = self._shifts <= limit
         self._fits = self.is_exact.copy()
         loose = np.flatnonzero(~self.is_exact.any(axis=0))
