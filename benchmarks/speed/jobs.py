@@ -14,7 +14,7 @@ from benchmarks.speed.process import ROOT, baseline, measure, parity, row, until
 ZOO = ROOT / 'zoo'
 DEPLOY_CFG = ZOO / 'deploy' / 'ort_dynamic.py'
 # A shared machine's speed drifts by more than a check costs over its floor, so each side's best round counts.
-ROUNDS = 3
+ROUNDS = int(os.environ.get('MMDEPLOY_PARITY_BENCHMARK_ROUNDS', 3))
 
 
 class Model(NamedTuple):

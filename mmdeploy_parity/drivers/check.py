@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mmdeploy_parity.errors import InputError
 from mmdeploy_parity.models import export
-from mmdeploy_parity.models.onnx import load_graph
+from mmdeploy_parity.models.outline import load_outline
 from mmdeploy_parity.runtimes.backend import Backend, NotRunnableError
 from mmdeploy_parity.runtimes.onnxruntime import OnnxModel
 from mmdeploy_parity.settings import Step
@@ -80,4 +80,4 @@ def _onnx_models(job: Job, files: Sequence[Path], scratch: Path) -> tuple[OnnxMo
 
 
 def _has_marks(file: Path) -> bool:
-    return any(node.op_type == 'Mark' for node in load_graph(file, weights=False).graph.node)
+    return any(node.op_type == 'Mark' for node in load_outline(file).graph.node)

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from mmdeploy_parity.check.interfaces import ConvertedModel
-from mmdeploy_parity.models.onnx import graph_inputs, load_graph, mmdeploy_operators, operator_library
+from mmdeploy_parity.models.onnx import graph_inputs, mmdeploy_operators, operator_library
+from mmdeploy_parity.models.outline import load_outline
 from mmdeploy_parity.programs.feed import Feed, Size
 from mmdeploy_parity.programs.handout.interface import Interface
 from mmdeploy_parity.programs.handout.writer import WithheldError
@@ -36,7 +37,7 @@ def interface_of(model: ConvertedModel, feed: Feed, shape: Size | None, usual: I
         )
     if usual and not isinstance(model, OnnxModel):
         return Interface(usual.input, outputs or usual.outputs, shape)
-    graph = load_graph(model.files[0], weights=False)
+    graph = load_outline(model.files[0])
     operators = mmdeploy_operators(graph)
     library = operator_library() if operators else None
     return Interface(graph_inputs(graph)[0].name, outputs, shape, operators=operators, operator_library=library)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.explain.recalibration import Recalibration
 from mmdeploy_parity.graph.ranges import first_overflow, tensors_of_type
 from mmdeploy_parity.models.onnx import OnnxEngine, graph_precision, load_graph
+from mmdeploy_parity.models.outline import has_external_data, load_outline
 from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.settings import Precision
 from mmdeploy_parity.store.spool import Mapped
@@ -21,9 +21,6 @@ from mmdeploy_parity.store.spool import Mapped
 RUNTIME = 'onnxruntime'
 
 _SAMPLES_TO_SCAN = 8
-
-# The key, in protobuf's encoding, by which an ONNX tensor names the file that holds its values.
-_EXTERNAL_DATA = b'\n\x08location\x12'
 
 
 class OnnxModel(ConvertedModel):
@@ -42,7 +39,7 @@ class OnnxModel(ConvertedModel):
         precision: Precision | None = None,
         graph: onnx.ModelProto | None = None,
     ):
-        super().__init__(RUNTIME, precision or graph_precision(load_graph(files[0], weights=False)), files, source)
+        super().__init__(RUNTIME, precision or graph_precision(load_outline(files[0])), files, source)
         self._graph = graph
         if self.precision == 'fp32' or graph is not None:
             self.made_by, self.source = 'torch2onnx', None
@@ -56,7 +53,7 @@ class OnnxModel(ConvertedModel):
         return fingerprint_of(self.files, digest)
 
     def output_names(self) -> Sequence[str]:
-        return [value.name for value in (self._graph or load_graph(self.files[0], weights=False)).graph.output]
+        return [value.name for value in (self._graph or load_outline(self.files[0])).graph.output]
 
     def limits(self, evidence: Evidence) -> list[Limit]:
         """The CPU keeps fp32 between the layers of an fp16 model, so an overflow shows only in a scan."""
@@ -91,9 +88,4 @@ def fingerprint_of(files: Sequence[Path], digest: Callable[[Path], str]) -> list
 
 
 def _is_self_contained(file: Path) -> bool:
-    if not file.is_file():
-        return False
-    if file.suffix.lower() != '.onnx':
-        return True
-    with open(file, 'rb') as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(_EXTERNAL_DATA) < 0
+    return file.is_file() and not (file.suffix.lower() == '.onnx' and has_external_data(file))
