@@ -67,6 +67,7 @@ HEALTHY = {
     [
         (dict(onnx='1.18.0'), {}, 'onnx==1.16.2'),
         ({'numpy': '2.2.6', 'rknn-toolkit2': ''}, {'torch': 'RuntimeError: Numpy is not available'}, 'numpy<2'),
+        (dict(torch='1.11.0'), {}, '"torch==2.1.2" "torchvision==0.16.2"'),
         (dict(torch='2.5.1'), {}, 'mmdeploy-parity install-rknn'),
         ({}, {'mmdeploy.apis': "ModuleNotFoundError: No module named 'pkg_resources'"}, 'setuptools<80'),
         ({}, {'mmcv.ops': "ModuleNotFoundError: No module named 'mmcv._ext'"}, 'uninstall -y mmcv mmcv-lite'),

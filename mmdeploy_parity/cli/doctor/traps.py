@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from mmdeploy_parity.cli.doctor.environment import Environment
-from mmdeploy_parity.versions import OLDEST, too_old
+from mmdeploy_parity.versions import too_old
 
 # A problem stops work that the installed packages are there for. A note limits a feature, or explains a warning.
 Severity = Literal['problem', 'note']
@@ -42,7 +42,7 @@ NEEDS = (
     Need('onnxruntime', 'onnxruntime', 'every command', 'install onnxruntime'),
     Need('opencv-python', 'cv2', 'images', 'install "opencv-python<4.12"'),
     Need('torch', 'torch', _MMDEPLOY, 'install "torch==2.1.2" "torchvision==0.16.2" "numpy<2"'),
-    Need('mmengine', 'mmengine', _MMDEPLOY, f'install mmengine {_NUMPY_1}'),
+    Need('mmengine', 'mmengine', _MMDEPLOY, f'install "mmengine==0.10.7" {_NUMPY_1}'),
     # It compiles its operators against the torch that is installed.
     Need('mmcv', 'mmcv.ops', _MMDEPLOY, f'install --no-build-isolation --no-cache-dir "mmcv==2.1.0" {_NUMPY_1}'),
     Need('mmdet', 'mmdet', 'detectors', 'install "mmdet==3.3.0" "numpy<2"'),
@@ -73,6 +73,10 @@ def diagnose(env: Environment) -> list[Problem]:
     return findings
 
 
+def _need(package: str) -> Need:
+    return next(need for need in NEEDS if need.package == package)
+
+
 def _is_required(env: Environment, need: Need) -> bool:
     """Whoever has no OpenMMLab package at all can still use ``tensors``."""
     uses_mmdeploy = any(not env.imports[module].absent for module in ('mmdeploy.apis', 'mmdet'))
@@ -88,7 +92,7 @@ def _broken(env: Environment) -> Iterator[Problem]:
         return any(env.fails(module, words) for module in env.imports)
 
     for package, text in too_old(env.versions).items():
-        yield Problem('problem', text, env.pip(f'install --no-deps "{package}>={OLDEST[package]}"'))
+        yield Problem('problem', text, env.pip(_need(package).install))
     if env.fails('cv2', 'libGL'):
         mend = env.pip('install --force-reinstall --no-deps "opencv-python-headless<4.12"')
         yield Problem('problem', 'OpenCV needs libGL, which this system lacks.', mend, ('libGL',))
@@ -102,7 +106,7 @@ def _broken(env: Environment) -> Iterator[Problem]:
 
 
 def _broken_openmmlab(env: Environment) -> Iterator[Problem]:
-    mmcv = next(need for need in NEEDS if need.package == 'mmcv')
+    mmcv = _need('mmcv')
     if env.fails('mmcv.ops', 'mmcv._ext') or env.fails('mmcv.ops', 'undefined symbol'):
         text = "mmcv has no operators that fit this torch. Compile them, or take conda-forge's mmcv."
         mend = f'{env.pip("uninstall -y mmcv mmcv-lite")} && {env.pip(mmcv.install)}'
