@@ -94,7 +94,8 @@ def main() -> None:
                     print(f'Measuring {build.name}, {build.kind}: {step}', flush=True)
                     build.write()
                     write_text(build.folder / f'{step}.json', json.dumps(measure(build, step, toolkit)))
-    print(tables(builds))
+    kinds = options.builds or (*RIGHT, *MISTAKES)
+    print(tables([Build(options.folder.resolve(), name, kind) for name in options.models for kind in kinds]))
 
 
 if __name__ == '__main__':

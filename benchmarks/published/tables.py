@@ -85,6 +85,5 @@ def tables(builds: Sequence[Build]) -> str:
         _table(['Inconclusive', 'Build', 'Reason'], reasons),
         _verdict_table(measured),
         _repair_table(measured),
-        f'{len(measured)} of {len(builds)} builds have been measured.',
     ]
     return '\n\n'.join(parts)
