@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 from mmdeploy_parity.compare.weighing import TENTH
 from mmdeploy_parity.report.headlines import lies_in_program, runs_on_npu
@@ -17,8 +18,8 @@ _NOTHING_CAN = 'No option of this command can make this model work'
 _FIX = 'Add --fix to repair the conversion.'
 
 
-def next_step(stage: StageResult, *, may_fix: bool = True, is_model_right: bool = True) -> str | None:
-    """Say what to do about a stage that has a gap. ``may_fix`` is False once ``--fix`` has been tried."""
+def next_step(stage: StageResult, stages: Sequence[StageResult] = (), *, may_fix: bool = True) -> str | None:
+    """Say what to do about one of ``stages`` that has a gap. ``may_fix`` is False once ``--fix`` has been tried."""
     if stage.loses_too_much:
         return _instead_of_accepting(stage.causes_with('accepted'))
     proven = stage.causes_with('proven')
@@ -29,8 +30,7 @@ def next_step(stage: StageResult, *, may_fix: bool = True, is_model_right: bool 
     if stage.unexplained:
         return _for_unexplained(stage, may_fix)
     if lies_in_program(stage):
-        opening = 'The model is right, and your program must change.' if is_model_right else 'Your program must change.'
-        return f'{opening} {_corrections(stage)}{_offer(proven, stage.loss)}'
+        return f'{_who_must_change(stage, stages)} {_corrections(stage)}{_offer(proven, stage.loss)}'
     return _for_proven(proven, stage.loss) if proven else None
 
 
@@ -91,6 +91,12 @@ def _instead_of_accepting(accepted: Sequence[Finding]) -> str:
     if all(cause.can_fix and not cause.in_program for cause in accepted):
         return f'{opening} Run again with --fix, and without accepting {" or ".join(_ids(accepted))}.'
     return f'{opening} {_advice(accepted)}'
+
+
+def _who_must_change(stage: StageResult, stages: Sequence[StageResult]) -> str:
+    earlier = takewhile(lambda other: other is not stage, stages)
+    is_model_right = all(other.verdict == 'pass' or lies_in_program(other) for other in earlier)
+    return 'The model is right, and your program must change.' if is_model_right else 'Your program must change.'
 
 
 def _corrections(stage: StageResult) -> str:

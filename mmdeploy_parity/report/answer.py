@@ -148,9 +148,8 @@ def _next_steps(report: Report) -> list[str]:
 def _steps_of_stages(stages: Sequence[StageResult], *, may_fix: bool) -> list[str]:
     """A fault that lies in the user's program is mended apart from the model, so it has a step of its own."""
     steps: list[str] = []
-    for number, stage in enumerate(stages):
-        is_model_right = all(earlier.verdict == 'pass' for earlier in stages[:number])
-        step = next_step(stage, may_fix=may_fix, is_model_right=is_model_right)
+    for stage in stages:
+        step = next_step(stage, stages, may_fix=may_fix)
         if step and (not steps or lies_in_program(stage)):
             steps.append(step)
     return steps

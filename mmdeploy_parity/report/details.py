@@ -18,7 +18,11 @@ def full_answer(report: Report, page: Path) -> list[Block]:
     superseded = {item.title for item in repair.attachments} if repair else set()
     blocks = []
     for stage in report.stages:
-        block = Block(stage.verdict, stage_title(stage), rows=_stage_rows(stage, advise=not repair))
+        block = Block(
+            stage.verdict,
+            stage_title(stage),
+            rows=_stage_rows(stage, None if repair else next_step(stage, report.stages)),
+        )
         blocks.append(_with_attachments(block, [item for item in stage.attachments if item.title not in superseded]))
     if repair:
         block = Block(repair.verdict, repair_title(repair), wording.build_table(repair), _repair_rows(repair))
@@ -32,13 +36,13 @@ def full_answer(report: Report, page: Path) -> list[Block]:
     ]
 
 
-def _stage_rows(stage: StageResult, *, advise: bool) -> Rows:
+def _stage_rows(stage: StageResult, advice: str | None) -> Rows:
     rows = [('Result', stage.reason), *wording.not_checked_facts(stage), *wording.stage_facts(stage)]
     rows += [('Step', step) for step in wording.blame(stage)]
     for cause in stage.causes:
         details = '' if cause.status == 'accepted' else f'. {cause.description} {cause.evidence}'.rstrip()
         rows.append((cause.status.capitalize(), f'{wording.describe_cause(cause)}{details}'))
-    if advise and (advice := next_step(stage)):
+    if advice:
         rows.append(('Next', advice))
     return rows + [('Note', note) for note in stage.notes]
 

@@ -36,7 +36,7 @@ def render_markdown(report: Report) -> str:
         rows += [(cause.status.capitalize(), describe_cause(cause)) for cause in stage.causes]
         if stage.unexplained and stage.causes_sought:
             rows.append(('Unexplained', 'Some of the gap has no proven cause.'))
-        elif not report.repair and (advice := next_step(stage)):
+        elif not report.repair and (advice := next_step(stage, report.stages)):
             rows.append(('Next', advice))
         blocks.append(_section(stage.verdict, stage_title(stage), rows))
     if report.repair:

@@ -33,7 +33,7 @@ from mmdeploy_parity.runtimes.rknn.stand_in.served import ServedModel
 from mmdeploy_parity.runtimes.script.boxes import DrawnBoxes
 from mmdeploy_parity.runtimes.script.case import ScriptCase
 from mmdeploy_parity.runtimes.script.drawings import Drawings, read_drawings
-from mmdeploy_parity.runtimes.script.selection import Scene
+from mmdeploy_parity.runtimes.script.selection import FREE_SCORES, Scene
 from mmdeploy_parity.settings import Step, Tolerance
 from mmdeploy_parity.tasks.tensors import OnnxTask, TensorSample
 
@@ -276,8 +276,15 @@ class ScriptStage:
         limit = drawings.coarseness + max(1, *(1 / scene.place.factor.min() for scene in scenes.values()))
         case.boxes = DrawnBoxes(scenes, round(float(limit), 2), self._program().reading.nms_iou)
         case.drawing_lines = drawings.lines
-        self._remark_on_boxes(case.boxes, drawings, len(samples) - len(judged))
+        self._remark_on_boxes(case.boxes, drawings, self._count_with_objects(case, samples, judged))
         return judged
+
+    def _count_with_objects(self, case: ScriptCase, samples: list[TensorSample], judged: list[TensorSample]) -> int:
+        """Count the samples that are not judged although the model is sure of some object in them."""
+        outputs = ((one, case.run(case.calls[one.name].fed)) for one in samples if one not in judged)
+        return sum(
+            self._candidates(*pair, self._origin.feed)[0].scores.max(initial=0) > FREE_SCORES for pair in outputs
+        )
 
     def _why_no_boxes(self, drawings: Drawings) -> str:
         if self._subject.plain.meaning.task != 'detection':
@@ -292,15 +299,16 @@ class ScriptStage:
         remarks, rule, names = self._remarks, boxes.rule, self._subject.run.report.class_names
         scope = 'across classes' if rule.class_agnostic else 'within each class'
         nms = f', and its boxes fit an NMS {scope} at IoU {rule.nms_iou:g}' if rule.nms_iou < 1 else ''
-        remarks.notes.append(
-            f'The lowest score that it draws is {rule.lowest:.2f}{nms}. Those are its own choice. '
-            f'A corner may be off by {boxes.limit:g} px, since it is drawn at a whole pixel.'
-        )
+        if boxes.is_understood:
+            remarks.notes.append(f'The lowest score that it draws is {rule.lowest:.2f}{nms}. That is its own choice.')
+        remarks.notes.append(f'A corner may be off by {boxes.limit:g} px, since it is drawn at a whole pixel.')
         remarks.not_checked.insert(0, 'The labels and scores that the script writes: only its boxes were read.')
         if rule.skipped:
             skipped = ', '.join(names[label] if label < len(names) else str(label) for label in sorted(rule.skipped))
             self._subject.run.notice(f'The script never draws these classes, which was taken to be meant: {skipped}.')
         if undrawn:
-            remarks.not_checked.append(f'{plural(undrawn, "image")} before its first drawing or after its last.')
+            remarks.not_checked.append(
+                f'{plural(undrawn, "image")} with objects, before its first drawing or after its last.'
+            )
         if drawings.strays:
             remarks.not_checked.append(f'{plural(drawings.strays, "rectangle")} on other images than it has run.')

@@ -20,6 +20,7 @@ from mmdeploy_parity.runtimes.script.selection import FREE_SCORES, UNDRAWN, Land
 _SCENES_SEARCHED, _BOXES_SEARCHED, _TELLING_BOXES = 8, 60, 15
 _STRONGEST = 500
 _READINGS_TRIED = 12
+_MOST_LEFT_OPEN = 0.25
 _LOWEST_USUAL_IOU = 0.1
 _NO_NMS = 1.0
 # Truncated corners can leave a box of a few pixels too little overlap with itself to be paired.
@@ -54,6 +55,7 @@ class DrawnBoxes:
 
     Attributes:
         evidence: By the id of each cause, what the script does.
+        is_understood: Whether ``rule`` and those causes account for most of its boxes.
         rivals: The other causes that would give the same boxes.
     """
 
@@ -61,6 +63,9 @@ class DrawnBoxes:
         self.limit, self._scenes, self._usual_iou = limit, scenes, usual_iou
         self.rivals: list[str] = []
         account = self._best_account()
+        self.is_understood = account.mismatches <= _MOST_LEFT_OPEN * sum(len(one.drawn) for one in scenes.values())
+        if not self.is_understood:  # Then any rule can fit a little better by chance.
+            account = replace(account, rule=Rule(account.rule.lowest, usual_iou or _NO_NMS))
         self._faults, self.rule = account.faults, account.rule
         self._landings = dict(zip(scenes, self._land(list(scenes.values()), self._faults)))
         self.evidence = {

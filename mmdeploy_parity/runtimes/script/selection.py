@@ -21,8 +21,8 @@ UNDRAWN = -1
 # Some scripts cut at the objectness and at the class score apart, so their products have no sharp limit below this.
 FREE_SCORES = 0.5
 _IOU_SLACK, _MOST_IOU_SLACK = 0.03, 0.3
-# A drawn box that equals no candidate is still shown beside the one that it overlaps by this much.
-_SAME_OBJECT = 0.6
+# A drawn box that equals no candidate is shown beside one that it overlaps by this much, and that has this score.
+_SAME_OBJECT, _USUAL_SCORE = 0.6, 0.2
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ class Landing:
         self.is_exact = self._shifts <= limit
         self._fits = self.is_exact.copy()
         loose = np.flatnonzero(~self.is_exact.any(axis=0))
-        self._fits[:, loose] = box_iou(self.boxes[:, None], self.drawn[None, loose]) > _SAME_OBJECT
+        is_near = box_iou(self.boxes[:, None], self.drawn[None, loose]) > _SAME_OBJECT
+        self._fits[:, loose] = is_near & (scene.candidates.scores >= _USUAL_SCORE)[:, None]
         scores = np.where(self._fits, scene.candidates.scores[:, None], -1)
         self.best = np.where(self._fits.any(axis=0), np.vstack([scores, -np.ones(len(self.drawn))]).argmax(0), UNDRAWN)
 
