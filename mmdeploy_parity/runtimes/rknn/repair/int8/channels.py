@@ -25,7 +25,7 @@ class ChannelGroups:
     """
 
     def __init__(self, layers: Layers):
-        self._layers, self._graph = layers, layers.graph
+        self._graph = layers.graph
         self._sets = DisjointSet([FIXED])
         self._numbers: dict[str, np.ndarray] = {}
         gates = {key for found in layers.activations.values() for key in found.nodes[:-1]}
