@@ -8,7 +8,7 @@ from mmdeploy_parity.explain.causes import registered  # noqa: F401
 from mmdeploy_parity.explain.causes.opset import OpsetTooLow
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.tasks.classification.task import ClassificationTask
-from mmdeploy_parity.tasks.codebases.sizes import KernelShapeUnknown
+from mmdeploy_parity.tasks.codebases.sizes import NAMED_IN_CRASHES
 from mmdeploy_parity.tasks.deployed import DeployedTask
 from mmdeploy_parity.tasks.detection.task import DetectionTask
 from mmdeploy_parity.tasks.pose.task import PoseTask
@@ -42,7 +42,7 @@ for _cause in (
     *PoseTask.causes,
     *ClassificationTask.causes,
     OpsetTooLow(),
-    KernelShapeUnknown(),
+    *NAMED_IN_CRASHES,
 ):
     if _cause.id not in CAUSES.module_dict:
         CAUSES.register_module(_cause.id, module=type(_cause))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from mmdeploy.core import FUNCTION_REWRITER
 from torch.nn import functional
+from torch.nn.modules.utils import _pair
 
 from mmdeploy_parity.upstream.patching import replaced
 
@@ -39,6 +40,21 @@ def kernels_of_fixed_shape() -> AbstractContextManager:
         return stock(input, weight, *args, **kwargs)
 
     return replaced(functional, 'conv2d', conv2d)
+
+
+def max_pooling_without_ceil_mode() -> AbstractContextManager:
+    """torch exports ceil_mode as a padding that can be as wide as the kernel, which ONNX Runtime refuses."""
+    stock = torch.nn.MaxPool2d.forward
+
+    def forward(pool: Any, input: torch.Tensor) -> torch.Tensor:
+        if not pool.ceil_mode or pool.return_indices or _pair(pool.dilation) != (1, 1):
+            return stock(pool, input)
+        settings = pool.kernel_size, pool.stride, pool.padding
+        # Copies of the last cells complete the last window and change no maximum. It must start inside the input.
+        rows, columns = (min(stride - 1, kernel - 1 - pad) for kernel, stride, pad in zip(*map(_pair, settings)))
+        return functional.max_pool2d(functional.pad(input, (0, columns, 0, rows), mode='replicate'), *settings)
+
+    return replaced(torch.nn.MaxPool2d, 'forward', forward)
 
 
 def whole_rknn_resizes() -> AbstractContextManager:

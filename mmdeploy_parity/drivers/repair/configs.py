@@ -71,7 +71,7 @@ class ConfigConversion(Conversion):
         if self._build:  # It was fitted to this very export, which no further change may touch.
             return False
         has_compared = any(stage.summary.samples for stage in latest.stages)
-        avoids_crash = not has_compared and self._avoid_crash()
+        avoids_crash = not has_compared and self._avoid_crash(latest)
         has_news = self._recipe.extend(
             found_causes(_of_the_model(latest)), self._latest.export, _own_repairs(self._latest)
         )
@@ -131,10 +131,12 @@ class ConfigConversion(Conversion):
         original = self._job.deployment
         return Deployment.load(*self._recipe.write(original, folder), original.checkpoint, original.device)
 
-    def _avoid_crash(self) -> bool:
+    def _avoid_crash(self, latest: Report) -> bool:
         job = self._latest
         is_stock_detector = job is self._job and job.deployment.is_detector
         crash = job.crash or (expected_crash(job.export) if is_stock_detector else None)
+        if crash is None and job.codebase_task:  # The export may have succeeded, and its file been refused.
+            crash = job.codebase_task.named_crash(' '.join(stage.error or '' for stage in latest.stages))
         if not (crash and crash.cause):
             return False
         return self._recipe.add(crash.cause, crash.repair or faithful_repair(job.export, job.export.heads[-1]))

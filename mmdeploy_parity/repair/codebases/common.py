@@ -43,7 +43,7 @@ def at_most(values: torch.Tensor, limit: Any) -> torch.Tensor:
 
 @contextmanager
 def restored_functions(context: Any) -> Iterator[None]:
-    """Replace those of torch's functions that the switches ``pooling``, ``sizes`` and ``kernels`` stand for."""
+    """Replace what the switches ``pooling``, ``sizes``, ``kernels`` and ``ceil_mode`` are for."""
     restore = switches(context)
     with ExitStack() as stack:
         if restore.get('pooling'):
@@ -54,6 +54,8 @@ def restored_functions(context: Any) -> Iterator[None]:
             stack.enter_context(export_patches.dynamic_unflatten())
         if restore.get('kernels'):
             stack.enter_context(export_patches.kernels_of_fixed_shape())
+        if restore.get('ceil_mode'):
+            stack.enter_context(export_patches.max_pooling_without_ceil_mode())
         yield
 
 

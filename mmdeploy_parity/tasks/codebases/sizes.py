@@ -30,6 +30,25 @@ class KernelShapeUnknown(Cause):
         return restoring(export, 'The file takes one image at a time, since each has its own kernel.', changes)
 
 
+class CeilModeRefused(Cause):
+    id = 'ceil_mode_refused'
+    summary = 'Max pooling with ceil_mode does not load'
+    description = (
+        'At some sizes torch exports max pooling with ceil_mode, as in ICNet, with a padding as wide as the kernel. '
+        'ONNX Runtime refuses that file.'
+    )
+    source = 'torch.onnx.export'
+    advice = 'Run with --fix, which pools the same cells without ceil_mode.'
+    crash_message = 'pads[dim] < kernel_shape[dim]'
+
+    def repair(self, export: ExportedModel) -> Repair:
+        return restoring(export, '', {'codebase_config.restore.ceil_mode': True})
+
+
+# The causes that torch or ONNX Runtime names in the message of a crash.
+NAMED_IN_CRASHES: tuple[KernelShapeUnknown | CeilModeRefused, ...] = KernelShapeUnknown(), CeilModeRefused()
+
+
 def one_image_at_a_time(export: ExportedModel) -> Mapping[str, Any]:
     """Return the changes of the deploy config that take the batch axis away."""
     repair = BatchCrosstalk().repair(export)  # type: ignore[arg-type]

@@ -30,7 +30,7 @@ from mmdeploy_parity.settings import Tolerance
 from mmdeploy_parity.tasks.codebases.investigation import Case, CodebaseInvestigation
 from mmdeploy_parity.tasks.codebases.metric import own_metrics
 from mmdeploy_parity.tasks.codebases.probing import CodebaseProber
-from mmdeploy_parity.tasks.codebases.sizes import KernelShapeUnknown, size_repairs
+from mmdeploy_parity.tasks.codebases.sizes import NAMED_IN_CRASHES, size_repairs
 from mmdeploy_parity.tasks.deployed import Subject
 from mmdeploy_parity.tasks.wrapper import WrapperTask
 from mmdeploy_parity.upstream.mmdeploy_fixes import private_copy, supply_preprocessor
@@ -139,9 +139,8 @@ class CodebaseTask(WrapperTask[Arrays]):
 
     def explain_crash(self, message: str, image: ImageSample) -> Crash | None:
         """Say why the export has raised: torch names the cause, or the model raises too once it imitates one."""
-        if KernelShapeUnknown.crash_message in message:
-            kernel = KernelShapeUnknown()
-            return Crash(f'{kernel.description} {kernel.advice}', kernel.id, kernel.repair(self.export))
+        if named := self.named_crash(message):
+            return named
         fed = Imitation('deployed input', edit_steps=lambda _: self._wrapper.steps)
         if self._raises(image, [fed]):
             return None
@@ -150,6 +149,10 @@ class CodebaseTask(WrapperTask[Arrays]):
                 blame = f'PyTorch raises too once it imitates {cause.id}.'
                 return Crash(f'{message.rstrip(".")}. {blame} {cause.advice}', cause.id, cause.repair(self.export))
         return None
+
+    def named_crash(self, message: str) -> Crash | None:
+        cause = next((one for one in NAMED_IN_CRASHES if one.crash_message in message), None)
+        return Crash(f'{cause.description} {cause.advice}', cause.id, cause.repair(self.export)) if cause else None
 
     def mend_pipeline(self, pipeline: dict[str, Any]) -> list[str]:
         """Edit the SDK's pipeline so that it is rid of the causes that it can be, and return the changes in words."""
