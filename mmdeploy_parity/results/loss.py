@@ -37,6 +37,8 @@ def _of_detections(summary: DetectionSummary) -> float:
 def _of_results(summary: TaskSummary) -> float:
     if summary.faults and not summary.results:
         return 1.0
+    if summary.faults and summary.loss:  # A sample that has no result is lost whole.
+        return 1 - (1 - summary.loss.value) * summary.loss.samples / summary.samples
     return summary.loss.value if summary.loss else summary.changed / max(summary.results, 1)
 
 

@@ -7,6 +7,7 @@ from mmdeploy_parity.compare.comparator import Criteria
 from mmdeploy_parity.compare.final.multi_label import stored_label_scores
 from mmdeploy_parity.compare.final.poses import stored_poses
 from mmdeploy_parity.compare.kinds import FINAL_COMPARATORS
+from mmdeploy_parity.compare.loss import measure_loss
 from mmdeploy_parity.settings import Tolerance
 
 SCORES = np.array([0.9, 0.1, 0.7, 0.5003, 0.2])
@@ -27,6 +28,12 @@ def test_the_loss_of_labels_is_not_diluted_by_the_classes_that_both_reject():
     scores = np.r_[0.9, 0.8, np.zeros(500)]
     best = stored_label_scores(scores[:1], np.array([0]), 0.5)
     assert judge('multi_label', stored_label_scores(scores, None, 0.5), best, 'int8').summary.loss.value == 0.5
+
+
+def test_an_image_without_a_result_counts_in_the_loss():
+    scores = stored_label_scores(SCORES, None, 0.5)
+    comparator = FINAL_COMPARATORS['multi_label'](Criteria(Tolerance()))
+    assert measure_loss(comparator, dict(a=scores, b=scores), dict(a=scores, b=[])) == 0.5
 
 
 def people(*rows):

@@ -48,7 +48,7 @@ def restored_functions(context: Any) -> Iterator[None]:
     with ExitStack() as stack:
         if restore.get('pooling'):
             stack.enter_context(export_patches.adaptive_pooling_by(partial(_pooled, is_dynamic_shape(context.cfg))))
-        if restore.get('pooling') and get_backend(context.cfg) == Backend.RKNN:
+        if restore and get_backend(context.cfg) == Backend.RKNN:
             stack.enter_context(export_patches.whole_rknn_resizes())
         if restore.get('sizes'):
             stack.enter_context(export_patches.dynamic_unflatten())

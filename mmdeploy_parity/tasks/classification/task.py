@@ -67,7 +67,9 @@ class ClassificationTask(CodebaseTask):
         predictions = evidence.converted.predictions.values()
         if isinstance(self.codebase, MultiLabel):
             unlabelled = 'The scores of the classes that are no labels, which it does not return.'
-            return [*super().not_checked(evidence), *[unlabelled] * any(len(found) > 2 for found in predictions)]
+            classes = getattr(self.export.model.head, 'num_classes', np.inf)
+            omits = any(len(found) > 2 and len(found[0]) < classes for found in predictions)
+            return [*super().not_checked(evidence), *([unlabelled] if omits else [])]
         counts = [len(found[1]) for found in predictions if len(found) > 1]
         few = [f'Any scores but the best {max(counts)}, which are all that it returns.'] if counts else []
         return [*super().not_checked(evidence), *few]
