@@ -37,15 +37,17 @@ TABLES = dict(
 CASES = [case for cases in TABLES.values() for case in cases]
 # Widths and heights. Each becomes a multiple of 16 in a segmentor's pipeline, without which UNet itself does not run.
 SIZES = [(200, 150), (120, 180), (200, 120), (150, 200), (160, 160), (240, 180), (180, 120), (120, 200)]
+SIZES_OF_ONE_PROPORTION = [(200, 150), (160, 120), (320, 240), (240, 180)]
 
 
 def find_images(case: Case, work: Path) -> Path:
     if case.stock is None:
         return ZOO / 'images'
     count = 24 if case.is_rknn else len(SIZES)  # A verdict at fp16 is an estimate, and needs more.
-    folder = work / f'images_{count}'
+    folder = work / f'images_{count}{"_4x3" if case.one_proportion else ""}'
+    sizes = SIZES_OF_ONE_PROPORTION if case.one_proportion else SIZES
     folder.mkdir(parents=True, exist_ok=True)
-    for file, size in zip(sorted((ZOO / 'images').iterdir())[:count], itertools.cycle(SIZES)):
+    for file, size in zip(sorted((ZOO / 'images').iterdir())[:count], itertools.cycle(sizes)):
         if not (folder / file.name).exists():
             cv2.imwrite(str(folder / file.name), cv2.resize(cv2.imread(str(file)), size))
     return folder

@@ -15,6 +15,7 @@ class Case(NamedTuple):
         config: ``OWNER:PATH``, a path under the deploy configs of mmdeploy, of mmyolo or of this project.
         size: For a static config, the input's width and height. The configs' own suit full-size models.
         stock: What any other model than a detector is made from.
+        one_proportion: Whether its images all have the same proportions, as those of one camera do.
     """
 
     family: str
@@ -22,6 +23,7 @@ class Case(NamedTuple):
     config: str
     size: tuple[int, int] | None = None
     stock: Stock | None = None
+    one_proportion: bool = False
 
     @property
     def is_rknn(self) -> bool:
@@ -29,7 +31,11 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f'{self.model}_{"rknn" if self.is_rknn else "ort"}'
+        return f'{self.model}_{"rknn" if self.is_rknn else "ort"}{"_4x3" if self.one_proportion else ""}'
+
+    @property
+    def runtime(self) -> str:
+        return ('RKNN fp16' if self.is_rknn else 'ONNX Runtime') + (', 4:3 images' if self.one_proportion else '')
 
 
 _BOXES = 'mmdeploy:mmdet/detection/detection_onnxruntime_dynamic.py'

@@ -241,9 +241,13 @@ def _segmentor_case(family: str, stock: Stock) -> Case:
     return _case(family, stock, 'segmentation_onnxruntime_dynamic')
 
 
+_ON_RKNN = [
+    _case(one, _SEGMENTORS[one], 'segmentation_rknn-fp16_static-320x320', (96, 96)) for one in _SEGMENTORS_ON_RKNN
+]
 SEGMENTATION = [
     *(_segmentor_case(family, stock) for family, stock in _SEGMENTORS.items()),
-    *(_case(one, _SEGMENTORS[one], 'segmentation_rknn-fp16_static-320x320', (96, 96)) for one in _SEGMENTORS_ON_RKNN),
+    *(case._replace(one_proportion=True) for case in _ON_RKNN),
+    *_ON_RKNN,
 ]
 POSE = [_case(family, stock, f'pose-detection_{kind}') for family, (kind, stock) in _ESTIMATORS.items()]
 CLASSIFICATION = [

@@ -25,7 +25,7 @@ def with_table(page: str, title: str, cases: Sequence[Case], runs: Mapping[str, 
     table, end, after = rest.partition('<!-- end -->')
     rows = []
     for case in cases:
-        label = f'| {case.family} | {"RKNN fp16" if case.is_rknn else "ONNX Runtime"} |'
+        label = f'| {case.family} | {case.runtime} |'
         kept = re.findall(f'^{re.escape(label)}.*', table, flags=re.M)
         rows += [row(label, runs[case.name])] if runs[case.name] else kept or [f'{label} | | not run |']
     return '\n'.join([f'{before}{start}{_count(rows)}', '', *_HEAD, *rows, f'{end}{after}'])
@@ -59,6 +59,8 @@ def _causes(report: Report) -> str:
 
 def _result(report: Report) -> str:
     repair = report.repair
+    if repair and repair.verdict == 'fail' and repair.remaining and not repair.unacceptable and repair.loss:
+        return f'fail: {_listed(repair.remaining)} remains at a loss of {repair.loss:.1%}'
     if repair is None or repair.verdict != 'pass':
         reason = repair.reason if repair else report.error
         return f'{repair.verdict if repair else report.verdict}: {" ".join(str(reason).split())}'
