@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
 import queue
+import secrets
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import connection
+from multiprocessing import AuthenticationError, connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,7 +65,7 @@ class Reply(NamedTuple):
 
 
 class Listener:
-    """Listens on a socket in a folder that only this user can enter, or on Windows on a named pipe.
+    """Listens on a local socket, or on Windows on a named pipe, for the processes that have its key.
 
     Attributes:
         waiting: Gets the connection of each request. Its reader calls `serve`, so all work stays in one thread.
@@ -70,8 +73,11 @@ class Listener:
 
     def __init__(self, answer: Callable[[Request], Reply]):
         self._answer = answer
-        self._listener = connection.Listener(backlog=64)
-        self._address = str(self._listener.address)
+        self._key = secrets.token_hex()
+        # A socket with no file leaves nothing behind, and needs no short path to a temporary folder.
+        address = f'\0mmdeploy_parity_{secrets.token_hex(8)}' if sys.platform == 'linux' else None
+        self._listener = connection.Listener(address, backlog=64, authkey=self._key.encode())
+        self._address = json.dumps([os.fsdecode(self._listener.address), self._key])
         self._is_open = True
         self.waiting: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -100,10 +106,11 @@ class Listener:
         kill_all([one for one in processes if (one.info['environ'] or {}).get(link.ADDRESS) == self._address])
         self._is_open = False
         with suppress(OSError):
-            connection.Client(self._address).close()  # It wakes the thread.
+            connection.Client(self._listener.address).close()  # It wakes the thread.
         self._listener.close()
 
     def _accept(self) -> None:
-        with suppress(OSError):
-            while (caller := self._listener.accept()) and self._is_open:
+        while self._is_open:
+            with suppress(OSError, EOFError, AuthenticationError):  # The caller has died, or is none of ours.
+                caller = self._listener.accept()
                 self.waiting.put(caller)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.script.scripts import run_script, run_source, save_convolution
-from tests.zoo import EXPORT_IMAGE
+from tests.zoo import EXPORT_IMAGE, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures('empty')]
 
@@ -96,4 +96,12 @@ def test_a_call_that_cannot_be_served_is_named_even_if_the_script_catches_errors
 def test_a_command_without_a_script_that_can_be_watched_is_refused(command):
     Path('script.py').write_text('open("ran", "w")\n')
     assert run_script(*command).exit_code == 2
+    assert not Path('ran').exists()
+
+
+def test_a_script_in_the_place_of_the_settings_is_not_run(capfd):
+    save_convolution('model.onnx')
+    Path('convert.py').write_text('open("ran", "w")\nfrom rknn.api import RKNN\nrknn = RKNN()\n')
+    assert run('tensors', 'model.onnx', '--rknn', 'convert.py', '--inputs', EXPORT_IMAGE, '--report-dir', 'out') == 2
+    assert 'run --inputs IMAGES -- convert.py' in ' '.join(capfd.readouterr().err.split())
     assert not Path('ran').exists()

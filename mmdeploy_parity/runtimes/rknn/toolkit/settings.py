@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -88,6 +89,11 @@ def _read_file(file: Path) -> Any:
     suffix = file.suffix.lower()
     if suffix not in ('.json', '.yaml', '.yml', '.py'):
         raise InputError(f'The RKNN settings must be a .json, .yaml or .py file, not {file}.')
+    if suffix == '.py' and _is_a_script(read_text(file)):
+        raise InputError(
+            f'{file.name} calls the toolkit, and --rknn takes only its settings. To check that script as it is, use: '
+            f'mmdeploy-parity run --inputs IMAGES -- {file.name}'
+        )
     try:
         if suffix == '.py':
             scope = {'__file__': str(file), '__name__': file.stem}
@@ -96,6 +102,11 @@ def _read_file(file: Path) -> Any:
         return (json.loads if suffix == '.json' else yaml.safe_load)(read_text(file))
     except (Exception, SystemExit) as error:  # A Python file can raise anything.
         raise InputError(f'Cannot load the RKNN settings {file}: {describe(error)}') from error
+
+
+def _is_a_script(source: str) -> bool:
+    """Loading one would run it on the real toolkit, which may look for a device."""
+    return bool(re.search(r'\bRKNN(Lite)?\(', source)) and not re.search(r'^config\b *[=:]', source, re.MULTILINE)
 
 
 def _as_calls(values: Any) -> dict[str, dict[str, Any]]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+# Holds the address of the check and its key, in JSON.
 ADDRESS = 'MMDEPLOY_PARITY_ADDRESS'
 # Holds the id of the check's process, if images, drawings and ONNX Runtime are to be watched too.
 WATCHES = 'MMDEPLOY_PARITY_WATCHES'
@@ -41,8 +42,9 @@ def ask(call: str, arrays: Sequence[Any] = (), /, **arguments: Any) -> tuple[Any
     from multiprocessing.connection import Client
 
     request = dict(call=call, arguments=arguments, folder=os.getcwd(), places=_users_lines(sys._getframe()))
+    address, key = json.loads(_address)
     try:
-        with Client(_address) as connection:
+        with Client(address, authkey=key.encode()) as connection:
             send(connection, request, arrays)
             reply, returned = receive(connection)
     except (OSError, EOFError):  # The check is over, and nothing may outlive it.
