@@ -4,7 +4,7 @@ Usage: python examples/similarity.py FOLDER
 
 The model has the structure of DISTS, with a few narrow layers and random weights. Two of the faults are those of a
 public bug report on DISTS: the application feeds BGR, and divides by 255 although the RKNN model does so too.
-The third, an overflow in fp16, is planted by making the weights large. The real DISTS has none: see docs/rknn.md.
+The third, an overflow in fp16, is planted by making the weights large. The real DISTS has none: see docs/board.md.
 """
 
 from __future__ import annotations

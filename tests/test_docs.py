@@ -12,7 +12,7 @@ from tests.tensor_cases import without_packages
 from tests.zoo import ROOT, run
 
 START = 'docs/start.md'
-PAGES = [*ROOT.glob('*.md'), *ROOT.glob('docs/*.md'), ROOT / 'zoo' / 'README.md']
+PAGES = [*ROOT.glob('*.md'), *ROOT.glob('docs/**/*.md'), ROOT / 'zoo' / 'README.md']
 
 
 def blocks(page, language):
@@ -35,7 +35,7 @@ def assert_shown(text, printed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(('step', 'exit_code'), enumerate([1, 0, 0]))
+@pytest.mark.parametrize(('step', 'exit_code'), enumerate([1, 0]))
 def test_the_walk_throughs_with_a_detector(step, exit_code, tmp_path, monkeypatch, capfd):
     for name in ('configs', 'zoo'):
         (tmp_path / name).symlink_to(ROOT / name)
@@ -52,16 +52,17 @@ def run_without_openmmlab(command, folder, *others):
 
 
 @pytest.mark.slow
-def test_the_walk_through_with_a_yolo(tmp_path, monkeypatch):
-    (_, script, folder), repair, application = commands(START)[3:6]
+def test_the_walk_through_with_a_yolo_and_its_scripts(tmp_path, monkeypatch):
+    (_, script, folder), convert, demo, with_settings = commands(START)[2:6]
     (tmp_path / 'zoo').symlink_to(ROOT / 'zoo')
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, 'argv', [script, folder])
     runpy.run_path(str(ROOT / script), run_name='__main__')
-    repaired, checked = run_without_openmmlab(repair, tmp_path), run_without_openmmlab(application, tmp_path, 'torch')
-    assert (repaired.returncode, checked.returncode) == (0, 1)
-    assert_shown(blocks(START, 'text')[3], repaired.stdout)
-    assert_shown(blocks(START, 'text')[4], checked.stdout)
+    converted, checked = run_without_openmmlab(convert, tmp_path), run_without_openmmlab(demo, tmp_path, 'torch')
+    assert (converted.returncode, checked.returncode) == (0, 1)
+    assert_shown(blocks(START, 'text')[2], converted.stdout)
+    assert_shown(blocks(START, 'text')[3], checked.stdout)
+    assert run_without_openmmlab(with_settings, tmp_path, 'torch').returncode == 1
 
 
 @pytest.mark.slow
@@ -70,20 +71,7 @@ def test_the_walk_through_without_openmmlab(tmp_path):
     subprocess.run([sys.executable, ROOT / script, folder], cwd=tmp_path, check=True)
     done = run_without_openmmlab(command, tmp_path, 'torch')
     assert done.returncode == 0
-    assert_shown(blocks(START, 'text')[5], done.stdout)
-
-
-@pytest.mark.slow
-def test_the_walk_through_with_the_users_scripts(tmp_path, monkeypatch):
-    (_, script, folder), convert, demo = commands('docs/scripts.md')[:3]
-    (tmp_path / 'zoo').symlink_to(ROOT / 'zoo')
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, 'argv', [script, folder])
-    runpy.run_path(str(ROOT / script), run_name='__main__')
-    converted, checked = run_without_openmmlab(convert, tmp_path), run_without_openmmlab(demo, tmp_path, 'torch')
-    assert (converted.returncode, checked.returncode) == (0, 1)
-    assert_shown(blocks('docs/scripts.md', 'text')[0], converted.stdout)
-    assert_shown(blocks('docs/scripts.md', 'text')[1], checked.stdout)
+    assert_shown(blocks(START, 'text')[4], done.stdout)
 
 
 def test_the_causes_command(capsys):
@@ -98,8 +86,10 @@ def test_the_readmes_make_targets_are_what_ci_runs():
     assert targets and set(targets) <= set(ci)
 
 
-def test_the_chinese_quick_start_has_the_same_commands():
-    assert commands('README_zh-CN.md') == commands('README.md')
+@pytest.mark.parametrize(('page', 'translation'), [('README.md', 'README_zh-CN.md'), (START, 'docs/zh-CN/start.md')])
+def test_a_chinese_page_has_the_same_commands_and_output(page, translation):
+    assert commands(translation) == commands(page)
+    assert blocks(translation, 'text') == blocks(page, 'text')
 
 
 @pytest.mark.slow
@@ -110,7 +100,7 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     assert [stage.verdict for stage in scope['report'].stages] == ['pass', 'pass']
 
 
-@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize('page', PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r'\]\((?!https?:)([^)#]*)#?([^)]*)\)', page.read_text(encoding='utf-8')):
         target = page.parent / file if file else page

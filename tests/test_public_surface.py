@@ -47,6 +47,8 @@ CAUSE_IDS = """
     sdk_resize_backend sdk_resize_edge sdk_resize_rounding sdk_steps_dropped sdk_udp sdk_udp_refinement selection_ties
     shared_quant_scale sigmoid_tail slide_mode_dropped softmax_double_slice test_pipeline_differs traced_shape_constant
     yolov3_nms_pre_ignored yolov3_thresholds_ignored
+    ceil_mode_refused empty_row_kept exported_in_train_mode head_activation_dropped inplace_write_lost
+    kernel_shape_unknown opset_too_low traced_branch traced_loop traced_state_constant traced_value_constant
 """
 COMMON = (
     '--report-dir --accept --no-explain --no-cache --fix --fix-builds --fix-seconds --rknn-python --explain-seconds '
@@ -54,7 +56,7 @@ COMMON = (
 )
 WITH_CONFIGS = (
     f'{COMMON} --test-img --quant-image-dir --device --test-dataloader --image-root --subset --seed --max-map-drop '
-    '--launcher --cfg-options --app --results --sdk --bundle --recorded'
+    '--max-metric-drop --launcher --cfg-options --app --results --sdk --bundle --recorded'
 )
 FLAGS = {
     'deploy': f'{WITH_CONFIGS} --work-dir --dump-info --show --log-level --calib-dataset-cfg --quant --uri',
@@ -65,6 +67,7 @@ FLAGS = {
     '--nms-iou --score-threshold --image-root --max-map-drop --app --results',
     'judge': '--tolerance --score-threshold --max-map-drop --after --report-dir --verbose',
     'causes': '--help',
+    'install-rknn': '--python',
     'doctor': '--rknn-python',
 }
 
@@ -82,7 +85,7 @@ def test_the_module_that_saved_configs_import_is_there(name):
 
 def test_every_released_cause_keeps_its_id_and_has_a_summary_that_fits_a_row():
     summaries = {cause.id: cause.summary for cause in all_causes()}
-    assert len(CAUSE_IDS.split()) == 103
+    assert len(CAUSE_IDS.split()) == 114
     assert all(0 < len(summaries[cause_id]) <= 55 for cause_id in CAUSE_IDS.split())
 
 

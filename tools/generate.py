@@ -33,9 +33,9 @@ def causes_page() -> str:
         if type(cause).__module__.startswith('mmdeploy_parity.'):
             title = f'Detectors: {cause.step}' if isinstance(cause, DetectorCause) else 'Any model'
             title = cause.heading if isinstance(cause, CodebaseCause) else title
-            groups.setdefault(title, []).append(f'- `{cause.id}`: {cause.description}')
-    tables = [f'### {title}\n\n' + '\n'.join(sorted(groups[title])) for title in sorted(groups)[::-1]]
-    page, catalogue = CAUSES_PAGE.read_text(encoding='utf-8'), '\n\n'.join(tables)
+            groups.setdefault(title, []).append(f'`{cause.id}`')
+    tables = [f'- **{title}.** {", ".join(sorted(groups[title]))}' for title in sorted(groups)[::-1]]
+    page, catalogue = CAUSES_PAGE.read_text(encoding='utf-8'), '\n'.join(tables)
     return re.sub(r'(?<=<!-- catalogue -->\n).*(?=<!-- end -->)', lambda _: f'{catalogue}\n', page, flags=re.S)
 
 

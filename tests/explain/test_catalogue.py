@@ -1,6 +1,5 @@
 """The registry of causes, its page in the manual, and what every imitation must keep to."""
 
-import re
 import sys
 import types
 
@@ -19,6 +18,7 @@ from mmdeploy_parity.models.reference import ReferenceDetector
 from mmdeploy_parity.registry import CAUSES
 from mmdeploy_parity.samples.images import ImageSample
 from mmdeploy_parity.tasks import table  # noqa: F401 - it fills the catalogue
+from tests.test_docs import blocks
 from tests.zoo import EXPORT_IMAGE, FEW_IMAGES, Case
 from tools import generate
 
@@ -112,7 +112,7 @@ def test_the_example_of_a_new_cause_is_proven(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     FUNCTION_REWRITER.register_rewriter('mmdet.models.dense_heads.yolox_head.YOLOXHead._bbox_decode')(offset_decode)
     try:
-        exec(re.search(r'```python\n(.*?)```', PAGE.read_text(encoding='utf-8'), re.DOTALL)[1], vars(module))
+        exec(blocks('docs/api.md', 'python')[-1], vars(module))
         outcome = Case.of('yolox').deploy(tmp_path / 'work', images=FEW_IMAGES)
     finally:
         FUNCTION_REWRITER._registry.remove_record(offset_decode)

@@ -6,8 +6,7 @@ import re
 import pytest
 
 from tests.programs.apps import causes_of, proven, results_of, write_app, write_results
-from tests.test_docs import blocks, commands
-from tests.zoo import FEW_IMAGES, IMAGES, ZOO, Case, Outcome, run
+from tests.zoo import FEW_IMAGES, IMAGES, ZOO, Case, run
 
 pytestmark = pytest.mark.slow
 
@@ -189,19 +188,3 @@ def test_a_coco_file_gives_the_ids(exported, tmp_path, entries, annotated):
 def test_results_that_match_nothing_are_bad_input(exported, tmp_path, entries, change, message):
     outcome = check_results(exported, tmp_path, [{**entry, **change} for entry in entries])
     assert (outcome.exit_code, message in outcome.report['error']) == (2, True)
-
-
-def test_the_manuals_walk_through(tmp_path, monkeypatch, capfd):
-    page, script = 'docs/applications.md', tmp_path / 'my_app.py'
-    (tmp_path / 'zoo').symlink_to(ZOO)
-    monkeypatch.chdir(tmp_path)
-    script.write_text(blocks(page, 'python')[0])
-    first, second = (command[1:] for command in commands(page))
-    assert run(*first) == 1
-    printed = ' '.join(capfd.readouterr().out.split())
-    for row in re.split(r'\n(?=  \w)', blocks(page, 'text')[0]):
-        assert ' '.join(row.split()) in printed
-    before, after = (line[1:] for line in blocks(page, 'diff')[0].splitlines())
-    script.write_text(script.read_text().replace(before, after))
-    assert run(*second) == 0
-    assert Outcome(0, tmp_path / 'out/yolov3_parity').stage['runtime'] == 'application'
