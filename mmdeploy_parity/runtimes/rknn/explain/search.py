@@ -197,7 +197,7 @@ class _BuildSearch:
         contrast = contrast_for(self._experiments, changes, change)
         has_effect = contrast is not None and contrast.shows_effect
         if change.cause is None:
-            if has_effect:
+            if contrast and has_effect and not contrast.with_cause.passes:
                 self._experiments.note(change.evidence)
             return None
         if change.cause.sign == 'weak' and not has_effect:
