@@ -2,6 +2,7 @@
 # ruff: noqa: E501
 
 import re
+from pathlib import Path
 
 import cv2
 import pytest
@@ -35,6 +36,18 @@ from concurrent.futures import ThreadPoolExecutor
 images = [cv2.imread(path) for path in sys.argv[1:]]
 for image, boxes in zip(images, list(ThreadPoolExecutor(3).map(detect, images))):
     draw(image, boxes)
+"""
+DECODER = """\
+import cv2
+import numpy as np
+
+def boxes(outputs, shape):
+    table, ratio = outputs[0][0].T, 192 / max(shape)
+    scores, labels, corners = table[:, 4:].max(axis=1), table[:, 4:].argmax(axis=1), table[:, :2] - table[:, 2:4] / 2
+    kept = np.array(cv2.dnn.NMSBoxesBatched(np.c_[corners, table[:, 2:4]], scores, labels, 0.8, 0.45), int)
+    offset = (192 - np.rint(np.array(shape[::-1]) * ratio)) // 2
+    found = (np.c_[corners, corners + table[:, 2:4]][kept] - np.tile(offset, 2)) / ratio
+    return dict(boxes=found, scores=scores[kept], labels=labels[kept])
 """
 RIGHT = {
     'as it is': {},
@@ -157,3 +170,18 @@ def test_judge_gives_a_stored_run_its_verdict_again():
     assert run_source(edited(DETECTOR, {BACK: f'{BACK} + 5'}), '--no-explain').exit_code == 1
     assert run('judge', 'parity') == 1
     assert run('judge', 'parity', '--tolerance', 'max_shift_px=1') == 1
+
+
+def test_one_large_photograph_does_not_loosen_the_limit_for_the_others():
+    cv2.imwrite('large.jpg', cv2.resize(cv2.imread(str(FEW_IMAGES[0])), None, fx=8, fy=8))
+    images = ['large.jpg', *FEW_IMAGES[1:]]
+    assert run_source(DETECTOR, arguments=images).exit_code == 0
+    assert run_source(edited(DETECTOR, {BACK: f'{BACK} + 5'}), '--no-explain', arguments=images).exit_code == 1
+
+
+@pytest.mark.thorough
+def test_a_script_may_draw_weaker_boxes_than_the_users_decoder_gives():
+    Path('decoder.py').write_text(DECODER)
+    flags = ['--task', 'detection', '--decode', 'decoder.py:boxes', '--model-input', 'channel_order=rgb', 'std=255']
+    assert run_source(DETECTOR, *flags).exit_code == 0
+    assert run_source(edited(DETECTOR, WRONG['padding forgotten'][0]), *flags).causes() == {'app_rescale'}

@@ -4,128 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mmdeploy_parity.check.checker import Checker
-from mmdeploy_parity.check.interfaces import ConvertedModel, Evidence, Probing, Runner, Task
-from mmdeploy_parity.compare.comparator import Comparator, Judgement
+from mmdeploy_parity.check.interfaces import ConvertedModel
 from mmdeploy_parity.compare.raw import are_finite
 from mmdeploy_parity.detections import Detections
 from mmdeploy_parity.drivers.script.subject import Subject
+from mmdeploy_parity.drivers.script.task import LOWEST_SCORE, Remarks, ScriptModel, ScriptTask
 from mmdeploy_parity.drivers.simulate import judge_model
 from mmdeploy_parity.explain.causes.application import AppResize
-from mmdeploy_parity.explain.causes.base import Cause
-from mmdeploy_parity.explain.explanation import Search
 from mmdeploy_parity.models.engine import Arrays
-from mmdeploy_parity.programs.application import RUNTIME
 from mmdeploy_parity.programs.feed import Feed, Placement
 from mmdeploy_parity.programs.from_description import decoder_program
 from mmdeploy_parity.programs.program import Program
 from mmdeploy_parity.report.text import plural
 from mmdeploy_parity.results.explanation import Attachment
-from mmdeploy_parity.results.report import Limit, StageResult
+from mmdeploy_parity.results.report import Limit
 from mmdeploy_parity.runtimes.rknn.stand_in.served import ServedModel
 from mmdeploy_parity.runtimes.script.boxes import DrawnBoxes
 from mmdeploy_parity.runtimes.script.case import ScriptCase
 from mmdeploy_parity.runtimes.script.drawings import Drawings, read_drawings
 from mmdeploy_parity.runtimes.script.selection import FREE_SCORES, Scene
-from mmdeploy_parity.settings import Step, Tolerance
 from mmdeploy_parity.tasks.tensors import OnnxTask, TensorSample
 
-# The lowest score at which scripts cut, as they do to compute mAP.
-_LOWEST_SCORE = 0.001
 _OTHER_WAYS = 'Give its function as --app FILE.py:FUNCTION, or a COCO file of its results as --results.'
-
-
-@dataclass
-class _Remarks:
-    """What goes with the verdict."""
-
-    limits: list[Limit] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def doubt(self, reason: str) -> None:
-        self.limits.append(Limit(verdict='inconclusive', reason=reason))
-
-
-class ScriptTask(Task):
-    """Its reference is a correct program around the model that the script runs."""
-
-    def __init__(self, case: ScriptCase, plain: OnnxTask, accept: Sequence[str]):
-        self._case, self._plain, self._accept = case, plain, accept
-        self.scope = '' if case.boxes else 'Only its input was checked.'
-
-    def comparator(
-        self, model: ConvertedModel, tolerance: Tolerance | None, score_threshold: float | None = None
-    ) -> Comparator:
-        exact = ConvertedModel(RUNTIME, 'fp32', [], model.source)
-        if self._case.boxes:
-            tolerance, score_threshold = Tolerance(max_shift_px=self._case.boxes.limit), _LOWEST_SCORE
-        comparator = self._plain.comparator(exact, tolerance, score_threshold)
-        rules = comparator.criteria.rules
-        if self._case.boxes:
-            rules = rules.model_copy(update=dict(score_floor=self._case.boxes.rule.lowest))
-        comparator.criteria = replace(comparator.criteria, rules=rules, leans=True)
-        return comparator
-
-    def probe(self, evidence: Evidence, judgement: Judgement) -> Probing:
-        """A feed that is seen to be wrong does not pass just because these images do not show it."""
-        faults = [words for cause, words in self._case.feeding.evidence.items() if cause not in self._accept]
-        if judgement.fails or not faults:
-            return Probing()
-        reason = f'{" ".join(faults)} On these images that changes no result. Correct it, or run it on others.'
-        return Probing(limits=[Limit(verdict='inconclusive', reason=reason)])
-
-    def reference(self) -> Runner:
-        return Runner(self._case.imitated, is_reference=True)
-
-    def feed(self, sample: TensorSample) -> Arrays:
-        return sample.inputs()
-
-    def decode(self, sample: TensorSample, outputs: Arrays) -> Any:
-        return self._plain.decode(sample, outputs)
-
-    def picture(self, sample: TensorSample) -> np.ndarray | None:
-        return self._plain.picture(sample)
-
-    def explain(self, evidence: Evidence, search: Search) -> None:
-        self._case.explain(evidence, search)
-
-    def why_no_repair(self, cause: Cause) -> str:
-        return cause.advice
-
-
-class ScriptModel(ConvertedModel):
-    """The script, as it was seen to behave."""
-
-    processes_images = True
-
-    def __init__(self, case: ScriptCase, model: ConvertedModel, remarks: _Remarks, attachments: Sequence[Attachment]):
-        super().__init__(RUNTIME, model.precision, [])
-        self._case, self._model, self._remarks, self._attachments = case, model, remarks, attachments
-
-    def open(self, task: Task) -> Runner:
-        return Runner(self._case.observed)
-
-    def blank_result(self, stage_type: str, after: Step) -> StageResult:
-        where = 'ONNX model' if self._model.is_onnx_export else 'RKNN model in the simulator'
-        facts = dict(reference=f'a correct program around the same {where}', attachments=list(self._attachments))
-        return super().blank_result(stage_type, after).model_copy(update=facts)
-
-    def output_names(self) -> Sequence[str]:
-        return self._model.output_names()
-
-    def limits(self, evidence: Evidence) -> list[Limit]:
-        return self._remarks.limits
-
-    def not_checked(self) -> list[str]:
-        return self._remarks.not_checked
 
 
 class ScriptStage:
@@ -148,7 +54,7 @@ class ScriptStage:
         assert subject.inputs and subject.inputs.first
         self._subject, self._inputs, self._origin = subject, subject.inputs, subject.inputs.first.origin
         self._attachments, self._is_cut_short = attachments, is_cut_short
-        self._remarks = _Remarks(list(limits), [f"The script's other models: {', '.join(others)}."] * bool(others))
+        self._remarks = Remarks(list(limits), [f"The script's other models: {', '.join(others)}."] * bool(others))
         self._task_for = cache(self._task_with)
 
     def judge(self, checker: Checker, shipped: ConvertedModel) -> None:
@@ -204,7 +110,7 @@ class ScriptStage:
             return decoder_program(lambda outputs: meaning.own_detections(outputs, (shape[0], shape[1])), feed)
         head = meaning.program.head
         return replace(
-            meaning.program, head=head and replace(head, settings=dict(head.settings, score_thr=_LOWEST_SCORE))
+            meaning.program, head=head and replace(head, settings=dict(head.settings, score_thr=LOWEST_SCORE))
         )
 
     def _candidates(self, sample: TensorSample, outputs: Arrays, resizing: Feed) -> tuple[Detections, Placement]:
@@ -271,13 +177,19 @@ class ScriptStage:
         judged, scenes = samples[drawn_on[0] : last + 1], {}
         for sample in judged:
             call = subject.calls[sample.name]
-            scenes[sample.name] = Scene(*self._candidates(sample, case.run(call.fed), origin.feed), *drawings.on(call))
-        # Corners may be made whole numbers in the input's pixels, and again on the canvas.
-        limit = drawings.coarseness + max(1, *(1 / scene.place.factor.min() for scene in scenes.values()))
-        case.boxes = DrawnBoxes(scenes, round(float(limit), 2), self._program().reading.nms_iou)
+            scenes[sample.name] = self._scene(sample, case.run(call.fed), drawings)
+        case.boxes = DrawnBoxes(scenes, self._program().reading.nms_iou)
         case.drawing_lines = drawings.lines
         self._remark_on_boxes(case.boxes, drawings, self._count_with_objects(case, samples, judged))
         return judged
+
+    def _scene(self, sample: TensorSample, outputs: Arrays, drawings: Drawings) -> Scene:
+        candidates, place = self._candidates(sample, outputs, self._origin.feed)
+        drawn, is_ornament = drawings.on(self._subject.calls[sample.name])
+        # Corners may be made whole numbers in the input's pixels, and again on the canvas.
+        limit = round(drawings.coarseness + max(1, 1 / float(place.factor.min())), 2)
+        # A decoder of the user's has cut at a score of its own, so the script may rightly draw more than it gives.
+        return Scene(candidates, place, drawn, is_ornament | self._subject.plain.meaning.has_decoder, limit)
 
     def _count_with_objects(self, case: ScriptCase, samples: list[TensorSample], judged: list[TensorSample]) -> int:
         """Count the samples that are not judged although the model is sure of some object in them."""
@@ -301,7 +213,7 @@ class ScriptStage:
         nms = f', and its boxes fit an NMS {scope} at IoU {rule.nms_iou:g}' if rule.nms_iou < 1 else ''
         if boxes.is_understood:
             remarks.notes.append(f'The lowest score that it draws is {rule.lowest:.2f}{nms}. That is its own choice.')
-        remarks.notes.append(f'A corner may be off by {boxes.limit:g} px, since it is drawn at a whole pixel.')
+        remarks.notes.append(f'A corner may be off by {boxes.limit:g} px, or more in a larger image.')
         remarks.not_checked.insert(0, 'The labels and scores that the script writes: only its boxes were read.')
         if rule.skipped:
             skipped = ', '.join(names[label] if label < len(names) else str(label) for label in sorted(rule.skipped))

@@ -50,17 +50,18 @@ class DrawnBoxes:
     """A script's boxes beside the model's candidates.
 
     Args:
-        limit: The most pixels by which a right script's corners are off, for it makes them whole numbers.
         usual_iou: That of the model's NMS. None if it needs none.
 
     Attributes:
+        limit: The most pixels by which a corner may be off in the picture that allows the least.
         evidence: By the id of each cause, what the script does.
         is_understood: Whether ``rule`` and those causes account for most of its boxes.
         rivals: The other causes that would give the same boxes.
     """
 
-    def __init__(self, scenes: Mapping[str, Scene], limit: float, usual_iou: float | None):
-        self.limit, self._scenes, self._usual_iou = limit, scenes, usual_iou
+    def __init__(self, scenes: Mapping[str, Scene], usual_iou: float | None):
+        self._scenes, self._usual_iou = scenes, usual_iou
+        self.limit = min(scene.limit for scene in scenes.values())
         self.rivals: list[str] = []
         account = self._best_account()
         self.is_understood = account.mismatches <= _MOST_LEFT_OPEN * sum(len(one.drawn) for one in scenes.values())
@@ -78,7 +79,8 @@ class DrawnBoxes:
     def drawn(self, name: str, *, unrounded: bool = False) -> Detections:
         """Return the drawn boxes, each with the score and the label of the candidate that it stands for.
 
-        With ``unrounded``, a box that equals its candidate takes that one's very corners.
+        With ``unrounded``, a box that equals its candidate takes that one's very corners. So does one that the
+        comparison would reject only because it is tiny, or because its picture is larger than the others.
         """
         landing = self._landings[name]
         found, kept = landing.scene.candidates, landing.select(self.rule)
@@ -88,7 +90,8 @@ class DrawnBoxes:
         corners = landing.drawn[boxes].astype(np.float32)
         for row in np.flatnonzero(indices != UNDRAWN):
             ours = landing.boxes[indices[row]]
-            if landing.is_exact[indices[row], boxes[row]] and (unrounded or box_iou(ours, corners[row]) < _PAIRABLE):
+            would_differ = box_iou(ours, corners[row]) < _PAIRABLE or corner_shift(ours, corners[row]) > self.limit
+            if landing.is_exact[indices[row], boxes[row]] and (unrounded or would_differ):
                 corners[row] = ours
         # A box that stands for no candidate takes the last entry.
         return Detections(corners, np.append(found.scores, np.float32(1))[indices], np.append(found.labels, 0)[indices])
@@ -132,7 +135,7 @@ class DrawnBoxes:
         return 'It runs no NMS.' if rule.nms_iou == _NO_NMS and self._usual_iou else None
 
     def _land(self, scenes: Sequence[Scene], faults: Sequence[ProgramFault]) -> list[Landing]:
-        return [Landing(scene, _reading(faults), self.limit) for scene in scenes]
+        return [Landing(scene, _reading(faults)) for scene in scenes]
 
     def _best_account(self) -> _Account:
         scenes = list(self._scenes.values())
@@ -159,7 +162,7 @@ class DrawnBoxes:
             count = 0
             for scene, indices in zip(scenes, strongest):
                 ours, theirs = scene.restored(_reading(faults), indices), scene.drawn.clip(0, scene.place.image * 2)
-                count += int((corner_shift(ours[:, None], theirs[None]) <= self.limit).any(axis=0).sum())
+                count += int((corner_shift(ours[:, None], theirs[None]) <= scene.limit).any(axis=0).sum())
             return count
 
         options = itertools.product(*([None, *group] for group in PLACING_FAULTS))

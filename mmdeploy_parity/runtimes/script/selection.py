@@ -46,6 +46,7 @@ class Scene(NamedTuple):
     """A picture's candidates in the pixels of the input, and the boxes that were drawn on it.
 
     Attributes:
+        limit: The most pixels between the corners of two boxes that are the same.
         is_ornament: Which of those look like something else than a detection. They count only if they equal one.
     """
 
@@ -53,6 +54,7 @@ class Scene(NamedTuple):
     place: Placement
     drawn: np.ndarray
     is_ornament: np.ndarray | bool = False
+    limit: float = 0.0
 
     def restored(self, reading: Reading, indices: np.ndarray | slice = slice(None)) -> np.ndarray:
         """What lies outside the picture cannot be seen, and right scripts differ in it."""
@@ -62,15 +64,12 @@ class Scene(NamedTuple):
 class Landing:
     """Which candidates lie on which drawn boxes, if the script brings them back to the picture in some way.
 
-    Args:
-        limit: The most pixels between the corners of two boxes that are the same.
-
     Attributes:
         best: For each drawn box, the candidate with the highest score that stands for it, or `UNDRAWN`.
     """
 
-    def __init__(self, scene: Scene, reading: Reading, limit: float):
-        self.scene, self._limit = scene, limit
+    def __init__(self, scene: Scene, reading: Reading):
+        self.scene, limit = scene, scene.limit
         self.boxes, drawn = scene.restored(reading), scene.drawn.clip(0, scene.place.image * 2)
         shifts = corner_shift(self.boxes[:, None], drawn[None])
         counts = (shifts <= limit).any(axis=0) | np.logical_not(scene.is_ornament)
@@ -89,7 +88,7 @@ class Landing:
         is_sure = (found.scores > max(rule.lowest, FREE_SCORES)) & ~np.isin(found.labels, list(rule.skipped))
         order = np.lexsort((self._shifts.min(axis=1, initial=np.inf), -found.scores))
         order = order[(is_sure | self._fits.any(axis=1))[order]]
-        overlaps = _Overlaps(self.scene, order, rule, self._limit)
+        overlaps = _Overlaps(self.scene, order, rule)
         is_drawn = self.is_exact[order].any(axis=1)
         kept: dict[int, int] = {}
         claimed: set[int] = set()
@@ -119,14 +118,14 @@ class Landing:
 class _Overlaps:
     """Each candidate's largest IoU with a box that was kept. A script may clip its boxes before NMS, or round them."""
 
-    def __init__(self, scene: Scene, order: np.ndarray, rule: Rule, limit: float):
+    def __init__(self, scene: Scene, order: np.ndarray, rule: Rule):
         boxes = [scene.restored(Reading(), order), Reading().restore(scene.candidates.boxes[order], scene.place)]
         if rule.nms_format != 'xyxy':  # The damage depends on the pixels in which that happens.
             boxes.append(scene.candidates.boxes[order])
         self._boxes = np.array([np.hstack(FORMATS[rule.nms_format](one[:, :2], one[:, 2:])) for one in boxes])
         self._groups = np.zeros(len(order)) if rule.class_agnostic else scene.candidates.labels[order]
         edges = (boxes[1][:, 2:] - boxes[1][:, :2]).min(axis=1, initial=np.inf).clip(1)
-        self._slack = np.minimum(_IOU_SLACK + limit / 2 / edges, _MOST_IOU_SLACK)
+        self._slack = np.minimum(_IOU_SLACK + scene.limit / 2 / edges, _MOST_IOU_SLACK)
         self._scores, self._limit = scene.candidates.scores[order], rule.nms_iou
         self._with_any, self._with_better = np.zeros((2, len(boxes), len(order)))
 
