@@ -48,6 +48,10 @@ class MissingOperatorError(RunnerError):
         self.operator = operator
 
 
+class PlaceholderError(RunnerError):
+    """One of mmdeploy's rewriters gives random numbers in PyTorch, so the rewritten model is no evidence."""
+
+
 class ToolkitError(RunnerError):
     """The RKNN toolkit refused a call, crashed or hung."""
 

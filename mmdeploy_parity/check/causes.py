@@ -13,6 +13,7 @@ from pathlib import Path
 
 from mmdeploy_parity.check.checker import Checker
 from mmdeploy_parity.check.interfaces import Evidence, ModelResults
+from mmdeploy_parity.errors import PlaceholderError
 from mmdeploy_parity.explain.causes.base import Cause
 from mmdeploy_parity.explain.causes.catalogue import all_causes, find_cause
 from mmdeploy_parity.explain.explanation import Explanation, Search, joined
@@ -36,6 +37,13 @@ def with_remedies(explanation: Explanation, why_no_repair: Callable[[Cause], str
             finding.can_fix = False
             finding.advice = reason if '--fix' in finding.advice else finding.advice
     return replace(explanation, findings=findings)
+
+
+def _as_far_as_possible(explain: Callable[[Search], None], search: Search) -> None:
+    try:
+        explain(search)
+    except PlaceholderError as error:  # That is a known limit, and no crash.
+        search.explanation.notes.append(str(error))
 
 
 class CauseSearch:
@@ -143,7 +151,7 @@ class CauseSearch:
             search = Search(Path(scratch), explanation, progress, self._checker.settings.accept, self._save, self._keep)
             try:
                 with run.guarding('The search for causes', explanation.notes):
-                    explain(search)
+                    _as_far_as_possible(explain, search)
             except OutOfTime:
                 self._in_time = False
                 explanation.notes.append(

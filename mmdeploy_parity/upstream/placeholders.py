@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from mmdeploy.core import FUNCTION_REWRITER
 
-from mmdeploy_parity.errors import RunnerError
+from mmdeploy_parity.errors import PlaceholderError
 from mmdeploy_parity.upstream.patching import replaced
 
 # Without a rewriter that calls one of these, the model computes what the backend's operator stands for.
@@ -26,13 +26,13 @@ def rewriters_calling(operators: tuple[str, ...]) -> list[Callable]:
 
 @contextmanager
 def placeholders_refused(backend: str) -> Iterator[None]:
-    """Raise `RunnerError` where mmdeploy's own code draws random numbers."""
+    """Raise `PlaceholderError` where mmdeploy's own code draws random numbers."""
 
     def guarded(draw: Callable) -> Callable:
         def refuse_or_draw(*args: Any, **kwargs: Any) -> torch.Tensor:
             caller = sys._getframe(1).f_globals.get('__name__', '')
             if caller.startswith('mmdeploy.'):
-                raise RunnerError(
+                raise PlaceholderError(
                     f"PyTorch cannot run this model under mmdeploy's rewriters for {backend}: {caller} returns random "
                     "numbers in the place of the backend's operator. Only the final results can be compared."
                 )

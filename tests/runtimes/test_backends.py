@@ -131,6 +131,7 @@ def test_ncnns_one_output_may_be_empty_and_is_searched(tmp_path, monkeypatch):
     stage = case.check([tmp_path / 'end2end.param'], tmp_path / 'report', images=FEW_IMAGES).stage
     assert (stage['verdict'], stage['error'], 0 < stage['summary']['converted_count'] < 6) == ('fail', None, True)
     assert not any('stopped early' in note for note in stage['notes'])
+    assert any('random numbers' in note for note in stage['notes'])
 
 
 @pytest.mark.slow
