@@ -13,7 +13,7 @@ EXPECTED = json.loads((ZOO / 'expected.json').read_text())
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope='module', params=thorough_among(EXPECTED, 'cascade_mask_rcnn'))
+@pytest.fixture(scope='module', params=thorough_among(EXPECTED, 'cascade_mask_rcnn', 'gfl', 'atss', 'yolox.static'))
 def converted(request, tmp_path_factory):
     expected, folder = EXPECTED[request.param], tmp_path_factory.mktemp('case')
     case = Case.of(expected['model'], Path(expected['deploy']).stem).changed(folder, model=expected.get('overrides'))

@@ -45,6 +45,7 @@ def test_two_ranks_under_torchrun_give_the_report_of_one(exported, alone, tmp_pa
     assert same_results(Outcome(code, tmp_path), alone)
 
 
+@pytest.mark.thorough
 def test_a_rank_lost_under_slurm_ends_the_run_and_the_same_command_resumes(exported, alone, tmp_path):
     (tmp_path / 'scontrol').write_text('#!/bin/sh\necho 127.0.0.1\n')
     (tmp_path / 'scontrol').chmod(0o755)

@@ -44,7 +44,7 @@ def test_a_plain_model_agrees_in_the_wrapper_and_is_cropped_otherwise_by_the_sdk
     )
 
 
-@pytest.mark.parametrize('case', [HEATMAP, SIMCC], ids=['heatmap', 'simcc'])
+@pytest.mark.parametrize('case', [HEATMAP, pytest.param(SIMCC, marks=pytest.mark.thorough)], ids=['heatmap', 'simcc'])
 def test_a_dropped_flip_test_is_proven_and_put_into_the_graph(case, tmp_path):
     flags = ('--sdk', '--fix', '--accept', *CROP)
     outcome = case.changed(tmp_path, model=FLIP).deploy(tmp_path / 'out', *flags, images=KEYPOINTS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.advice import follow_advice
-from tests.zoo import FEW_IMAGES, Case, scaled_pipeline
+from tests.zoo import FEW_IMAGES, Case, scaled_pipeline, thorough_among
 
 TEST = 'model.test_cfg'
 NMS = 'codebase_config.post_processing'
@@ -72,8 +72,11 @@ CASES = {
 REPAIRED = {'custom_activation_ignored', 'per_class_cap', 'pre_top_k', 'test_pipeline_differs'}
 
 
+COSTLY = ('cascade_mask_logit_mean', 'mask_thr_fixed', 'argmax_class_box', 'per_class_cap', 'rpn_dummy_proposal')
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize('cause', CASES)
+@pytest.mark.parametrize('cause', thorough_among(CASES, *COSTLY))
 def test_cause_is_proven_and_repairing_or_accepting_it_ends_in_a_pass(cause, tmp_path, capfd):
     model, deploy, model_changes, deploy_changes, others = CASES[cause]
     case = Case.of(model, deploy).changed(tmp_path, model=model_changes, deploy=deploy_changes)

@@ -73,7 +73,10 @@ def test_changed_weights_are_traced_to_their_module(exports, tmp_path, model, no
 
 @pytest.mark.parametrize(
     ('model', 'node', 'module'),
-    [('yolox', '/neck/upsample_1/Resize', 'neck.upsample'), ('retinanet', '/neck/Resize', 'neck')],
+    [
+        pytest.param('yolox', '/neck/upsample_1/Resize', 'neck.upsample', marks=pytest.mark.thorough),
+        ('retinanet', '/neck/Resize', 'neck'),
+    ],
 )
 def test_another_resize_mode_is_an_operator_mismatch(exports, tmp_path, model, node, module):
     graph = exports(model)
@@ -159,7 +162,11 @@ class WidthScaledNeck(MODELS.get('YOLOV3Neck')):
         return super().forward([level * (0.7 + int(features[0].shape[3]) / 80) for level in features])
 
 
-@pytest.mark.parametrize('images', [FEW_IMAGES, [EXPORT_IMAGE]], ids=['other sizes given', 'found by the probe'])
+@pytest.mark.parametrize(
+    'images',
+    [pytest.param(FEW_IMAGES, marks=pytest.mark.thorough), [EXPORT_IMAGE]],
+    ids=['other sizes given', 'found by the probe'],
+)
 def test_a_traced_size_is_proven(tmp_path, images):
     case = Case.of('yolov3').changed(tmp_path, model={'model.neck.type': 'WidthScaledNeck'})
     outcome = case.deploy(tmp_path / 'work', images=images)

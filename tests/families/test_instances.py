@@ -22,7 +22,7 @@ CASES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('model', thorough_among(CASES, 'condinst'))
+@pytest.mark.parametrize('model', thorough_among(CASES, 'condinst', 'rtmdet_ins'))
 def test_the_graph_is_repaired_and_the_wrappers_masks_are_accepted(model, tmp_path, capfd):
     changes, repaired, on_host = CASES[model]
     case = Case.of(model, 'ort_masks').changed(tmp_path, deploy=changes)

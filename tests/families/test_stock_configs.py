@@ -25,6 +25,7 @@ def test_a_file_that_is_fixed_at_the_export_images_size(tmp_path, capfd):
     assert followed.outcome.exit_code == 0
 
 
+@pytest.mark.thorough
 def test_a_letterbox_that_pads_further_is_kept_and_can_be_accepted(tmp_path, capfd):
     case, flags = Case.of('retinanet', 'ort_static_192'), ['--cfg-options', 'onnx_config.input_shape=[224,224]']
     first = case.deploy(tmp_path / 'work', *flags, '--fix', images=IMAGES)

@@ -45,6 +45,7 @@ def verdicts(outcome):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_script_goes_on_after_a_pass(tmp_path):
     outcome, _ = run_script(Case.of('ssd'), tmp_path, {'backend_config.precision': 'fp16'})
     assert verdicts(outcome) == [('torch2onnx', 'fp32', 'pass'), ('to_backend', 'fp16', 'pass')]
@@ -66,6 +67,7 @@ def test_the_script_finishes_the_conversion_and_then_fails(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_script_tells_of_a_refused_build_in_short(tmp_path):
     changes = {'backend_config.quantization_config.rknn_batch_size': -5}
     outcome, printed = run_script(Case.of('rtmdet', 'rknn_int8_rtmdet'), tmp_path, changes)

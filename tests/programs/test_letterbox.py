@@ -81,7 +81,7 @@ def test_the_script_gives_pytorchs_boxes_before_and_after_the_repair(converted, 
 @pytest.mark.parametrize(
     ('model', 'shape', 'changes'),
     [
-        ('yolov5', [192, 192], {}),
+        pytest.param('yolov5', [192, 192], {}, marks=pytest.mark.thorough),
         ('yolov5', [192, 192], {**pipeline(LETTERBOX), 'model.test_cfg.multi_label': False}),
         ('yolov8', [192, 128], pipeline({**KEEP_RATIO, 'scale': (192, 128)}, {**LETTERBOX, 'scale': (192, 128)})),
     ],

@@ -16,6 +16,7 @@ def visible(folder):
     return {file.name for file in folder.iterdir() if not file.name.startswith('.')}
 
 
+@pytest.mark.thorough
 def test_calibration_photographs_inside_fixed_are_kept(tmp_path):
     photographs = shutil.copytree(ZOO / 'calibration', tmp_path / 'out/fixed/calibration')
     before = {file: file_digest(file) for file in photographs.iterdir()}

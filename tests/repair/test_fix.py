@@ -50,6 +50,7 @@ def test_the_rewriters_leave_other_exports_alone(tmp_path):
     assert Case.of('retinanet').deploy(tmp_path / 'work').causes() == {'clip_to_padded'}
 
 
+@pytest.mark.thorough
 def test_caps_are_repaired_in_the_config_alone(tmp_path):
     crowded = scaled_pipeline('yolox', (768, 768))
     pipelines = {'test_pipeline': crowded, 'test_dataloader.dataset.pipeline': crowded}
@@ -187,6 +188,7 @@ def rescaled_channel(case, folder, factor):
     return Case(case.deploy_cfg, case.model_cfg, folder / 'rescaled.pth')
 
 
+@pytest.mark.thorough
 def test_a_detectors_uneven_channels_are_equalised_and_its_configs_convert_again(tmp_path):
     case = Case(ROOT / 'configs' / 'rknn_int8_retinanet.py', *Case.of('retinanet').arguments[1:])
     case = rescaled_channel(case.changed(tmp_path, deploy={'onnx_config.input_shape': [192, 192]}), tmp_path, 1000)

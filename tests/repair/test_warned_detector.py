@@ -7,6 +7,7 @@ from tests.zoo import ZOO, Case
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.thorough
 def test_calibration_in_the_wrong_colours_is_warned_of_and_repaired(tmp_path):
     listing = tmp_path / 'dataset.txt'
     listing.write_text(''.join(f'{file}\n' for file in sorted((ZOO / 'calibration').iterdir())))

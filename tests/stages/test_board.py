@@ -79,6 +79,7 @@ def test_native_int8_dumps_are_read(trip, tmp_path):
     assert outcome.stage['ladder'][-1]['gap']['max_shift_px'] < 1e-3
 
 
+@pytest.mark.thorough
 def test_a_board_that_departs_and_a_program_that_faults_both_fail(trip, tmp_path):
     for number, row in enumerate(recorded_outputs(trip)):
         for slot, array in enumerate(row):

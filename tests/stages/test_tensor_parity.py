@@ -19,6 +19,7 @@ def test_a_detectors_raw_heads_pass_in_fp16(tmp_path):
     assert 'BGR' in outcome.stage['attachments'][0]['text']
 
 
+@pytest.mark.thorough
 def test_a_badly_calibrated_build_fails_with_its_cause(tmp_path):
     (tmp_path / 'dark').mkdir()
     for image in (ZOO / 'calibration').iterdir():
