@@ -9,11 +9,12 @@ import pytest
 from tests.zoo import ZOO, Case, thorough_among
 
 EXPECTED = json.loads((ZOO / 'expected.json').read_text())
+COSTLY = ('cascade_mask_rcnn', 'gfl', 'atss', 'fcos', 'yolox.static', 'rtmdet.static', 'retinanet.class_agnostic')
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope='module', params=thorough_among(EXPECTED, 'cascade_mask_rcnn', 'gfl', 'atss', 'yolox.static'))
+@pytest.fixture(scope='module', params=thorough_among(EXPECTED, *COSTLY))
 def converted(request, tmp_path_factory):
     expected, folder = EXPECTED[request.param], tmp_path_factory.mktemp('case')
     case = Case.of(expected['model'], Path(expected['deploy']).stem).changed(folder, model=expected.get('overrides'))

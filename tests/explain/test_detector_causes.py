@@ -72,7 +72,10 @@ CASES = {
 REPAIRED = {'custom_activation_ignored', 'per_class_cap', 'pre_top_k', 'test_pipeline_differs'}
 
 
-COSTLY = ('cascade_mask_logit_mean', 'mask_thr_fixed', 'argmax_class_box', 'per_class_cap', 'rpn_dummy_proposal')
+COSTLY = (
+    *('cascade_mask_logit_mean', 'mask_thr_fixed', 'argmax_class_box', 'per_class_cap', 'rpn_dummy_proposal'),
+    *('mask_resized_nearest', 'custom_activation_ignored', 'roi_align_min_size', 'pre_top_k'),
+)
 
 
 @pytest.mark.slow

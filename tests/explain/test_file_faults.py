@@ -207,11 +207,13 @@ class WidthShiftedHead(MODELS.get('YOLOV3Head')):
         return results
 
 
+@pytest.mark.thorough
 def test_a_size_traced_into_post_processing_is_proven_by_exporting_again(tmp_path):
     case = Case.of('yolov3').changed(tmp_path, model={'model.bbox_head.type': 'WidthShiftedHead'})
     assert places(case.deploy(tmp_path / 'work', images=FEW_IMAGES)) == {'traced_shape_constant': 'bbox_head'}
 
 
+@pytest.mark.thorough
 def test_the_inexact_sigmoid_is_proven_and_is_not_taken_for_a_traced_size(tmp_path):
     case = Case.of('faster_rcnn_hrnet').changed(tmp_path, deploy={'codebase_config.post_processing.score_threshold': 0})
     outcome = case.deploy(tmp_path / 'work')

@@ -15,6 +15,7 @@ def shipped(model, config):
     return Case(ROOT / 'configs' / f'{config}.py', *Case.of(model).arguments[1:])
 
 
+@pytest.mark.thorough
 def test_a_file_that_is_fixed_at_the_export_images_size(tmp_path, capfd):
     flags = '--cfg-options', 'onnx_config.dynamic_axes=None'
     first, followed = deploy_and_follow(Case.of('retinanet'), tmp_path, capfd, *flags, images=[PORTRAIT])

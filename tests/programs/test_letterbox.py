@@ -82,7 +82,12 @@ def test_the_script_gives_pytorchs_boxes_before_and_after_the_repair(converted, 
     ('model', 'shape', 'changes'),
     [
         pytest.param('yolov5', [192, 192], {}, marks=pytest.mark.thorough),
-        ('yolov5', [192, 192], {**pipeline(LETTERBOX), 'model.test_cfg.multi_label': False}),
+        pytest.param(
+            'yolov5',
+            [192, 192],
+            {**pipeline(LETTERBOX), 'model.test_cfg.multi_label': False},
+            marks=pytest.mark.thorough,
+        ),
         ('yolov8', [192, 128], pipeline({**KEEP_RATIO, 'scale': (192, 128)}, {**LETTERBOX, 'scale': (192, 128)})),
     ],
     ids=['yolov5', 'best class', 'yolov8 wide'],
